@@ -2,21 +2,32 @@
 
 import copy
 from collections.abc import Iterable
+from typing import Any
 
 from mmljax.core.model import Model
 from mmljax.core.template import Template
 from mmljax.core.user_code import accepts
 
 
-def _takes_covariates(model: Model) -> bool:
+def takes_covariates(model: Model) -> bool:
     if isinstance(model, Template):
-        return True
+        return model.takes_covariates
     if model.parent is not None:
-        return _takes_covariates(model.parent)
+        return takes_covariates(model.parent)
     return accepts(model.log_likelihood, 3) if model.likelihood is None else accepts(model.likelihood, 2)
 
 
+class _WithoutCovariates(Template):
+    def __init__(self, template: Template) -> None:
+        self.template, self.name = template, template.name
+
+    def sized(self, y: Any, x: Any, n: int | None = None) -> Model:
+        return _ignoring_covariates(self.template.sized(y, None, n))
+
+
 def _ignoring_covariates(model: Model) -> Model:
+    if isinstance(model, Template):
+        return _WithoutCovariates(model)
     if _ignoring_covariates not in model.cache:
         twin = copy.copy(model)
         twin.log_likelihood = lambda theta, y, x=None: model.log_density(theta, y, None)
@@ -30,6 +41,9 @@ def _ignoring_covariates(model: Model) -> Model:
 
 def sharing_covariates(models: Iterable[Model]) -> list[Model]:
     """If some of the models take covariates, the others ignore them. If none does, `x` is still a mistake."""
-    pairs = [(model, _takes_covariates(model)) for model in models]
+    pairs = [(model, takes_covariates(model)) for model in models]
     mixed = any(takes for _, takes in pairs)
     return [_ignoring_covariates(model) if mixed and not takes else model for model, takes in pairs]
+
+
+_takes_covariates = takes_covariates

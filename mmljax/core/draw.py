@@ -22,7 +22,8 @@ from mmljax.core.fisher.sums import is_summed_whole
 from mmljax.core.layout import Theta
 from mmljax.core.model import Model
 from mmljax.core.rows import BLOCK_ELEMENTS, take
-from mmljax.core.spaces import Counts
+from mmljax.core.spaces import Counts, Space
+from mmljax.core.user_code import naming
 
 # Draws for a Monte Carlo mean, whose standard error is then 0.4% of the standard deviation.
 DRAWS = 2**16
@@ -38,6 +39,20 @@ def _require_sampler(model: Model) -> None:
         raise ModelError(
             "The model cannot be sampled. Pass `sample`, or for independent scalar observations `support`."
         )
+
+
+def can_draw(model: Model, space: Space | None) -> bool:
+    """Whether independent observations in this space can be drawn."""
+    return model.has_sampler or is_integrable(space)
+
+
+def _by_column(model: Model, key: Array, theta: Theta, x: Any, n: int) -> Array:
+    parts = []
+    for column, own in zip(model.columns, jax.random.split(key, len(model.columns)), strict=True):
+        with naming(f"Column {column.key!r}"):
+            parts.append(draw_dataset(column.model, own, column.theta(theta), column.x(x), n).reshape(n, -1))
+    # A draw that failed must not pass for a missing cell.
+    return jnp.nan_to_num(jnp.hstack(parts).astype(float), nan=jnp.inf, posinf=jnp.inf, neginf=-jnp.inf)
 
 
 def is_inverted(model: Model, x: Any) -> bool:
@@ -91,6 +106,8 @@ def draw_dataset(model: Model, key: Array, theta: Theta, x: Any, n: int | None) 
     if n is None:
         raise DataError("Pass `n`, the number of observations to draw, or their covariates `x`.")
     theta = jax.lax.stop_gradient(theta)
+    if model.columns:
+        return _by_column(model, key, theta, x, n)
     if is_inverted(model, x):
         return _by_inversion(model, key, theta, x, n)
     _require_sampler(model)

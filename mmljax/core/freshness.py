@@ -98,8 +98,10 @@ def up_to_date(*models: Any) -> Iterator[None]:
     watched = [model for group in groups for model in group if isinstance(model, Model)]
     for model in watched:
         if _snapshot in model.cache and model.cache[_snapshot][0] != _snapshot(model)[0]:
-            model.cache.clear()
-            vars(model).pop("reach", None)
+            # The models that it is made of hold compiled code too.
+            for stale in (part for part in _snapshot(model)[1].values() if isinstance(part, Model)):
+                stale.cache.clear()
+                vars(stale).pop("reach", None)
     try:
         yield
     finally:

@@ -1,7 +1,6 @@
-"""Reading data as users hold them: lists, NumPy, JAX and pandas, concrete or traced."""
+"""Reading a dataset for a model: its observations and covariates, concrete or traced."""
 
 from collections.abc import Iterator, Mapping
-from numbers import Number
 from typing import Any
 
 import jax
@@ -9,106 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from mmljax.core.arrays import from_frame, is_table, numbers
+from mmljax.core.cells import encode, pick
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.model import Model
-from mmljax.core.rows import Data, Frame
+from mmljax.core.observed import observed
+from mmljax.core.record import Field, Labels, Record
+from mmljax.core.rows import Data, Frame, map_in_order
 from mmljax.core.user_code import call
-
-
-def place(index: tuple[int, ...]) -> str:
-    """An element's position, in words."""
-    if len(index) > 2:
-        return f"row {index[0]}, element {list(map(int, index[1:]))}"
-    return f"row {index[0]}" + (f", column {index[1]}" if len(index) == 2 else "")
-
-
-def _from_objects(objects: np.ndarray, name: str) -> np.ndarray:
-    """Numbers from an array of Python objects. They stay integers if all of them are."""
-    values = []
-    for index, item in np.ndenumerate(objects):
-        if item is None or item is pd.NA or item is np.ma.masked:
-            values.append(np.nan)
-        elif isinstance(item, Number | np.bool_) and not isinstance(item, complex | np.complexfloating):
-            values.append(item if isinstance(item, int | np.integer) else float(item))  # type: ignore[arg-type]
-        elif isinstance(item, list | tuple | np.ndarray):
-            raise DataError(f"The rows of {name} must be numbers, or form one rectangular array of them.")
-        else:
-            raise DataError(
-                f"{name} holds {'the text ' if isinstance(item, str) else ''}{item!r} at {place(index)}, "
-                "where a real number is needed. Convert it, and code labels as integers or indicator columns."
-            )
-    array = np.array(values).reshape(objects.shape)
-    # Integers too large for 64 bits are still objects.
-    return array.astype(float) if array.dtype == object else array
-
-
-def _from_sequence(items: Any, name: str) -> Any:
-    kinds = set(map(type, items))
-    if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
-        # NumPy would drop the masks of rows.
-        items = [np.ma.filled(item.astype(float), np.nan)[()] if np.ma.isMA(item) else item for item in items]
-    try:
-        array = np.asarray(items)
-    except jax.errors.TracerArrayConversionError:
-        return jnp.asarray(items)
-    except ValueError:
-        raise DataError(
-            f"The rows of {name} differ in length. For several datasets, use `fit_many`."
-        ) from None
-    # One string turns every number beside it into a string, which would hide the row at fault.
-    return array if array.dtype.kind in "fiub" else _from_objects(np.array(items, object), name)
-
-
-def _from_column(column: Any) -> np.ndarray:
-    if isinstance(column.dtype, np.dtype):
-        return column.to_numpy()
-    if column.dtype.kind not in "fiub":
-        return column.to_numpy(object)
-    whole = column.dtype.kind in "iu" and not column.isna().any()
-    return column.to_numpy(int) if whole else column.to_numpy(float, na_value=np.nan)
-
-
-def _from_frame(frame: pd.DataFrame, name: str) -> Frame:
-    if all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in frame.dtypes):
-        return Frame(frame.to_numpy(float), tuple(frame.columns), tuple(d.kind in "iu" for d in frame.dtypes))
-    columns = [numbers(column, f"Column {label!r} of {name}") for label, column in frame.items()]
-    values = np.stack(columns, axis=1, dtype=float)
-    return Frame(values, tuple(frame.columns), tuple(column.dtype.kind in "iu" for column in columns))
-
-
-def is_table(value: Any) -> bool:
-    """Whether `value` has named columns."""
-    return isinstance(value, pd.DataFrame) or (isinstance(value, np.ndarray) and bool(value.dtype.names))
-
-
-def numbers(value: Any, name: str) -> Any:
-    """`value` as a NumPy array of real numbers, in its own type, with NaN for what is missing or masked.
-
-    Nothing is copied that need not be, and a traced array is returned as it is. Messages call it `name`.
-    """
-    if type(value) is np.ndarray and value.ndim and value.dtype.kind in "fiub":
-        return value
-    if isinstance(value, list | tuple):
-        return _from_sequence(value, name)
-    if is_table(value):
-        return _from_frame(pd.DataFrame(value), name).values
-    if isinstance(value, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
-        value = _from_column(value)
-    array = value if isinstance(value, jax.core.Tracer) else np.asarray(value)
-    if array.ndim == 0:
-        raise DataError(
-            f"{name} must be an array, a list or a table with one row for each observation, not a single "
-            f"{type(value).__name__}."
-        )
-    if np.ma.is_masked(value):
-        return np.where(value.mask, np.nan, numbers(np.where(value.mask, np.zeros_like(array), array), name))
-    if array.dtype.kind in "fiub" or jnp.issubdtype(array.dtype, jnp.floating):
-        return array
-    if array.dtype.kind in "mM" or isinstance(array, jax.core.Tracer):
-        raise DataError(
-            f"{name} has the type {array.dtype}. Convert it to real numbers, in units of your choice."
-        )
-    return _from_objects(array.astype(object), name)
 
 
 def covariates(x: Any, name: str = "`x`") -> Any:
@@ -119,7 +26,7 @@ def covariates(x: Any, name: str = "`x`") -> Any:
         if not x:
             raise DataError(f"{name} is an empty dict. Leave it out if there are no covariates.")
         return {key: covariates(value, f"{name[:-1]}[{key!r}]`") for key, value in x.items()}
-    return _from_frame(pd.DataFrame(x), name) if is_table(x) else numbers(x, name)
+    return from_frame(pd.DataFrame(x), name) if is_table(x) else numbers(x, name)
 
 
 def named_parts(value: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -174,6 +81,46 @@ def working_type(array: Any) -> type:
     return int if array.dtype.kind in "iu" else float
 
 
+def example_row(rows: Any) -> Any:
+    """One row of zeros, in the form of these rows."""
+    return map_in_order(lambda leaf: np.zeros(leaf.shape[1:], working_type(leaf)), rows)
+
+
+def reading_of(model: Model, x: Any) -> Record | Labels | None:
+    """The model's support if that says how `y` is read, as a table or as labels, and otherwise None.
+
+    `x` is a dataset's covariates, as `covariates` reads them. A field whose space depends on them has none.
+    """
+
+    def settled(field: Field) -> Field:
+        traced = field.space and any(isinstance(v, jax.core.Tracer) for v in vars(field.space).values())
+        return Field(field.key, None, field.discrete) if traced else field
+
+    def probe(x: Any) -> None:
+        space = model.support_at(x)
+        space = Record(list(map(settled, space.fields))) if isinstance(space, Record) else space
+        model.cache[reading_of] = space if isinstance(space, Record | Labels) else None
+
+    if not model.independent or model.support is None:
+        return None
+    if not callable(model.support):
+        return model.support if isinstance(model.support, Record | Labels) else None
+    if reading_of not in model.cache:
+        with jax.enable_x64():
+            jax.eval_shape(probe, example_row(x))
+    return model.cache[reading_of]
+
+
+def read_observations(model: Model, y: Any, x: Any) -> tuple[Any, Any]:
+    """`y` as the numbers that the model takes, unchecked; and the part of `y` that they came from."""
+    space = reading_of(model, x)
+    if space is None:
+        return numbers(y, "`y`"), y
+    used = pick(y, space.columns) if isinstance(space, Record) and isinstance(y, Mapping) else y
+    check_indexes(y=used)
+    return encode(space, y), used
+
+
 def example_draw(model: Model, x: Any, n: int) -> jax.ShapeDtypeStruct:
     """The shape and type of one observation from the model's `sample`."""
 
@@ -224,12 +171,15 @@ def as_covariates(x: Any) -> Any:
 
 
 def sized_for(model: Model, y: Any, x: Any, n: Any = None) -> Model:
-    """The model for data as a user holds them. Those of an ordinary model are not read."""
+    """The model for data as a user holds them. Those of an ordinary model are not read.
+
+    `Model.sized` gets `y` as an `Observed`, which has its shape and can find its labels.
+    """
     if not isinstance(model, Model):
         raise ModelError(f"`model` must be an mml.Model, not {type(model).__name__}.")
     if type(model).sized is Model.sized:
         return model
-    return model.sized(None if y is None else numbers(y, "`y`"), covariates(x), n)
+    return model.sized(observed(y), covariates(x), n)
 
 
 def as_data(model: Model, y: Any, x: Any) -> Data:
@@ -237,8 +187,10 @@ def as_data(model: Model, y: Any, x: Any) -> Data:
 
     Shapes are checked. Values are not, since they may be traced.
     """
-    check_indexes(y=y, x=x)
-    y, x = None if y is None else numbers(y, "`y`"), as_covariates(x)
+    read = as_covariates(x)
+    y, used = (None, None) if y is None else read_observations(model, y, read)
+    check_indexes(y=used, x=x)
+    x = read
     n = common_length(y=y, x=x)
     if not n:
         raise DataError("The dataset is empty. At least one observation is needed.")

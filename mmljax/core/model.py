@@ -12,6 +12,7 @@ from numpyro.distributions import Distribution
 from mmljax.core import distributions
 from mmljax.core.certainty import mended_density, needs_mending
 from mmljax.core.code import Code, check_code
+from mmljax.core.column import Column
 from mmljax.core.errors import ModelError
 from mmljax.core.fixing import fixed_model
 from mmljax.core.layout import Layout, Theta
@@ -88,6 +89,9 @@ class Model:
         >>> print(mml.fit(model, [2, 0, 3, 1]).params["rate"].round(3))
         1.585
     """
+
+    # Those of a table's model. Its Fisher information, its draws and the check of its prior go by them.
+    columns: tuple[Column, ...] = ()
 
     def __init__(
         self,
@@ -213,7 +217,7 @@ class Model:
         return fixed_model(self, values) if values else self
 
     def sized(self, y: Any, x: Any, n: int | None = None) -> "Model":
-        """The model for arrays of data like these, either of which may be None. Only a `Template` changes."""
+        """The model for data like these, either of which may be None. An ordinary model does not change."""
         return self
 
     def __repr__(self) -> str:
@@ -319,7 +323,7 @@ class Model:
 
     def support_at(self, x: Any) -> Space | None:
         """The space of the observation whose covariates are `x`, if it is known."""
-        if self.likelihood is not None:
+        if self.likelihood is not None and self.support is None:
             return self._support_of_distribution(x) if self.independent else None
         if not callable(self.support):
             return self.support

@@ -418,6 +418,10 @@ class Censored(Box):
     def __repr__(self) -> str:
         return f"censored({super().__repr__()})"
 
+    def at_censoring_point(self, y: Any) -> Any:
+        """For NumPy or JAX."""
+        return ((y == self.low) & ("low" in self.ends)) | ((y == self.high) & ("high" in self.ends))
+
 
 def _whole(number: Any, name: str, least: int) -> int:
     try:

@@ -8,14 +8,9 @@ import jax
 import numpy as np
 
 from mmljax.core.errors import ModelError
-from mmljax.core.inputs import working_type
+from mmljax.core.inputs import example_row
 from mmljax.core.model import Model
-from mmljax.core.rows import map_in_order
 from mmljax.core.user_code import accepts, declares
-
-
-def _example(rows: Any) -> Any:
-    return map_in_order(lambda leaf: np.zeros(leaf.shape[1:], working_type(leaf)), rows)
 
 
 class Template(Model):
@@ -38,6 +33,9 @@ class Template(Model):
         array([1, 0])
     """
 
+    # Whether it is given `x` beside models that take none, in a comparison or a table.
+    takes_covariates = True
+
     def __init__(self, build: Callable[..., Model], *, name: str | None = None) -> None:
         if not (callable(build) and (accepts(build, 2) or accepts(build, 2, n=1))):
             raise ModelError("A Template needs a function from `(y, x)` to a Model.")
@@ -47,7 +45,7 @@ class Template(Model):
         leaves = jax.tree.leaves((y, x))
         n = leaves[0].shape[0] if leaves else n
         keywords = {"n": n} if declares(self.build, "n") else {}
-        given, y, x = (y, x, n), None if y is None else np.zeros(y.shape[1:]), _example(x)
+        given, y, x = (y, x, n), None if y is None else np.zeros(y.shape[1:]), example_row(x)
         rows, structure = jax.tree.flatten((y, x))
         order = tuple(x) if isinstance(x, dict) else ()
         key = (Template, structure, order, *keywords.values(), *((row.shape, row.dtype) for row in rows))

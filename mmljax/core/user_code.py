@@ -2,7 +2,8 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -24,6 +25,17 @@ def accepts(function: Callable[..., Any], count: int, **keywords: Any) -> bool:
 
 def declares(function: Callable[..., Any], name: str) -> bool:
     return name in inspect.signature(function).parameters
+
+
+@contextmanager
+def naming(part: str) -> Iterator[None]:
+    """Start the message of an error with the part of a model that raised it, unless it does already."""
+    try:
+        yield
+    except (DataError, ModelError) as error:
+        if not str(error).startswith(part):
+            error.args = (f"{part}: {error}",)
+        raise
 
 
 def _keys(arguments: Iterable[Any]) -> list[str]:

@@ -64,6 +64,8 @@ def _probabilities(prior: Any, labels: list[Hashable]) -> np.ndarray:
 def _continuous_values(model: Model, datasets: Datasets) -> np.ndarray | None:
     """How many values of each dataset the model gives a density, and not a probability. None if unknown."""
     group = datasets.groups[0]
+    if datasets.record is not None and any(field.discrete is None for field in datasets.record.fields):
+        return None
     if group.support.kind is None and model.likelihood is None and not group.support.discrete:
         if not model.has_sampler:
             return None
@@ -75,8 +77,45 @@ def _continuous_values(model: Model, datasets: Datasets) -> np.ndarray | None:
     return -datasets.accuracy_cost(np.e)
 
 
+def _mixed_measures(continuous: Hashable, discrete: Hashable, values: str) -> ModelError:
+    return ModelError(
+        f"Model {continuous!r} treats as continuous {values} that model {discrete!r} treats as discrete, and "
+        "a density cannot be compared with a probability. Pass `accuracy`, the width to which the data were "
+        "recorded: 1 for whole numbers."
+    )
+
+
+def check_columns(datasets: Mapping[Any, Datasets]) -> None:
+    """A table's model ignores the columns that it does not name, and its message is shorter for that."""
+    tables = {label: own.record for label, own in datasets.items() if own.record is not None}
+    for label, record in list(tables.items())[:1]:
+        for other, own in datasets.items():
+            width = own.groups[0].example.y[0].size
+            if set(tables[other].columns) != set(record.columns) if other in tables else width != record.size:
+                coded = list(tables[other].columns) if other in tables else f"all {width} of `y`"
+                raise ModelError(
+                    f"Model {label!r} codes the columns {list(record.columns)}, but model {other!r} codes "
+                    f"{coded}. Lengths can be compared only for the same data, so give each column a model "
+                    "in both."
+                )
+
+
+def _check_measures_by_column(datasets: Mapping[Any, Datasets]) -> None:
+    """Two tables may have as many continuous values as each other, but in different columns."""
+    users: dict[tuple[Hashable, bool | None], Hashable] = {}
+    for label, own in datasets.items():
+        for field in () if own.record is None else own.record.fields:
+            users |= {(column, field.discrete): label for column in field.columns}
+    for column, _ in users:
+        if (column, False) in users and (column, True) in users:
+            raise _mixed_measures(
+                users[column, False], users[column, True], f"the values of column {column!r}"
+            )
+
+
 def check_measures(models: Mapping[Any, Model], datasets: Mapping[Any, Datasets]) -> None:
     """A density has units and a probability has none, so their logs differ by an arbitrary amount."""
+    _check_measures_by_column(datasets)
     counts = {label: _continuous_values(model, datasets[label]) for label, model in models.items()}
     known = [(label, count) for label, count in counts.items() if count is not None]
     for label, count in known[1:]:
@@ -85,11 +124,7 @@ def check_measures(models: Mapping[Any, Model], datasets: Mapping[Any, Datasets]
         excess = (count - known[0][1])[shared]
         if (np.abs(excess) > COUNT_TOLERANCE * np.abs(count[shared])).any():
             pair = (label, known[0][0]) if np.nansum(excess) > 0 else (known[0][0], label)
-            raise ModelError(
-                f"Model {pair[0]!r} treats as continuous some values that model {pair[1]!r} treats as "
-                "discrete, and a density cannot be compared with a probability. Pass `accuracy`, the width "
-                "to which the data were recorded: 1 for whole numbers."
-            )
+            raise _mixed_measures(*pair, "some values")
 
 
 def _compare(
@@ -117,6 +152,7 @@ def _compare(
                     "constants."
                 )
     models = {label: datasets[label].model for label in models}
+    check_columns(datasets)
     if settings["accuracy"] is None:
         check_measures(models, datasets)
     for label, model in models.items():
@@ -148,7 +184,7 @@ def compare(
 
     Raises:
         ModelError: If a prior is improper or does not integrate to 1, or if discrete and continuous
-            likelihoods are mixed without `accuracy`.
+            likelihoods are mixed without `accuracy`, or if the models code different columns of a table.
         FitError: If a fit fails. Like the other errors, it names the model.
 
     Example:

@@ -141,6 +141,7 @@ def fit_datasets(
         observations=datasets.observations,
         accuracy_cost=accuracy_cost,
         example_x=datasets.example_x,
+        missing=datasets.missing,
     )
 
 

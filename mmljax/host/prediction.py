@@ -9,18 +9,21 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
+from mmljax.core.arrays import is_table
 from mmljax.core.distributions import of_length
 from mmljax.core.draw import expectation
 from mmljax.core.errors import DataError
 from mmljax.core.fisher.families import Family
-from mmljax.core.inputs import check_indexes, common_length, covariates, is_table, numbers
+from mmljax.core.inputs import check_indexes, common_length, covariates, read_observations, reading_of
 from mmljax.core.layout import Theta
 from mmljax.core.local.whole import Rows
 from mmljax.core.model import Model
+from mmljax.core.record import Labels, Record
 from mmljax.core.rows import BLOCK_ELEMENTS, Frame, padded_size, take
 from mmljax.core.spaces import Categories, Circle, Sphere, wrap
-from mmljax.host.data.checks import check_finite, shape_of_rows
+from mmljax.host.data.checks import check_finite, row_name, shape_of_rows
 from mmljax.host.data.support import support_for
+from mmljax.host.data.tables import check_values, outside_support
 from mmljax.host.execution.rewriting import rewritten
 
 # The pairs of a fit and a row that are evaluated at once: many of a formula, few of an integral.
@@ -129,9 +132,33 @@ def _kind_of_mean(model: Model, x: Any) -> str:
     return kinds[-1]
 
 
+def _by_column(model: Model, values: np.ndarray, x: Any, seed: int) -> np.ndarray:
+    rows, parts, start = () if x is None else (common_length(x=x),), [], 0
+    for column in model.columns:
+        count, width = len(column.model.layout.angles()), column.at.stop - column.at.start
+        own = column.x(x)
+        means = _means(column.model, values[:, start : (start := start + count)], own, None, seed)
+        means = means.reshape(len(values), *(rows if own is not None else (1,) * len(rows)), width)
+        parts.append(np.broadcast_to(means, (len(values), *rows, width)))
+    return np.concatenate(parts, -1)
+
+
 def predict(model: Model, values: np.ndarray, x: Any, fitted_x: Any, n: int | None, seed: int) -> np.ndarray:
     """The mean of `y`, for each fit and each row of `x`. Dependent data without `x` have `n` rows."""
     x = _new_covariates(x, fitted_x)
+    means = _by_column(model, values, x, seed) if model.columns else _means(model, values, x, n, seed)
+    # The mean of the codes says nothing of labels that are not those codes.
+    space = reading_of(model, x)
+    named = [isinstance(own, Labels) and not own.are_codes for own in _spaces_by_element(space)]
+    return np.where(named, np.nan, means) if any(named) else means
+
+
+def _spaces_by_element(space: Record | Labels | None) -> list[Any]:
+    return [f.space for f in space.fields for _ in f.columns] if isinstance(space, Record) else [space]
+
+
+def _means(model: Model, values: np.ndarray, x: Any, n: int | None, seed: int) -> np.ndarray:
+    angles = np.array([isinstance(space, Circle) for space in _spaces_by_element(reading_of(model, x))])
     with jax.enable_x64():
         unit = model.parts.row if isinstance(model, Rows) else model
         kind = _kind_of_mean(unit, x)
@@ -148,10 +175,14 @@ def predict(model: Model, values: np.ndarray, x: Any, fitted_x: Any, n: int | No
                 distribution = of_length(unit.distribution(theta, x), rows)
                 return jnp.broadcast_to(distribution.mean, distribution.shape())
             key = jax.random.key(seed)
-            if kind == "integral":
-                return expectation(unit, theta, x, lambda y: y, key, n=n)
+            plain = expectation(unit, theta, x, lambda y: y, key, n=n) if kind == "integral" else None
+            if plain is not None and not angles.any():
+                return plain
             sine, cosine = expectation(unit, theta, x, lambda y: (jnp.sin(y), jnp.cos(y)), key, n=n)
-            return jnp.where(jnp.hypot(sine, cosine) > NO_DIRECTION, wrap(jnp.arctan2(sine, cosine)), jnp.nan)
+            angle = jnp.where(
+                jnp.hypot(sine, cosine) > NO_DIRECTION, wrap(jnp.arctan2(sine, cosine)), jnp.nan
+            )
+            return angle if plain is None else jnp.where(angles, angle, plain)
 
         function = _compiled(model, ("predict", kind, n, seed), mean)
         units = x if model.independent else take(x, None)
@@ -159,18 +190,43 @@ def predict(model: Model, values: np.ndarray, x: Any, fitted_x: Any, n: int | No
     return means if model.independent and x is not None else means[:, 0]
 
 
+def _new_data(model: Model, given: Any, x: Any, fitted_x: Any) -> tuple[np.ndarray, Any, np.ndarray]:
+    """`y`, `x`, and whether each row is in the support."""
+    read = _new_covariates(x, fitted_x)
+    y, used = read_observations(model, given, read)
+    check_indexes(y=used, x=x)
+    y = np.asarray(y, float)
+    if not common_length(y=y, x=read):
+        raise DataError("`y` is empty. At least one observation is needed.")
+    check_values(model, given, y, read)
+    y = y.reshape(len(y), *shape_of_rows(model, y, read))
+    return y, read, support_for(model, y, read).contains(y[None], read, True)[0]
+
+
+def new_data(model: Model, y: Any, x: Any = None, fitted_x: Any = None) -> tuple[np.ndarray, Any]:
+    """New rows as users hold them, as the checked float `y` and the `x` that a built model takes.
+
+    `fitted_x` is a fit's `example_x`, to whose form `x` is matched. A table's column may be wholly missing.
+
+    Raises:
+        DataError: For an unseen label, an absent column, or a value that is infinite or outside the support.
+    """
+    values, x, possible = _new_data(model, y, x, fitted_x)
+    if not possible.all():
+        row, support = int(np.argmin(possible)), support_for(model, values, x)
+        if support.record is not None:
+            raise outside_support(model, y, values, x, row)
+        raise DataError(
+            f"`y` has the value {values[row]} at {row_name(y, (row,))}, which is outside the model's "
+            f"support, {support.describe(x, row)}."
+        )
+    return values, x
+
+
 def log_prob(model: Model, values: np.ndarray, y: Any, x: Any, fitted_x: Any) -> np.ndarray:
     """The log-density of each row of `y`, or of the whole of dependent data, under each fit."""
-    single = not isinstance(y, list | tuple) and np.ndim(y) == 0 and not isinstance(y, Mapping)
-    given = np.reshape(y, 1) if single else y
-    check_indexes(y=given, x=x)
-    y, x = np.asarray(numbers(given, "`y`"), float), _new_covariates(x, fitted_x)
-    if not common_length(y=y, x=x):
-        raise DataError("`y` is empty. At least one observation is needed.")
-    check_finite("`y`", given, y)
-    y = y.reshape(len(y), *shape_of_rows(model, y, x))
-    # Outside the support a likelihood's formula may give any number at all.
-    possible = support_for(model, y, x).contains(y[None], x, True)[0]
+    single = not isinstance(y, list | tuple | Mapping) and np.ndim(y) == 0
+    y, x, possible = _new_data(model, np.reshape(y, 1) if single else y, x, fitted_x)
     density = model.row_densities if isinstance(model, Rows) else model.log_density
     function = _compiled(model, "log_prob", lambda theta, unit: density(theta, *unit))
     with jax.enable_x64():
@@ -179,6 +235,7 @@ def log_prob(model: Model, values: np.ndarray, y: Any, x: Any, fitted_x: Any) ->
         )
     by_row = model.independent or isinstance(model, Rows)
     densities = densities.reshape(len(values), -1)
+    # Outside the support a likelihood's formula may give any number at all.
     impossible = ~(possible if by_row else possible.all()) & ~np.isnan(values).any(1, keepdims=True)
     densities = np.where(impossible, -np.inf, densities)
     return densities if by_row and not single else densities[:, 0]

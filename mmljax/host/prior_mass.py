@@ -115,6 +115,9 @@ def prior_defect(model: Model, scales: Any = None) -> str | None:
     """
     if isinstance(model, Rows):
         return next(filter(None, (prior_defect(part, scales) for part in model.parts.priors)), None)
+    if model.columns:
+        defects = ((c.key, prior_defect(c.model, c.scales(scales))) for c in model.columns)
+        return next((f"Column {key!r}: {defect}" for key, defect in defects if defect), None)
     vouched_for = model.factors is not None and all(prior.normalised for prior in model.factors.values())
     if model.prior_defect or vouched_for or (model.scales is not None and scales is None):
         return model.prior_defect

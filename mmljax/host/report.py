@@ -1,16 +1,19 @@
 """What a fit, or a batch of fits, says when it is printed: first, whether to believe it."""
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
-from mmljax.core.fisher.routes import Route
+from mmljax.core.fisher.routes import Route, route_of
 from mmljax.core.prior.scales import objection
+from mmljax.core.product import factors_by_column
 from mmljax.core.rows import take
 from mmljax.core.spaces import wrap
 from mmljax.core.status import EXPLANATIONS, Status
+from mmljax.host.names import display_names
 from mmljax.host.page import Page, Table
 from mmljax.host.prior_mass import prior_defect
 
@@ -69,17 +72,40 @@ def defect_of(result: "Fit | Fits") -> str | None:
 
 def _explanation(result: "Fit | Fits", position: int) -> str:
     status = Status(result.estimates.status[position])
+    rows = np.ravel(result.observations)[position]
+    for column, counts in result.missing.items() if status is Status.MISSING_DATA else ():
+        if math.isclose(np.ravel(counts)[position], rows):
+            return f"column {column!r} is wholly missing"
     unsuitable = status is Status.UNSUITABLE
     scales = take(result.estimates.scales, position)
     return (unsuitable and objection(result.model.requires, scales)) or EXPLANATIONS[status]
 
 
+def _routes(result: "Fit | Fits") -> dict[Route, list[str]]:
+    """The routes that were taken, each with the columns of a table that took it."""
+    routes: dict[Route, list[str]] = {}
+    with jax.enable_x64():
+        for column in (column for column in result.model.columns if column.model.params):
+            routes.setdefault(route_of(column.model, column.x(result.example_x)), []).append(str(column.key))
+    return routes or {result.route: []}
+
+
+def missing_cells(missing: Mapping[Hashable, Any]) -> list[str]:
+    """A line that counts each column's missing cells, over all the datasets, if there are any."""
+    counts = [f"{total:,.10g} in {name}" for name, own in missing.items() if (total := np.nansum(own))]
+    return [f"Missing cells, left out of the message: {', '.join(counts)}."] if counts else []
+
+
 def _information(result: "Fit | Fits") -> tuple[str, str]:
+    if len(routes := _routes(result)) > 1:
+        return "Fisher information", "; ".join(
+            f"{way.value} ({', '.join(own)})" for way, own in routes.items()
+        )
     return "Fisher information", result.route.value if result.model.code is None else result.model.code.fisher
 
 
 def _priors(fit: "Fit") -> list[Table]:
-    factors = {} if fit.method == "ml" else fit.model.factors or {}
+    factors = {} if fit.method == "ml" else fit.model.factors or factors_by_column(fit.model.columns)
     rows = [(f"prior of {name}", prior.describe(fit.scales)) for name, prior in factors.items()]
     return [Table(None, rows)] if rows else []
 
@@ -92,7 +118,7 @@ def _length_notes(result: "Fit | Fits") -> list[str]:
             "The length is the bare MML87 formula, which is too short where a parameter is barely "
             'determined. Use method="mml" to compare models.'
         )
-    if result.route is Route.OBSERVED:
+    if Route.OBSERVED in _routes(result):
         notes.append("The information is observed, so the cost of stating the precision is left out.")
     if defect := defect_of(result):
         notes.append(f"{defect} The length is defined only up to a constant, and `compare` refuses it.")
@@ -120,11 +146,12 @@ def of_fit(fit: "Fit") -> Page:
     blocks: list[str | Table] = [
         *_undetermined(fit.undetermined),
         _title(fit, _count(fit.observations, "observation")),
+        *missing_cells(fit.missing),
     ]
     if not fit.ok:
         values = fit.estimates.values[0]
         if fit.is_partial and not np.isnan(values).all():
-            names = fit.model.layout.element_names()
+            names = display_names(fit.model, fit.example_x)
             blocks.append("This is the last point reached. It is not an estimate.")
             blocks += _parameters(
                 ("parameter", "value"), [(names[at], _number(values[at])) for at in _shown(fit)], len(values)
@@ -164,7 +191,7 @@ def _statuses(fits: "Fits") -> list[str]:
 
 def of_fits(fits: "Fits") -> Page:
     ok, estimates = fits.ok, fits.estimates
-    names, good = fits.model.layout.element_names(), int(ok.sum())
+    names, good = display_names(fits.model, fits.example_x), int(ok.sum())
     verdict = f"{good:,} of {_count(len(fits), 'fit')} converged."
     if good < len(fits):
         verdict += f" {len(fits) - good:,} FAILED: the results are NaN, and left out of the summary."
@@ -173,7 +200,7 @@ def of_fits(fits: "Fits") -> Page:
         blocks.append(f"In {_count(regions, 'dataset')} {_REGION}.")
     named = [names[index] for index in np.flatnonzero(estimates.undetermined.any(0))]
     blocks += _undetermined(named, f" in {_count(estimates.undetermined.any(1).sum(), 'dataset')}")
-    blocks.append(_title(fits, _count(len(fits), "dataset")))
+    blocks += [_title(fits, _count(len(fits), "dataset")), *missing_cells(fits.missing)]
     if not good:
         return Page(verdict, blocks)
     rows, angles = [], fits.model.layout.angles()

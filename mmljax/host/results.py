@@ -2,8 +2,8 @@
 
 import operator
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Generic, SupportsIndex, TypeVar, overload
 
@@ -17,6 +17,7 @@ from mmljax.core.model import Model
 from mmljax.core.status import SUCCESSES, Status
 from mmljax.host import prediction, report
 from mmljax.host.intervals import intervals
+from mmljax.host.names import display_names
 from mmljax.host.records import Estimates, code_names
 
 Number = TypeVar("Number")
@@ -48,6 +49,7 @@ class _Result(Generic[Number, Whole, Flag, Text]):
     accuracy_cost: Number
     # The covariates of one dataset, to whose form `predict` and `log_prob` match new ones.
     example_x: Any = None
+    missing: dict[Hashable, Number] = field(default_factory=dict)
 
     def _out(self, array: np.ndarray) -> Any:
         raise NotImplementedError
@@ -162,7 +164,7 @@ class _Result(Generic[Number, Whole, Flag, Text]):
     def undetermined(self) -> Any:
         """A tuple of the names of the scalar parameters that the data do not determine."""
         flags = self.estimates.undetermined
-        names = np.array(self.model.layout.element_names() if flags.any() else [], object)
+        names = np.array(display_names(self.model, self.example_x) if flags.any() else [], object)
         tuples = np.empty(len(flags), object)
         tuples.fill(())
         for row in np.flatnonzero(flags.any(1)):
@@ -212,6 +214,7 @@ class Fit(_Result[float, int, bool, str]):
         route: How the Fisher information was obtained.
         observations: The number of rows, or the sum of their weights.
         accuracy_cost: The part of `detail` that is due to `accuracy`.
+        missing: For each column of a table, the number of its missing cells, or the sum of their weights.
         is_partial: Whether a failed fit shows the last point reached, in place of NaN.
     """
 
@@ -232,7 +235,8 @@ class Fit(_Result[float, int, bool, str]):
             strict=True,
         )
         return pd.DataFrame(
-            {"parameter": self.model.layout.element_names()} | {name: column[0] for name, column in columns}
+            {"parameter": display_names(self.model, self.example_x)}
+            | {name: column[0] for name, column in columns}
         )
 
     def __repr__(self) -> str:
@@ -260,8 +264,9 @@ class Fits(_Result[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
         return len(self.estimates.status)
 
     def _selected(self, index: Any) -> dict[str, Any]:
-        shared = {field.name: getattr(self, field.name) for field in fields(self)}
+        shared = {own.name: getattr(self, own.name) for own in fields(self)}
         own = {name: shared[name] for name in ("estimates", "observations", "accuracy_cost")}
+        shared["missing"] = {column: counts[index] for column, counts in self.missing.items()}
         return shared | jax.tree.map(lambda array: array[index], own)
 
     def _one(self, index: SupportsIndex, *, is_partial: bool) -> Fit:
@@ -271,6 +276,7 @@ class Fits(_Result[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
         # A list as the index makes copies, so that one fit does not keep the whole batch in memory.
         parts = self._selected([position])
         parts |= {name: float(parts[name][0]) for name in ("observations", "accuracy_cost")}
+        parts["missing"] = {column: float(counts[0]) for column, counts in parts["missing"].items()}
         return Fit(**parts, is_partial=is_partial)
 
     @overload
@@ -299,7 +305,7 @@ class Fits(_Result[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each dataset: its status, its lengths, and each scalar parameter with its error."""
-        names = self.model.layout.element_names()
+        names = display_names(self.model, self.example_x)
         outcomes = ("ok", "status", "code", "length", "assertion", "detail", "log_likelihood")
         labels = [*outcomes, *names, *(f"stderr_{name}" for name in names)]
         if clashes := [label for label, count in Counter(labels).items() if count > 1]:

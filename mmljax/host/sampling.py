@@ -5,12 +5,15 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
+from mmljax.core.cells import decode
 from mmljax.core.draw import draw_dataset
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.freshness import up_to_date
-from mmljax.core.inputs import check_indexes, common_length, covariates, sized_for
+from mmljax.core.inputs import check_indexes, common_length, covariates, reading_of, sized_for
 from mmljax.core.model import Model
+from mmljax.core.record import Labels, Record
 from mmljax.core.rows import take
 from mmljax.host.data.checks import check_finite
 from mmljax.host.data.groups import widen
@@ -60,9 +63,23 @@ def as_observed(y: np.ndarray, discrete: bool) -> np.ndarray:
     return np.array(y, np.int64 if whole else float)
 
 
+def as_held(space: Any, y: np.ndarray, discrete: bool) -> Any:
+    """Drawn data in a form that reads back as the same: a frame for a table, and labels for their codes."""
+    if isinstance(space, Record):
+        parts = {
+            name: as_held(field.space, cells, bool(field.discrete))
+            for field, at in space.places()
+            for name, cells in zip(field.columns, y[:, at].T, strict=True)
+        }
+        return pd.DataFrame(parts)
+    if isinstance(space, Labels) and not (space.are_codes and type(space.labels[0]) is int):
+        return decode(space, y)
+    return as_observed(y, discrete)
+
+
 def sample(
     model: Model, params: Mapping[str, Any], *, n: int | None = None, x: Any = None, seed: int = 0
-) -> np.ndarray:
+) -> Any:
     """Draw one dataset from a model.
 
     The model's sampler is used if it has one. Otherwise the distribution function of its log-likelihood is
@@ -76,7 +93,8 @@ def sample(
         seed: The same seed gives the same data.
 
     Returns:
-        The observations on the first axis: integers if the support is discrete, and else float64.
+        The observations on the first axis: integers if the support is discrete, and else float64. A table
+        is a frame, and labels other than 0, 1, 2, ... are a pandas Categorical.
 
     Example:
         >>> import mmljax as mml, numpyro.distributions as dist
@@ -103,4 +121,4 @@ def sample(
             f"The model's sampler drew {y[row]}, which is outside its support, {support.describe(x, row)}. "
             "Correct `sample` or `support`."
         )
-    return as_observed(y, support.discrete)
+    return as_held(reading_of(model, x), y, support.discrete)

@@ -1,6 +1,8 @@
 """Distributions of labels and counts. Those of unbounded counts share one prior on their mean."""
 
+import copy
 import operator
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -11,10 +13,13 @@ from jax import Array
 from jax.scipy.special import xlog1py, xlogy
 from scipy import special
 
-from mmljax.core.errors import ModelError
+from mmljax.core.errors import DataError, ModelError
 from mmljax.core.model import Model
+from mmljax.core.observed import arranged, listed, observed
 from mmljax.core.prior.factors import Prior
+from mmljax.core.record import Labels, labelled
 from mmljax.core.spaces import interval, positive, simplex
+from mmljax.core.template import Template
 from mmljax.models import priors
 from mmljax.models.assembly import Parameter, assemble
 from mmljax.models.families.counts import Geometric, NegativeBinomial, Poisson
@@ -74,16 +79,79 @@ def binomial(trials: int, a: float = 1, b: float = 1, *, p: Any = None) -> Model
     )
 
 
-def categorical(k: int, alpha: Any = 1, *, p: Any = None) -> Model:
-    """One of the labels 0, ..., `k - 1`, with the probabilities `p`.
+class _Categorical(Model):
+    """A model of `k` categories, which takes their names from data that are not numbers."""
 
-    For a label seen `m` times in `n` rows, the estimate is `(m + α - ½)/(n + Σα - k/2)`.
+    k: int
+
+    @property
+    def labels(self) -> tuple[Hashable, ...]:
+        """In the order of `p`."""
+        return self.support.labels if isinstance(self.support, Labels) else tuple(range(self.k))
+
+    def named(self, labels: tuple[Hashable, ...]) -> Model:
+        # Labels are told apart by how they are written, since False equals 0.
+        if (key := (Labels, repr(labels))) not in self.cache:
+            self.cache[key] = copy.copy(self)
+            self.cache[key].support = labelled(labels)
+        return self.cache[key]
+
+    def sized(self, y: Any, x: Any, n: int | None = None) -> Model:
+        y = observed(y)
+        return (
+            self
+            if y is None or self.support is not None or not y.has_names
+            else self.named(arranged(y, self.k))
+        )
+
+
+class _Counted(Template):
+    """The categorical model with a category for each label of the data."""
+
+    takes_covariates = False
+
+    def __init__(self, alpha: Any, p: Any, fixed: dict[str, Any]) -> None:
+        self.alpha, self.p, self.fixed, self.name = alpha, p, fixed, "categorical"
+
+    def sized(self, y: Any, x: Any, n: int | None = None) -> Model:
+        y = observed(y)
+        if y is None or (found := y.labels()) is None:
+            raise ModelError(
+                "categorical() takes its labels from the data, and here there are none to read. Pass `k`, "
+                "or use a fit's `model`."
+            )
+        k = len(found.labels)
+        if k < 2:
+            has = f"only the label {listed(found.labels)}" if k else "no labels"
+            cause = "" if k else ": it is wholly missing, or holds fractions, which are not labels"
+            raise DataError(
+                f"{y.name} has {has}{cause}. categorical() needs two or more. Pass `k`, or declare them in a "
+                "pandas Categorical."
+            )
+        if k not in self.cache:
+            with jax.core.eval_context(), jax.enable_x64():
+                self.cache[k] = categorical(k, self.alpha, p=self.p).fix(**self.fixed)
+        return self.cache[k].named(found.labels)
+
+    def fix(self, /, **values: Any) -> Model:
+        return _Counted(self.alpha, self.p, self.fixed | values)
+
+
+def categorical(k: int | None = None, alpha: Any = 1, *, p: Any = None) -> Model:
+    """One of `k` labels, with the probabilities `p`.
+
+    For a label seen `m` times in `n` rows, the estimate is `(m + α - ½)/(n + Σα - k/2)`. The labels are 0,
+    ..., `k - 1`, or text in sorted order, or those of a pandas Categorical in its order. Other integers are
+    labels too, in a table or without `k`. A fit's `model.labels` lists them.
 
     Args:
-        k: The number of labels.
+        k: The number of labels. By default, as many as the data have.
         alpha: The parameter of the Dirichlet prior: one number, or one for each label.
         p: Any other prior.
     """
+    if k is None:
+        _concentrations("alpha", alpha, np.shape(alpha)[:1])
+        return _Counted(alpha, p, {})
     space = simplex(k)
     alphas = _concentrations("alpha", alpha, (operator.index(k),))
     constant = float(special.gammaln(alphas).sum() - special.gammaln(alphas.sum()))
@@ -93,13 +161,16 @@ def categorical(k: int, alpha: Any = 1, *, p: Any = None) -> Model:
         lambda key: jax.random.dirichlet(key, alphas),
         normalised=True,
     )
-    return Model.from_distributions(
+    model = _Categorical.from_distributions(
         _unless_given(p, default, alphas, "`alpha`"),
         lambda theta: dist.Categorical(theta["p"]),
         params={"p": space},
         init=lambda y: {"p": (jnp.bincount(y.ravel().astype(int), length=k) + 0.5) / (len(y) + k / 2)},
         name="categorical",
     )
+    assert isinstance(model, _Categorical)
+    model.k = operator.index(k)
+    return model
 
 
 def _counts(y: Array, weights: Array) -> dict[str, Array]:

@@ -12,6 +12,7 @@ from jax import Array
 from mmljax.core.local.whole import Rows
 from mmljax.core.model import Model
 from mmljax.core.prior.scales import unmet
+from mmljax.core.record import Record
 from mmljax.core.rows import Data
 from mmljax.core.solver.objective import Problem
 from mmljax.host.stages.own_code import by_own_code
@@ -50,7 +51,8 @@ def _model(design: Design, model: Model, probe: Probe) -> Any:
         jax.vmap(density)(y, x) if model.independent else density(y, x),
     ]
     if space := model.support_of_rows(x):
-        found += [getattr(space, end, None) for end in ("low", "high", "lower", "upper")]
+        spaces = [field.space for field in space.fields] if isinstance(space, Record) else [space]
+        found += [getattr(own, end, None) for own in spaces for end in ("low", "high", "lower", "upper")]
     if model.has_sampler and model.likelihood is None:
         found.append(model.draw(probe.key, theta, unit, len(y)))
     if isinstance(model, Rows):
@@ -59,6 +61,8 @@ def _model(design: Design, model: Model, probe: Probe) -> Any:
             found.append(model.each_row(lambda own, at: row.given_fisher(own, at.x, None), theta, y, x))
     elif callable(model.fisher):
         found.append(model.given_fisher(theta, unit, len(y)))
+    for column in (column for column in model.columns if callable(column.model.fisher)):
+        found.append(column.model.given_fisher(column.theta(theta), column.x(unit), len(y)))
     if scales is not None:
         found += [scales, unmet(model.requires, scales)]
     for method in () if model.code is None or isinstance(model, Rows) else model.code.methods:

@@ -8,11 +8,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jax import Array
 
+from mmljax.core.arrays import numbers
+from mmljax.core.cells import are_positions, decode
 from mmljax.core.draw import draw_dataset
 from mmljax.core.errors import ModelError
-from mmljax.core.inputs import as_covariates, common_length, example_draw, numbers
+from mmljax.core.inputs import as_covariates, common_length, example_draw, reading_of
+from mmljax.core.model import Model
+from mmljax.core.observed import Observed
+from mmljax.core.record import Labels, Record
 from mmljax.core.template import Template
 from mmljax.core.user_code import call
 from mmljax.host.sampling import built_to_draw
@@ -109,6 +115,47 @@ def shapes(design: Design, n: int) -> Drawn:
     return jax.eval_shape(example, jax.random.key(0), design.x)
 
 
+def _with_names(space: Record | Labels | None, y: Any) -> Any:
+    """A stand-in for drawn data that has the names of their columns, and declares their labels."""
+
+    def column(space: Any) -> Any:
+        return decode(space, np.zeros(len(y))) if isinstance(space, Labels) else np.zeros(len(y))
+
+    if isinstance(space, Record):
+        return pd.DataFrame({name: column(field.space) for field in space.fields for name in field.columns})
+    return y if space is None else column(space)
+
+
+def _check_reading(design: Design, x: Any) -> None:
+    """Drawn data reach each model as one float array, in which places and codes must mean the same to all."""
+
+    def form(space: Record | Labels | None) -> Any:
+        spaces = [f.space for f in space.fields for _ in f.columns] if isinstance(space, Record) else [space]
+        named = {
+            at: own.labels for at, own in enumerate(spaces) if isinstance(own, Labels) and not own.are_codes
+        }
+        return space.columns if isinstance(space, Record) else None, named
+
+    spaces = [reading_of(model, x) for model in design.all_models]
+    drawn = None if design.source is None else reading_of(design.source, x)
+    columns, labels = form(drawn)
+    for own, named in map(form, spaces):
+        if own is not None:
+            columns = columns or (tuple(range(len(own))) if are_positions(own) else own)
+        if own not in (None, columns):
+            raise ModelError(
+                f"The data are drawn with the columns {list(columns)}, but a model has {list(own)}. In a "
+                "study each model lists the same columns, in the same order."
+            )
+        numeric = any(isinstance(names[0], int | float) for names in (*named.values(), *labels.values()))
+        if named != labels and (numeric or (named and labels)):
+            raise ModelError(
+                "In a study labels are drawn as their codes 0, 1, 2, ..., so each model needs the same "
+                f"labels in the same order, but they are {list(labels.values())} in the data and "
+                f"{list(named.values())} in a model."
+            )
+
+
 def _built_at(design: Design, n: int) -> Design:
     template = design.source
     if isinstance(template, Template):
@@ -117,11 +164,13 @@ def _built_at(design: Design, n: int) -> Design:
         design = replace(
             design, source=source, models=[source if m is template else m for m in design.models]
         )
-    if any(isinstance(model, Template) for model in design.models):
+    if any(type(model).sized is not Model.sized or model.support is not None for model in design.all_models):
         _, y, x = shapes(design, n)
         # Tracing sorts a dict's keys, and a template may number its parameters in their order.
         x = x if design.x is None else design.x
+        y = Observed(_with_names(None if design.source is None else reading_of(design.source, x), y))
         design = replace(design, models=[model.sized(y, x, n) for model in design.models])
+        _check_reading(design, x)
     return design
 
 

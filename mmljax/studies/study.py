@@ -11,10 +11,11 @@ import jax
 import numpy as np
 import pandas as pd
 
+from mmljax.core.inputs import reading_of
 from mmljax.core.rows import Frame, take
 from mmljax.host.fitting import whole_number
 from mmljax.host.page import Page, Table
-from mmljax.host.sampling import as_observed
+from mmljax.host.sampling import as_held
 from mmljax.studies.job import Job
 from mmljax.studies.store import Directory, Store
 from mmljax.studies.summary import FAILURE_COLUMNS, summarise
@@ -127,8 +128,9 @@ class Study:
         design = job.designs[span.n]
         with jax.enable_x64():
             drawn = job.draw(span, jax.local_devices()[0])
-            discrete = job.group(design.all_models[0], drawn).support.discrete
-        return as_observed(drawn.y[0], discrete), _as_given(
+            group = job.group(design.all_models[0], drawn)
+        space = reading_of(group.model, group.example.x)
+        return as_held(space, drawn.y[0], group.support.discrete), _as_given(
             take(drawn.x, 0) if design.x is None else design.x
         )
 

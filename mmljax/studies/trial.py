@@ -171,7 +171,8 @@ class _Trial:
         source, n, rule = self.design.source, self.span.n, self.job.size(self.span.n).rules[model]
         assert source is not None
         supports = self.groups[source].support, self.groups[model].support
-        if supports[0].discrete != supports[1].discrete or supports[0].censored != supports[1].censored:
+        continuous = [not own.discrete if own.record is None else own.record.continuous for own in supports]
+        if np.any(np.not_equal(*continuous)) or supports[0].censored != supports[1].censored:
             return np.full(len(rows), np.nan)
         if rule is None:
             ratios = [true[rows] - self._log_likelihood(model, rows, values, y) for y, true in self._tests]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mmljax.core.errors import ModelError
+from mmljax.core.fisher.by_column import by_column
 from mmljax.core.fisher.families import from_family, has_known_matrix
 from mmljax.core.fisher.from_sample import from_sample
 from mmljax.core.fisher.from_support import from_support, is_integrable
@@ -19,6 +20,7 @@ from mmljax.core.linalg import diagonal
 from mmljax.core.model import Model
 from mmljax.core.rows import Data, over_blocks
 from mmljax.core.spaces import Counts
+from mmljax.core.user_code import naming
 
 
 class Route(Enum):
@@ -34,8 +36,23 @@ class Route(Enum):
     OWN = "the model brings its own code"
 
 
+# A table is solved with the care that the first of these among its columns needs.
+_BY_CARE = (Route.MONTE_CARLO, Route.OBSERVED, Route.QUADRATURE, Route.SUM, Route.FUNCTION, Route.FAMILY)
+
+
+def _route_of_table(model: Model, x: Any) -> Route:
+    routes = set()
+    for column in model.columns:
+        with naming(f"Column {column.key!r}"):
+            route = route_for(column.model, column.x(x))
+        routes |= {route} if column.model.params else set()
+    return next((route for route in _BY_CARE if route in routes), Route.EMPTY)
+
+
 def route_for(model: Model, x: Any) -> Route:
     """The route for covariates like `x`, which has rows on its first axis."""
+    if model.columns:
+        return _route_of_table(model, x)
     if model.fisher is not None:
         return Route.FUNCTION if callable(model.fisher) else Route.OBSERVED
     if model.likelihood is not None and has_known_matrix(model.example_distribution(model.first_unit(x))):
@@ -119,4 +136,6 @@ _ROUTES: dict[Route, Callable[[Model, Query, Data], Information]] = {
 
 def information(model: Model, query: Query, data: Data) -> Information:
     """The information in the rows of `data`."""
+    if model.columns:
+        return by_column(information, model, query, data)
     return _ROUTES[route_for(model, data.x)](model, query, data)

@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mmljax.core.arrays import numbers
+from mmljax.core.cells import are_positions
 from mmljax.core.errors import DataError
-from mmljax.core.inputs import numbers
-from mmljax.core.rows import BLOCK_ELEMENTS
+from mmljax.core.record import Record
+from mmljax.core.rows import Data
 from mmljax.core.spaces import Covariance, Simplex, Sphere
+from mmljax.core.user_code import naming
 from mmljax.host.data.groups import Group
 
 
@@ -50,22 +53,81 @@ def _free(widths: np.ndarray, kind: type | None) -> np.ndarray:
     return widths[:-1] if kind in (Simplex, Sphere) else widths
 
 
-def _uncensored(group: Group) -> np.ndarray:
-    """The total weight of each dataset's rows that are not at a censoring point."""
-    size, totals = max(1, BLOCK_ELEMENTS // group.dataset_bytes), []
-    for start in range(0, group.count, size):
-        y, x, weights = group.chunk(start, start + size).data
-        totals.append(np.where(group.support.at_censoring_point(y, x, group.shared_x), 0, weights).sum(1))
-    return np.concatenate(totals)
+def _listed_widths(record: Record, accuracy: Any, columns: tuple[Any, ...] | None) -> dict[Any, Any]:
+    """A list has an entry for each of the model's columns, or for each continuous one."""
+    continuous = [name for name, flag in zip(record.columns, record.continuous, strict=True) if flag]
+    names = list(record.columns) if len(accuracy) == len(record.columns) else continuous
+    if len(accuracy) != len(names):
+        raise DataError(
+            f"`accuracy` has {len(accuracy)} entries, but the model's columns are {list(record.columns)}, of "
+            f"which {continuous} are continuous. Pass one number, or a dict by column."
+        )
+    held = sorted(names) if columns is None and are_positions(names) else columns or names
+    widths = dict(zip(names, accuracy, strict=True))
+    as_held = dict(zip((name for name in held if name in widths), accuracy, strict=False))
+    if any(
+        as_held.get(name) is not widths[name] and as_held.get(name) != widths[name] for name in continuous
+    ):
+        raise DataError(
+            "`accuracy` is a list, but `y` and the model have their columns in different orders. Pass a dict "
+            "by column."
+        )
+    return widths
+
+
+def column_widths(record: Record, accuracy: Any, columns: tuple[Any, ...] | None = None) -> np.ndarray:
+    """The accuracy of each column of a table, and 1 for a discrete one. `columns` are those of `y`."""
+    if isinstance(accuracy, list | tuple) or (np.ndim(accuracy) and not isinstance(accuracy, pd.Series)):
+        accuracy = accuracy[0] if len(accuracy) == 1 else _listed_widths(record, list(accuracy), columns)
+    widths = np.ones(record.shape)
+    if not isinstance(accuracy, Mapping | pd.Series):
+        return np.where(record.continuous, _widths(accuracy, (), None), widths)
+    given = dict(accuracy.items())
+    if unknown := [name for name in given if name not in (*record.columns, *(columns or ()))]:
+        raise DataError(
+            f"`accuracy` names {unknown[0]!r}, but the model's columns are {list(record.columns)}."
+        )
+    for place in np.flatnonzero(record.continuous):
+        name = record.columns[place]
+        if name not in given:
+            raise DataError(f"`accuracy` lacks {name!r}. Each continuous column needs its width.")
+        with naming(f"Column {name!r}"):
+            widths[place] = _widths(given[name], (), None)
+    return widths
+
+
+def uncensored(group: Group) -> np.ndarray:
+    """The total weight of each dataset's values that are not at a censoring point; in a table, by column."""
+
+    def flags(data: Data) -> np.ndarray:
+        present = ~np.isnan(data.y)
+        if not group.support.censored:
+            return present
+        return present & ~group.support.at_censoring_point(data.y, data.x, group.shared_x)
+
+    return group.totals(flags)
+
+
+def _cost_of_table(
+    group: Group, record: Record, accuracy: Any, columns: tuple[Any, ...] | None
+) -> np.ndarray:
+    widths, counted = column_widths(record, accuracy, columns), uncensored(group)
+    counted = np.where(np.isfinite(counted), counted, np.nan)
+    cost = np.zeros(group.count)
+    for field, at in record.places():
+        cost -= counted[:, at.start] * np.log(_free(widths[at], type(field.space))).sum()
+    return cost
 
 
 def accuracy_cost(
     group: Group, observations: np.ndarray, accuracy: Any, columns: tuple[Any, ...] | None
 ) -> np.ndarray:
     """`-log accuracy` for each continuous value of a group's datasets, whose sizes are `observations`."""
+    if group.support.record is not None:
+        return _cost_of_table(group, group.support.record, accuracy, columns)
     widths = _widths(accuracy, group.example.y.shape[1:], columns)
     if group.support.discrete:
         return np.zeros(group.count)
-    counted = _uncensored(group) if group.support.censored else observations
+    counted = uncensored(group) if group.support.censored else observations
     # An infinite weight has already failed its dataset.
     return np.where(np.isfinite(counted), counted, np.nan) * -np.log(_free(widths, group.support.kind)).sum()

@@ -1,25 +1,28 @@
 """Reading a batch of datasets, in which a bad one gets a status and harms no other."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
 
+from mmljax.core.arrays import is_table, numbers
+from mmljax.core.cells import encode, names_in
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.fisher.routes import Route, route_of
 from mmljax.core.inputs import (
     check_indexes,
     common_length,
     covariates,
-    is_table,
     named_parts,
-    numbers,
+    reading_of,
     sized_for,
 )
 from mmljax.core.model import Model
+from mmljax.core.observed import Observed
+from mmljax.core.record import Record
 from mmljax.core.rows import Data, padded_size, take
 from mmljax.core.status import Status
 from mmljax.host.data.checks import (
@@ -96,7 +99,10 @@ def _stacked(model: Model, ys: np.ndarray, xs: Any, x: Any, weights: Any) -> Bat
             )
     common_length(**{"ys[0]": ys[0], "x": x, "weights": weights if shared_weights else None})
     weights = np.ones(n) if weights is None else weights if shared_weights else weights.reshape(count, n)
-    ys = ys.reshape(count, n, *shape_of_rows(model, ys[0], x if xs is None else take(xs, 0)))
+    first_x = x if xs is None else take(xs, 0)
+    if (space := reading_of(model, first_x)) is not None:
+        ys = encode(space, ys.reshape(count * n, *ys.shape[2:])).reshape(count, n, *space.shape)
+    ys = ys.reshape(count, n, *shape_of_rows(model, ys[0], first_x))
     data = Data(ys, x if xs is None else xs, weights)
     group = Stacked(model, data, shared_x=x is not None, shared_weights=shared_weights)
     return [group], np.broadcast_to(_totals(weights), count), None
@@ -193,10 +199,11 @@ def _listed(model: Model, ys: Any, xs: Any, x: Any, weights: Any, shared_weights
     errors: dict[tuple[bool, bool], ValueError] = {}
     for position, y in enumerate(ys):
         try:
+            own = x if xs is None else in_order(_member(xs, position), x_columns)
             reader.add(
                 position,
-                in_order(y, y_columns),
-                x if xs is None else in_order(_member(xs, position), x_columns),
+                y if y_columns is None or _is_read_by_name(model, own) else in_order(y, y_columns),
+                own,
                 weights if shared_weights else weights[position],
             )
         except (DataError, ModelError) as error:
@@ -210,20 +217,37 @@ def _listed(model: Model, ys: Any, xs: Any, x: Any, weights: Any, shared_weights
     for members in reader.forms.values():
         totals = [len(data.y) if data.weights is None else _totals(data.weights) for data in members.values()]
         observations[list(members)] = totals
-    return reader.groups(shared_x=x is not None), observations, y_columns
+    groups = reader.groups(shared_x=x is not None)
+    if groups[0].support.record is not None:
+        y_columns = names_in(ys[int(groups[0].positions[0])])
+    return groups, observations, y_columns
+
+
+def _is_read_by_name(model: Model, x: Any) -> bool:
+    return model.support is not None and isinstance(reading_of(model, covariates(x)), Record)
 
 
 def _is_empty(y: Any) -> bool:
+    if isinstance(y, Mapping):
+        return all(map(_is_empty, y.values()))
     return len(y) == 0 if isinstance(y, list | tuple) else getattr(y, "size", 1) == 0
 
 
-def _sized(model: Model, ys: Any, xs: Any, x: Any) -> Model:
+def _sized(model: Model, ys: Any, xs: Any, x: Any, weights: Any, shared_weights: bool) -> Model:
+    def pool() -> Iterator[tuple[Any, Any]]:
+        """Labels are those of all the datasets. An array of them is searched at once."""
+        if isinstance(ys, np.ndarray) and weights is None:
+            yield ys.reshape(ys.shape[0] * ys.shape[1], *ys.shape[2:]), None
+        else:
+            yield from ((y, weights if shared_weights else weights[place]) for place, y in enumerate(ys))
+
     votes: Counter[Model] = Counter()
+    batch = Observed(None, pool)
     errors, x_columns = [], _first_columns(xs)
     for position in np.unique(np.linspace(0, len(ys) - 1, POLLED).astype(int)):
         try:
             own = x if xs is None else in_order(_member(xs, position), x_columns)
-            votes[sized_for(model, ys[position], own)] += 1
+            votes[sized_for(model, batch.like(ys[position]), own)] += 1
         except (DataError, ModelError) as error:
             errors.append(error)
     if not votes:
@@ -251,7 +275,7 @@ def read_batch(model: Model, ys: Any, xs: Any, x: Any, weights: Any) -> Batch:
                 + ("Pass one vector, or one for each." if part is each else "Pass shared covariates as `x=`.")
             )
     common = covariates(x)
-    model = _sized(model, ys, xs, common)
+    model = _sized(model, ys, xs, common, each, shared_weights)
     if weights is not None:
         refuse_dependent_weights(model)
     # What all datasets share is checked at once, since a fault in it is a fault of the whole call.

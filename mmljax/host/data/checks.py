@@ -6,16 +6,15 @@ import jax
 import numpy as np
 import pandas as pd
 
+from mmljax.core.arrays import is_table, numbers, place
 from mmljax.core.errors import DataError
 from mmljax.core.inputs import (
     check_indexes,
     common_length,
     covariates,
-    is_table,
     named_parts,
-    numbers,
     observation_shape,
-    place,
+    read_observations,
 )
 from mmljax.core.local.whole import Rows
 from mmljax.core.model import Model
@@ -91,10 +90,12 @@ def check_finite(name: str, given: Any, read: Any, counted: np.ndarray | bool = 
 
 def read_dataset(model: Model, y: Any, x: Any, weights: Any) -> Data:
     """One dataset as NumPy arrays of equal length, in their own types. Its values are not checked."""
-    data = Data(numbers(y, "`y`"), covariates(x), read_weights(model, weights))
+    read = covariates(x)
+    values, used = read_observations(model, y, read)
+    data = Data(values, read, read_weights(model, weights))
     if x is not None or weights is not None:
         common_length(**data._asdict())
-        check_indexes(y=y, x=x, weights=weights)
+        check_indexes(y=used, x=x, weights=weights)
     return data
 
 

@@ -1,13 +1,18 @@
 """Users' datasets, checked and sorted into groups of one shape."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from mmljax.core.cells import names_in
 from mmljax.core.errors import DataError
 from mmljax.core.inputs import sized_for
 from mmljax.core.model import Model
+from mmljax.core.observed import Observed
+from mmljax.core.record import Record
 from mmljax.core.rows import padded_size
 from mmljax.core.spaces import Sphere
 from mmljax.core.status import Status
@@ -16,12 +21,12 @@ from mmljax.host.data.batches import read_batch
 from mmljax.host.data.checks import (
     check_finite,
     check_weights,
-    column_names,
     read_dataset,
     row_name,
     shape_of_rows,
 )
-from mmljax.host.data.groups import Group, Listed
+from mmljax.host.data.groups import Group, Listed, widen
+from mmljax.host.data.tables import check_observed, check_values, outside_support
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +56,21 @@ class Datasets:
         """One dataset's covariates, padded as they are in a chunk, or None."""
         return self.groups[0].example.x
 
+    @property
+    def record(self) -> Record | None:
+        """The columns and labels of the model's support, if that is a table's."""
+        return self.groups[0].support.record
+
+    @cached_property
+    def missing(self) -> dict[Hashable, np.ndarray]:
+        """For each column of a table, the total weight of its missing cells in each dataset. Else empty."""
+        if self.record is None:
+            return {}
+        counts = np.zeros((len(self), len(self.record.columns)))
+        for group in self.groups:
+            counts[group.positions] = group.totals(lambda data: np.isnan(data.y))
+        return dict(zip(self.record.columns, counts.T, strict=True))
+
     def accuracy_cost(self, accuracy: Any) -> np.ndarray:
         """What each dataset's detail gains from `accuracy`: None, a number, or one for each column."""
         cost = np.zeros(len(self))
@@ -62,23 +82,27 @@ class Datasets:
 
 def one_dataset(model: Model, y: Any, x: Any = None, weights: Any = None) -> Datasets:
     """One dataset, padded. Anything wrong with it is a `DataError` that names the row or column."""
-    model = sized_for(model, y, x)
+    model = sized_for(model, Observed(y, lambda: [(y, weights)]), x)
     data = read_dataset(model, y, x, weights)
     if not data.y.size:
         raise DataError("The dataset is empty. At least one observation is needed.")
     n = len(data.y)
     frequencies = np.ones(n) if weights is None else np.asarray(data.weights, float)
     check_weights(weights, frequencies)
-    check_finite("`y`", y, data.y, frequencies > 0)
+    check_values(model, y, data.y, data.x, frequencies > 0)
     check_finite("`x`", x, data.x, frequencies > 0)
     data = data._replace(y=data.y.reshape(n, *shape_of_rows(model, data.y, data.x)))
     rows = padded_size(n) if model.independent else n
     group = Listed(model, [data], np.arange(1), rows, shared_weights=not model.independent)
     chunk = group.chunk(0, 1)
+    if group.support.record is not None:
+        check_observed(group.support.record, chunk.data.y[0])
     if chunk.status[0] == Status.OUTSIDE_SUPPORT:
         inside = group.support.contains(chunk.data.y, chunk.data.x, False)[0, :n]
         outside = np.flatnonzero(~inside & (frequencies > 0))
         row = int(outside[0])
+        if group.support.record is not None:
+            raise outside_support(model, y, data.y, widen(data.x), row)
         raise DataError(
             f"`y` has the value {data.y[row]} at {row_name(y, (row,))}, which is outside the model's "
             f"support, {group.support.describe(group.example.x, row)}"
@@ -90,7 +114,7 @@ def one_dataset(model: Model, y: Any, x: Any = None, weights: Any = None) -> Dat
                 else ". Correct the data, or choose a model whose support holds them."
             )
         )
-    return Datasets([group], frequencies.sum(keepdims=True), column_names(y))
+    return Datasets([group], frequencies.sum(keepdims=True), names_in(y))
 
 
 def many_datasets(model: Model, ys: Any, xs: Any = None, x: Any = None, weights: Any = None) -> Datasets:

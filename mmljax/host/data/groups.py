@@ -1,6 +1,6 @@
 """Datasets of one shape, which are converted, padded and checked a chunk at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,7 +8,7 @@ import numpy as np
 
 from mmljax.core.inputs import working_type
 from mmljax.core.model import Model
-from mmljax.core.rows import Data, map_in_order, take
+from mmljax.core.rows import BLOCK_ELEMENTS, Data, map_in_order, take
 from mmljax.core.status import Status
 from mmljax.host.data.support import by_row, support_for
 from mmljax.host.records import Chunk
@@ -70,11 +70,28 @@ class Group:
             status = np.where(self._faults[start:stop] != Status.OK, self._faults[start:stop], status)
         return Chunk(self.positions[start:stop], data, self.shared_x, self.shared_weights, status)
 
+    def totals(self, flags: Callable[[Data], np.ndarray]) -> np.ndarray:
+        """For each dataset, the total weight of the flagged rows or cells. NaN if it is unreadable."""
+        size, parts = max(1, BLOCK_ELEMENTS // self.dataset_bytes), []
+        for start in range(0, self.count, size):
+            data = self._read(start, min(start + size, self.count))
+            flagged = flags(data)
+            weights = np.broadcast_to(data.weights, flagged.shape[:2])
+            with np.errstate(invalid="ignore"):
+                parts.append(np.where(flagged.T, weights.T, 0).T.sum(1))
+        totals = np.concatenate(parts)
+        if self._faults is not None:
+            totals[self._faults != Status.OK] = np.nan
+        return totals
+
     def _status(self, data: Data) -> np.ndarray:
         """Each check overrides those before it, so that the most basic fault is the one reported."""
         status = np.full(len(data.y), Status.OK, np.int8)
         status[~self.support.contains(data.y, data.x, self.shared_x).all(1)] = Status.OUTSIDE_SUPPORT
-        for leaf in jax.tree.leaves((data.y, None if self.shared_x else data.x)):
+        is_table = self.support.record is not None
+        if is_table:
+            status[np.isinf(data.y).any((1, 2)) | np.isnan(data.y).all(1).any(1)] = Status.MISSING_DATA
+        for leaf in jax.tree.leaves((None if is_table else data.y, None if self.shared_x else data.x)):
             status[~by_row(np.isfinite(leaf)).all(1)] = Status.MISSING_DATA
         if not self.shared_weights:
             status[~data.weights.any(1)] = Status.EMPTY

@@ -10,9 +10,10 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from mmljax.core.distributions import admits
-from mmljax.core.inputs import example_draw
+from mmljax.core.inputs import example_draw, reading_of
 from mmljax.core.model import Model
 from mmljax.core.program import Program
+from mmljax.core.record import Record
 from mmljax.core.rows import BLOCK_ELEMENTS, take
 from mmljax.core.spaces import Box, Censored, Circle, Counts, Space
 
@@ -23,10 +24,6 @@ BLOCK_ROWS = 8192
 def by_row(flags: np.ndarray) -> np.ndarray:
     """Whether all the flags of a row are set, for an array with the axes (datasets, rows, ...)."""
     return np.asarray(flags.all(tuple(range(2, flags.ndim)))) if flags.ndim > 2 else flags
-
-
-def _at_end(space: Censored, y: Any) -> Any:
-    return ((y == space.low) & ("low" in space.ends)) | ((y == space.high) & ("high" in space.ends))
 
 
 def _constraint(distribution: Any) -> Any:
@@ -56,13 +53,17 @@ class Support:
 
     Attributes:
         kind: The class of the space, or None if the model does not give one.
-        discrete, censored: Whether observations are.
+        discrete, censored: Whether observations are. A table is discrete if all its columns are, and censored
+            if any is.
+        record: For a table, its columns and labels; else None.
     """
 
     def __init__(self, model: Model, y: np.ndarray, x: Any) -> None:
         self.model = model
         self.kind: type[Space] | None = None
-        self.discrete = False
+        self.discrete = self.censored = False
+        reading = reading_of(model, x)
+        self.record = reading if isinstance(reading, Record) else None
         self._fixed: Space | None = None
         self._check: Callable[..., Array] | None = None
         # Tracing reads the space without running, and so without compiling, any of the model's operations.
@@ -72,14 +73,15 @@ class Support:
                 self._read_constraint(y, x)
             elif self.kind is None and model.has_sampler:
                 self.discrete = not jnp.issubdtype(example_draw(model, x, len(y)).dtype, jnp.floating)
-        self.censored = self.kind is Censored
-        self._check_ends = jax.jit(jax.vmap(lambda y, x: _at_end(model.support_at(x), y)))  # type: ignore[arg-type]
+        self._check_ends = jax.jit(jax.vmap(lambda y, x: model.support_at(x).at_censoring_point(y)))  # type: ignore[union-attr]
 
     def _read_space(self, x: Any) -> None:
         space = self.model.support_of_rows(x)
         if space is None:
             return
         self.kind, self.discrete = type(space), space.discrete
+        parts = [field.space for field in space.fields] if isinstance(space, Record) else [space]
+        self.censored = any(isinstance(part, Censored) for part in parts)
         if isinstance(space, Box | Counts | Circle) and not any(
             isinstance(value, jax.core.Tracer) for value in vars(space).values()
         ):
@@ -119,7 +121,7 @@ class Support:
             return array.reshape(-1, *array.shape[2:])
 
         flags = _in_blocks(function, rows(y), x if shared_x else jax.tree.map(rows, x), BLOCK_ROWS)
-        return flags.reshape(y.shape[:2])
+        return flags.reshape(*y.shape[:2], *flags.shape[1:])
 
     def contains(self, y: np.ndarray, x: Any, shared_x: bool) -> np.ndarray:
         """Whether each finite row lies in the support or on its edge."""
@@ -135,8 +137,9 @@ class Support:
         return self._compiled(self._check, y, x, shared_x)
 
     def at_censoring_point(self, y: np.ndarray, x: Any, shared_x: bool) -> np.ndarray:
+        """A flag for each row, or for each cell of a table."""
         if isinstance(self._fixed, Censored):
-            return _at_end(self._fixed, y)
+            return self._fixed.at_censoring_point(y)
         return self._compiled(self._check_ends, y, x, shared_x)
 
     def describe(self, x: Any, row: int) -> str:
