@@ -204,6 +204,12 @@ class _Result(Generic[Number, Whole, Flag, Text]):
         """The log-density of each observation at the estimate, or of the whole of dependent data."""
         return self._masked(prediction.log_prob(self.model, self._values, y, x, self.example_x))
 
+    def scores(self, y: Any) -> Any:
+        """For `models.factor`: the mean of the factors given each row of `y`, of the shape `(rows, k)`."""
+        if not hasattr(self.model, "scores"):
+            raise ModelError("This model has no factors to score. Only a fit of models.factor has `scores`.")
+        return self.model.scores(self.params, y)
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Fit(_Result[float, int, bool, str]):

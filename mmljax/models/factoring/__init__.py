@@ -1,0 +1,1 @@
+"""The parts of `models.factor`: its rotation, its search, and its code."""

@@ -1,0 +1,192 @@
+"""The estimate and length of a factor model, from the data's means, deviations and correlations.
+
+The MML87 formula falls without limit as a factor fades, since `det F` goes to zero. So the length is always
+that of the region code, `E_q[-log h - log f] - entropy(q) + c_p`, which is never below `I0`.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import block_diag
+
+from mmljax.core.code import Coded
+from mmljax.core.layout import Layout, Theta
+from mmljax.core.length import lattice_term
+from mmljax.core.linalg import invert, whiten
+from mmljax.core.prior.factors import Prior
+from mmljax.core.prior.scales import Scales
+from mmljax.core.region.points import opposite_pairs
+from mmljax.core.status import Status
+from mmljax.models.factoring.chart import Chart
+from mmljax.models.factoring.loadings import canonical
+from mmljax.models.factoring.profile import Counts, best_profile
+from mmljax.models.factoring.region import Region, cheapest
+
+# The least pairs of points on which a region is fitted, and on which it is then measured.
+FITTED, MEASURED = 256, 1024
+# The pairs for each coordinate. With fewer, a region fits its own points and is dearer on fresh ones.
+PAIRS_EACH = 3
+# Any region gives a valid length. One that ran out of steps this many nits from the best is as good.
+SETTLED = 0.5
+# Ties in the key that orders the columns are taken to these digits, so that rounding does not break them.
+DIGITS = 8
+LOG_2PI = math.log(2 * math.pi)
+
+
+class _Standard(NamedTuple):
+    """The data's columns, standardised, in an order and with signs that only their correlations decide.
+
+    The fixed points of a region then fall on the same parameters however the user's table is arranged.
+    """
+
+    correlation: Array
+    places: Array
+    units: Array
+    centre: Array
+
+    @classmethod
+    def of(cls, scales: Scales) -> "_Standard":
+        order = jnp.argsort(-(scales["correlation"] ** 2).sum(0).round(DIGITS))
+        flips = jnp.where(scales["correlation"][order[0]].round(DIGITS) < 0, -1, 1)
+        correlation = (scales["correlation"] * jnp.outer(flips, flips))[order][:, order]
+        return cls(correlation, jnp.argsort(order), flips * scales["spread"], scales["centre"])
+
+    def restored(self, theta: Theta) -> Theta:
+        """Parameters of these columns, as those of the user's."""
+        return {
+            "mean": self.centre + self.units * theta["mean"][self.places],
+            "loadings": self.units[:, None] * theta["loadings"][self.places],
+            "sd": jnp.abs(self.units) * theta["sd"][self.places],
+        }
+
+
+def _misfit(theta: Theta, correlation: Array) -> tuple[Array, Array]:
+    """`log det Σ`, and the rows' mean squared Mahalanobis distance, without forming `Σ`."""
+    mean, sd = theta["mean"], theta["sd"]
+    ratios = theta["loadings"] / sd[:, None]
+    inverse, pivots = invert(jnp.eye(ratios.shape[1]) + ratios.T @ ratios)
+    weighted = ratios / sd[:, None]
+    common = weighted.T @ (correlation @ weighted) + jnp.outer(mean @ weighted, mean @ weighted)
+    distance = ((1 + mean**2) / sd**2).sum() - (inverse * common).sum()
+    return 2 * jnp.log(sd).sum() + jnp.log(pivots).sum(), distance
+
+
+class FactorCode(NamedTuple):
+    """The code of a model with one or more factors.
+
+    Attributes:
+        priors: That of the loadings is a density of the whole matrix.
+        free_mean: Whether the mean has a prior of the user's. Under the flat one its best region is known,
+            `N(ȳ, Σ/n)`, and is not searched for.
+    """
+
+    layout: Layout
+    priors: Mapping[str, Prior]
+    free_mean: bool
+
+    @property
+    def k(self) -> int:
+        return self.layout.spaces["loadings"].shape[1]
+
+    def estimate(self, y: Array, weights: Array, *, method: str, scales: Scales) -> Coded:
+        if method == "ml":
+            return self._likeliest(_Standard.of(scales), scales["weight"])
+        return self._shortest(_Standard.of(scales), scales["weight"], scales)
+
+    def _reported(self, data: _Standard, theta: Theta) -> Theta:
+        theta = data.restored(theta)
+        return theta | {"loadings": canonical(theta["loadings"], theta["sd"])}
+
+    def _errors(self, theta: Theta, root: Array, n: Array, *, free_mean: bool) -> dict[str, Any]:
+        """`stderr` and `covariance`, from a root of the covariance of the flattened values."""
+        if not free_mean:
+            of_mean = jnp.hstack([theta["loadings"], jnp.diag(theta["sd"])]) / jnp.sqrt(n)
+            root = block_diag(of_mean, root[len(of_mean) :])
+        free, size = self.layout.coordinates(theta, root), jnp.abs(root).max(1)
+        stderr = size * jnp.linalg.norm(root / size[:, None], axis=1)
+        return {"stderr": self.layout.unflatten(stderr), "covariance": free @ free.T}
+
+    def _likeliest(self, data: _Standard, n: Array) -> Coded:
+        profile, vanished = best_profile(data.correlation, self.k, Counts(n, n, n))
+        lengths = jnp.sqrt(jnp.maximum(profile.eigenvalues[: self.k] - 1, 0))
+        chart = Chart.around(profile, self.k, n, free_mean=False)
+        loadings = chart.unit[:, None] * chart.axes[:, : self.k] * lengths
+        theta = self._reported(data, {"mean": 0 * chart.unit, "loadings": loadings, "sd": chart.unit})
+
+        def values(vector: Array) -> Array:
+            there = self._reported(data, chart.at(vector)[0])
+            return self.layout.flatten(there)
+
+        root = jax.jacfwd(values)(chart.vector(lengths)) @ whiten(n * chart.information(lengths))[0]
+        ending = jnp.where(vanished | (lengths[-1] == 0), Status.BOUNDARY.value, Status.OK.value)
+        status = jnp.where(profile.converged, ending, Status.STALLED.value)
+        return Coded(theta, status=status, **self._errors(theta, root, n, free_mean=False))
+
+    def _parts(self, data: _Standard, chart: Chart, scales: Scales, vector: Array) -> tuple[Array, Array]:
+        """At one point of a region, the assertion before the region's entropy, and the detail."""
+        n, columns, log_units = scales["weight"], len(chart.unit), jnp.log(scales["spread"]).sum()
+        theta, log_jacobian = chart.at(vector)
+        log_det, distance = _misfit(theta, data.correlation)
+        log_prior = sum(prior.at(name, data.restored(theta), scales) for name, prior in self.priors.items())
+        assertion = -log_prior - log_jacobian - (self.k + 2) * log_units
+        detail = n / 2 * (columns * LOG_2PI + log_det + distance) + n * log_units
+        if self.free_mean:
+            return assertion, detail
+        return assertion + (columns * jnp.log(n) - log_det) / 2, detail + columns / 2
+
+    def _shortest(self, data: _Standard, n: Array, scales: Scales) -> Coded:
+        columns = len(data.correlation)
+        # Near the mode of the posterior under the default priors, with the mean integrated out.
+        counts = Counts(n, n - 1, n - 1 + columns + self.k)
+        profile, vanished = best_profile(data.correlation, self.k, counts)
+        chart = Chart.around(profile, self.k, n, free_mean=self.free_mean)
+        lengths = jnp.sqrt(jnp.maximum(profile.eigenvalues[: self.k] - counts.common / n, chart.soft**2))
+        centre = chart.vector(lengths)
+        # Where the data say little, the prior holds each coordinate to about this precision.
+        root = whiten(n * chart.information(lengths) + self._least_precision(chart, lengths))[0]
+
+        def parts(vector: Array) -> tuple[Array, Array]:
+            return self._parts(data, chart, scales, vector)
+
+        def points(least: int, number: int) -> np.ndarray:
+            return opposite_pairs(len(centre), max(least, PAIRS_EACH * len(centre)), number)
+
+        rounding = profile.rounding + jnp.finfo(float).eps * n * jnp.abs(jnp.log(scales["spread"])).sum()
+        start = Region(centre, root, jnp.log(jnp.diag(root)).sum())
+        region, gain, steps = cheapest(lambda v: jnp.add(*parts(v)), start, points(FITTED, 0), rounding)
+
+        fresh = points(MEASURED, 1)
+        assertions, details = jax.vmap(parts)(region.at(fresh))
+        # The points have exactly the normal's second moments, so the quadratic part of the cost has no error.
+        pairs = (assertions + details - (fresh**2).sum(1) / 2).reshape(2, -1).mean(0)
+        theta = self._reported(data, chart.at(region.centre)[0])
+
+        def departure(vector: Array) -> Array:
+            there = self._reported(data, chart.at(vector)[0])
+            agreement = (
+                there["loadings"] / there["sd"][:, None] * theta["loadings"] / theta["sd"][:, None]
+            ).sum(0)
+            there["loadings"] *= jnp.where(agreement < 0, -1, 1)
+            return self.layout.flatten(there) - self.layout.flatten(theta)
+
+        departures = jax.vmap(departure)(region.at(fresh)).T / math.sqrt(len(fresh))
+        ending = jnp.where(gain <= SETTLED + rounding, Status.OK.value, Status.STALLED.value)
+        return Coded(
+            theta,
+            assertion=assertions.mean() - region.log_volume + lattice_term(self.layout.size),
+            detail=details.mean(),
+            status=jnp.where(vanished, Status.DIVERGED.value, ending),
+            steps=steps,
+            error=jnp.hypot(pairs.std() / math.sqrt(len(pairs)), rounding),
+            **self._errors(theta, departures, n, free_mean=self.free_mean),
+        )
+
+    def _least_precision(self, chart: Chart, lengths: Array) -> Array:
+        columns = len(chart.unit)
+        of_loadings = (1 / chart.soft**2 / (1 + lengths**2))[chart.space.triangle[1]]
+        return jnp.diag(jnp.append(of_loadings, jnp.full(columns * (1 + self.free_mean), columns)))
