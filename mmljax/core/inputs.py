@@ -86,6 +86,14 @@ def example_row(rows: Any) -> Any:
     return map_in_order(lambda leaf: np.zeros(leaf.shape[1:], working_type(leaf)), rows)
 
 
+def may_name(model: Model) -> bool:
+    """Whether the model's support may have columns or labels, as far as is known without `x`."""
+    wraps = type(model).support_at is not Model.support_at
+    return model.independent and (
+        wraps or callable(model.support) or isinstance(model.support, Record | Labels)
+    )
+
+
 def reading_of(model: Model, x: Any) -> Record | Labels | None:
     """The model's support if that says how `y` is read, as a table or as labels, and otherwise None.
 
@@ -101,10 +109,8 @@ def reading_of(model: Model, x: Any) -> Record | Labels | None:
         space = Record(list(map(settled, space.fields))) if isinstance(space, Record) else space
         model.cache[reading_of] = space if isinstance(space, Record | Labels) else None
 
-    if not model.independent or model.support is None:
+    if not may_name(model):
         return None
-    if not callable(model.support):
-        return model.support if isinstance(model.support, Record | Labels) else None
     if reading_of not in model.cache:
         with jax.enable_x64():
             jax.eval_shape(probe, example_row(x))

@@ -1,6 +1,6 @@
 """What a model is told of `y` when it is built for the data: its shape, and its labels."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Sized
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -89,7 +89,9 @@ class Observed:
     def shape(self) -> tuple[int, ...]:
         value = self.value
         if isinstance(value, Mapping):
-            return max((len(part) for part in value.values() if np.iterable(part)), default=0), len(value)
+            return max((len(part) for part in value.values() if isinstance(part, Sized)), default=0), len(
+                value
+            )
         if _is_abstract(value) or isinstance(value, pd.DataFrame | pd.Series):
             return tuple(value.shape)
         return (len(value), len(value.dtype.names)) if is_table(value) else as_array(value, self.name).shape
@@ -155,8 +157,11 @@ def observed(y: Any) -> Observed | None:
     return y if y is None or isinstance(y, Observed) else Observed(y)
 
 
-def arranged(y: Observed | None, k: int) -> tuple[Hashable, ...]:
-    """The labels of a model with `k` categories. Those that the data do not name are called "unseen"."""
+def arranged(y: Observed | None, k: int, *, exchangeable: bool) -> tuple[Hashable, ...]:
+    """The labels of a model with `k` categories.
+
+    If the model treats them all alike, those that the data do not name come last, and are called "unseen".
+    """
     found = None if y is None else y.labels()
     if y is None or found is None:
         return tuple(range(k))
@@ -170,5 +175,10 @@ def arranged(y: Observed | None, k: int) -> tuple[Hashable, ...]:
         )
     if not found.declared and all(type(label) is int and 0 <= label < k for label in labels):
         return tuple(range(k))
+    if len(labels) < k and not exchangeable:
+        raise DataError(
+            f"{y.name} has only the labels {listed(labels)}, so it is not known which of its model's {k} "
+            "categories they are. Declare all of them, in order, in a pandas Categorical."
+        )
     spare = (name for number in range(1, k + 1) if (name := f"unseen {number}") not in labels)
     return (*labels, *spare)[:k]

@@ -14,6 +14,7 @@ from jax import Array
 from mmljax.core.column import Column
 from mmljax.core.draw import can_draw, draw_dataset
 from mmljax.core.errors import ModelError
+from mmljax.core.gate import gated
 from mmljax.core.layout import Layout, Theta
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import Prior
@@ -88,10 +89,7 @@ def _log_likelihood(columns: Columns, theta: Theta, y: Array, x: Any = None) -> 
     def of_column(column: Column) -> Array:
         value, missing = column.cells(y)
         # No stand-in for a missing value has a finite slope in every model, so its slope is cut off here.
-        own = {
-            name: jnp.where(missing, jax.lax.stop_gradient(part), part)
-            for name, part in column.theta(theta).items()
-        }
+        own = {name: gated(jnp.asarray(part, float), missing) for name, part in column.theta(theta).items()}
         with naming(f"Column {column.key!r}"):
             return jnp.where(
                 missing, 0, column.model.log_density(own, jnp.where(missing, 0, value), column.x(x))

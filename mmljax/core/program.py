@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from mmljax.core.gate import is_gate
+
 
 class Operation(NamedTuple):
     """One primitive, with its inputs and outputs as indices of the program's values."""
@@ -115,7 +117,9 @@ class Program:
         """`sources`, and every value that depends on them."""
         reached = set(sources)
         for operation in self.operations:
-            if reached.intersection(operation.inputs):
+            if reached.intersection(
+                operation.inputs[:1] if is_gate(operation.equation) else operation.inputs
+            ):
                 reached.update(operation.outputs)
         return reached
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from mmljax.core.candidates import sharing_covariates
+from mmljax.core.cells import are_positions
 from mmljax.core.errors import DataError, FitError, ModelError
 from mmljax.core.freshness import up_to_date
 from mmljax.core.model import Model
@@ -97,6 +98,12 @@ def check_columns(datasets: Mapping[Any, Datasets]) -> None:
                     f"Model {label!r} codes the columns {list(record.columns)}, but model {other!r} codes "
                     f"{coded}. Lengths can be compared only for the same data, so give each column a model "
                     "in both."
+                )
+            in_order = other not in tables or tables[other].columns == record.columns
+            if not (in_order or own.columns or are_positions(record.columns)):
+                raise ModelError(
+                    f"Models {label!r} and {other!r} list their columns in different orders, and `y` has no "
+                    "names to match them by. Pass a frame or a dict."
                 )
 
 

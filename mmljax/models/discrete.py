@@ -79,10 +79,16 @@ def binomial(trials: int, a: float = 1, b: float = 1, *, p: Any = None) -> Model
     )
 
 
-class _Categorical(Model):
+class Categorical(Model):
     """A model of `k` categories, which takes their names from data that are not numbers."""
 
     k: int
+    symmetric_prior: bool
+
+    @property
+    def exchangeable(self) -> bool:
+        """Whether it treats all the categories alike."""
+        return self.symmetric_prior and bool(self.params)
 
     @property
     def labels(self) -> tuple[Hashable, ...]:
@@ -101,7 +107,7 @@ class _Categorical(Model):
         return (
             self
             if y is None or self.support is not None or not y.has_names
-            else self.named(arranged(y, self.k))
+            else self.named(arranged(y, self.k, exchangeable=self.exchangeable))
         )
 
 
@@ -161,15 +167,15 @@ def categorical(k: int | None = None, alpha: Any = 1, *, p: Any = None) -> Model
         lambda key: jax.random.dirichlet(key, alphas),
         normalised=True,
     )
-    model = _Categorical.from_distributions(
+    model = Categorical.from_distributions(
         _unless_given(p, default, alphas, "`alpha`"),
         lambda theta: dist.Categorical(theta["p"]),
         params={"p": space},
         init=lambda y: {"p": (jnp.bincount(y.ravel().astype(int), length=k) + 0.5) / (len(y) + k / 2)},
         name="categorical",
     )
-    assert isinstance(model, _Categorical)
-    model.k = operator.index(k)
+    assert isinstance(model, Categorical)
+    model.k, model.symmetric_prior = operator.index(k), p is None and not np.ptp(alphas)
     return model
 
 

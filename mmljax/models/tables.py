@@ -8,19 +8,28 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from mmljax.core.candidates import takes_covariates
 from mmljax.core.column import Column
 from mmljax.core.errors import ModelError
+from mmljax.core.fisher.from_support import is_integrable
+from mmljax.core.fisher.information import Information, Query
+from mmljax.core.fisher.routes import information
 from mmljax.core.inputs import example_draw, example_row
 from mmljax.core.model import Model
 from mmljax.core.observed import arranged, observed
 from mmljax.core.product import Product, by_key
 from mmljax.core.record import Field, Labels, Record, columns_of, labelled
-from mmljax.core.rows import take
+from mmljax.core.rows import Data, take
 from mmljax.core.spaces import Categories
+from mmljax.core.status import EXPLANATIONS, Status
 from mmljax.core.template import Template
 from mmljax.core.user_code import naming
+from mmljax.models.discrete import Categorical
+
+# At the origin a scale is 1, and the log of it that a likelihood may have dropped is 0.
+OFF_CENTRE = 0.3
 
 
 class _Form(NamedTuple):
@@ -61,6 +70,25 @@ def _is_discrete(model: Model, x: Any) -> bool | None:
     return None if np.all(draw == np.round(draw)) or np.isnan(draw).any() else False
 
 
+def _check_mass(model: Model) -> None:
+    """A `fisher` function takes the place of the quadrature that would find a dropped constant."""
+    twin, layout = copy.copy(model), model.reach.layout
+    twin.fisher = None
+
+    def check(point: Array) -> Information:
+        theta = layout.theta(layout.move(point, jnp.full(layout.size, OFF_CENTRE)))
+        query = Query(theta, model.layout.embedding(theta), True, jax.random.key(0), theta)
+        found = information(twin, query, Data(None, None, jnp.ones(1)))
+        return found._replace(fault=found.fault * jnp.isfinite(found.mass))
+
+    found = jax.jit(check)(model.reach.origin)
+    if found.fault == Status.UNNORMALISED.value:
+        raise ModelError(
+            f"In this model {EXPLANATIONS[Status.UNNORMALISED]}. "
+            f"It was found to integrate to {found.mass:.6g}."
+        )
+
+
 def _form(key: Hashable, model: Model, x: Any) -> _Form:
     """`x` is one row, or None if the model is given none."""
     moves = []
@@ -76,7 +104,7 @@ def _form(key: Hashable, model: Model, x: Any) -> _Form:
     space, width = model.support_at(jax.device_put(x)), len(columns_of(key))
     if isinstance(space, Record):
         raise ModelError("A model of a table cannot be a column of another.")
-    shape = (width,) if isinstance(key, tuple) else ()
+    shape: tuple[int, ...] = (width,) if isinstance(key, tuple) else ()
     if space is not None:
         shape = space.shape
     elif model.has_sampler:
@@ -86,6 +114,8 @@ def _form(key: Hashable, model: Model, x: Any) -> _Form:
             f"Its model's observations have the shape {shape}, but its key names {width} column(s). A model "
             "of vectors needs a tuple of names as its key, one for each element."
         )
+    if callable(model.fisher) and x is None and is_integrable(space):
+        _check_mass(model)
     discrete = _is_discrete(model, x) if space is None else space.discrete
     return _Form(Field(key, space, discrete), shape, any(moves))
 
@@ -116,7 +146,8 @@ class _Table(Template):
             if isinstance(field.space, Categories) and not (
                 isinstance(field.space, Labels) or shape or moves
             ):
-                field = Field(key, labelled(arranged(own_y, field.space.upper + 1)), True)
+                alike = isinstance(model, Categorical) and model.exchangeable
+                field = Field(key, labelled(arranged(own_y, field.space.upper + 1, exchangeable=alike)), True)
             columns.append(
                 Column(key, model, slice(start, start := start + len(field.columns)), shape, takes_x)
             )
@@ -155,12 +186,6 @@ def independent(columns: Mapping[Any, Model]) -> Model:
     Args:
         columns: The model of each column. A tuple of columns may share a model of vectors. Those models that
             take covariates are given `x`.
-
-    Example:
-        >>> import mmljax as mml
-        >>> model = mml.models.independent({"size": mml.models.normal(), "hue": mml.models.categorical()})
-        >>> table = {"size": [2, 4, None, 6], "hue": ["red", "blue", "red", "red"]}
-        >>> fit = mml.fit(model, table)  # doctest: +SKIP
     """
     if not isinstance(columns, Mapping) or not columns:
         raise ModelError(

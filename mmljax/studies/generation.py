@@ -15,7 +15,7 @@ from mmljax.core.arrays import numbers
 from mmljax.core.cells import are_positions, decode
 from mmljax.core.draw import draw_dataset
 from mmljax.core.errors import ModelError
-from mmljax.core.inputs import as_covariates, common_length, example_draw, reading_of
+from mmljax.core.inputs import as_covariates, common_length, example_draw, may_name, reading_of
 from mmljax.core.model import Model
 from mmljax.core.observed import Observed
 from mmljax.core.record import Labels, Record
@@ -164,7 +164,7 @@ def _built_at(design: Design, n: int) -> Design:
         design = replace(
             design, source=source, models=[source if m is template else m for m in design.models]
         )
-    if any(type(model).sized is not Model.sized or model.support is not None for model in design.all_models):
+    if any(type(model).sized is not Model.sized or may_name(model) for model in design.all_models):
         _, y, x = shapes(design, n)
         # Tracing sorts a dict's keys, and a template may number its parameters in their order.
         x = x if design.x is None else design.x

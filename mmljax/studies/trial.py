@@ -172,7 +172,7 @@ class _Trial:
         assert source is not None
         supports = self.groups[source].support, self.groups[model].support
         continuous = [not own.discrete if own.record is None else own.record.continuous for own in supports]
-        if np.any(np.not_equal(*continuous)) or supports[0].censored != supports[1].censored:
+        if np.any(continuous[0] != continuous[1]) or supports[0].censored != supports[1].censored:
             return np.full(len(rows), np.nan)
         if rule is None:
             ratios = [true[rows] - self._log_likelihood(model, rows, values, y) for y, true in self._tests]

@@ -56,13 +56,13 @@ def _free(widths: np.ndarray, kind: type | None) -> np.ndarray:
 def _listed_widths(record: Record, accuracy: Any, columns: tuple[Any, ...] | None) -> dict[Any, Any]:
     """A list has an entry for each of the model's columns, or for each continuous one."""
     continuous = [name for name, flag in zip(record.columns, record.continuous, strict=True) if flag]
-    names = list(record.columns) if len(accuracy) == len(record.columns) else continuous
+    names: list[Any] = list(record.columns) if len(accuracy) == len(record.columns) else continuous
     if len(accuracy) != len(names):
         raise DataError(
             f"`accuracy` has {len(accuracy)} entries, but the model's columns are {list(record.columns)}, of "
             f"which {continuous} are continuous. Pass one number, or a dict by column."
         )
-    held = sorted(names) if columns is None and are_positions(names) else columns or names
+    held: Any = sorted(names) if columns is None and are_positions(names) else columns or names
     widths = dict(zip(names, accuracy, strict=True))
     as_held = dict(zip((name for name in held if name in widths), accuracy, strict=False))
     if any(

@@ -16,6 +16,7 @@ from mmljax.core.inputs import (
     check_indexes,
     common_length,
     covariates,
+    may_name,
     named_parts,
     reading_of,
     sized_for,
@@ -224,7 +225,7 @@ def _listed(model: Model, ys: Any, xs: Any, x: Any, weights: Any, shared_weights
 
 
 def _is_read_by_name(model: Model, x: Any) -> bool:
-    return model.support is not None and isinstance(reading_of(model, covariates(x)), Record)
+    return may_name(model) and isinstance(reading_of(model, covariates(x)), Record)
 
 
 def _is_empty(y: Any) -> bool:

@@ -1,0 +1,26 @@
+"""An identity that derivatives cannot pass where a flag is set."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def _gated(value: Array, closed: Array) -> Array:
+    return value
+
+
+gated = jax.custom_jvp(_gated)
+
+
+@gated.defjvp
+def _slope(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
+    # A selection, and not a product, so that a NaN stops here too.
+    return gated(*primals), jnp.where(primals[1], 0, tangents[0])
+
+
+def is_gate(equation: Any) -> bool:
+    """Whether a traced equation is `gated`, whose value does not depend on its flag."""
+    is_custom = equation.primitive.name == "custom_jvp_call"
+    return is_custom and equation.params["call_jaxpr"].jaxpr.debug_info.func_name == _gated.__name__
