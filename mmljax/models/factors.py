@@ -34,8 +34,8 @@ INVARIANT = 1e-8
 
 CONSTANT = "a column is constant, or all the rows are identical, so there is no spread to estimate"
 DEPENDENT = (
-    "the columns are collinear, or too few of the rows differ, so factors could fit some of them with no noise "
-    "at all. Leave out a column that the others determine, such as a copy or a total"
+    "the columns are collinear, or too few of the rows differ, so factors could fit some of them with no "
+    "noise at all. Leave out a column that the others determine, such as a copy or a total"
 )
 
 
@@ -97,8 +97,8 @@ def _requirements(columns: int, k: int) -> dict[str, Callable[[Scales], Any]]:
 def _cauchy(columns: int, k: int) -> Prior:
     """Matrix Cauchy on `loadings / sd`, which for one factor is Wallace and Freeman's prior.
 
-    Given the others, a factor is Student's t on `k` degrees of freedom. The scale `√k` gives that a scale of 1,
-    whatever `k`. Without it each further factor would be expected to be weaker, and cost almost nothing.
+    Given the others, a factor is Student's t on `k` degrees of freedom. The scale `√k` gives that a scale
+    of 1, whatever `k`. Without it each further factor would be expected to be weaker, and cost too little.
     """
     if not k:
         return Prior(lambda value: 0.0, "none: there are no factors", normalised=True)
@@ -136,8 +136,8 @@ def _check_invariant(prior: Prior, columns: int, k: int) -> None:
     ]
     if not (np.isfinite(found).all() and np.allclose(found, found[0], rtol=INVARIANT, atol=INVARIANT)):
         raise ModelError(
-            "The prior of `loadings` must be positive everywhere, and the same for every rotation and sign of "
-            "the factors, since the data cannot tell those apart. dist.Normal(0, scale) is such a prior."
+            "The prior of `loadings` must be positive everywhere, and the same for every rotation and sign "
+            "of the factors, since the data cannot tell those apart. dist.Normal(0, scale) is such a prior."
         )
 
 
@@ -234,8 +234,8 @@ def factor(k: int, *, d: int | None = None, mean: Any = None, loadings: Any = No
             )
         if y.ndim != 1 or not y.size:
             raise DataError(
-                f"`y` must be a table of the shape (rows, columns), but its rows have the shape {y.shape}. For "
-                "a single column, use models.normal()."
+                f"`y` must be a table of the shape (rows, columns), but its rows have the shape {y.shape}. "
+                "For a single column, use models.normal()."
             )
         return _built(len(y), int(k), given)
 

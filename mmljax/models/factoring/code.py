@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.scipy.linalg import block_diag
 
@@ -23,7 +22,7 @@ from mmljax.core.prior.scales import Scales
 from mmljax.core.region.points import opposite_pairs
 from mmljax.core.status import Status
 from mmljax.models.factoring.chart import Chart
-from mmljax.models.factoring.loadings import canonical
+from mmljax.models.factoring.loadings import rotation
 from mmljax.models.factoring.profile import Counts, best_profile
 from mmljax.models.factoring.region import Region, cheapest
 
@@ -65,6 +64,19 @@ class _Standard(NamedTuple):
         }
 
 
+def _rotated(theta: Theta) -> tuple[Theta, Array]:
+    """In the reported rotation, with the matrix that takes the loadings there."""
+    turn = rotation(theta["loadings"], theta["sd"])
+    return theta | {"loadings": theta["loadings"] @ turn}, turn
+
+
+def _least_precision(chart: Chart, lengths: Array) -> Array:
+    """About what the prior, and the likelihood's higher terms, give where the Fisher information fails."""
+    columns = len(chart.unit)
+    of_loadings = (1 / chart.soft**2 / (1 + lengths**2))[chart.space.triangle[1]]
+    return jnp.diag(jnp.append(of_loadings, jnp.full(columns * (1 + chart.free_mean), columns)))
+
+
 def _misfit(theta: Theta, correlation: Array) -> tuple[Array, Array]:
     """`log det Σ`, and the rows' mean squared Mahalanobis distance, without forming `Σ`."""
     mean, sd = theta["mean"], theta["sd"]
@@ -98,17 +110,26 @@ class FactorCode(NamedTuple):
             return self._likeliest(_Standard.of(scales), scales["weight"])
         return self._shortest(_Standard.of(scales), scales["weight"], scales)
 
-    def _reported(self, data: _Standard, theta: Theta) -> Theta:
-        theta = data.restored(theta)
-        return theta | {"loadings": canonical(theta["loadings"], theta["sd"])}
+    def _departures(self, theta: Theta, there: Theta, turn: Array) -> Array:
+        """The flattened `there - theta`: in the reported rotation of `there`, and in the fixed one, `turn`.
 
-    def _errors(self, theta: Theta, root: Array, n: Array, *, free_mean: bool) -> dict[str, Any]:
-        """`stderr` and `covariance`, from a root of the covariance of the flattened values."""
+        The first is what a standard error describes. It swings widely if two factors are about as strong, and
+        the covariance, which is net of rotation, must not see that.
+        """
+        reported = there["loadings"] @ rotation(there["loadings"], there["sd"])
+        agreement = (reported / there["sd"][:, None] * (theta["loadings"] / theta["sd"][:, None])).sum(0)
+        both = reported * jnp.where(agreement < 0, -1, 1), there["loadings"] @ turn
+        flat = jnp.array([self.layout.flatten(there | {"loadings": loadings}) for loadings in both])
+        return flat - self.layout.flatten(theta)
+
+    def _errors(self, theta: Theta, roots: Array, n: Array, *, free_mean: bool) -> dict[str, Any]:
+        """`stderr` and `covariance`, from roots of the covariances of the two `_departures`."""
+        reported, fixed = roots
         if not free_mean:
             of_mean = jnp.hstack([theta["loadings"], jnp.diag(theta["sd"])]) / jnp.sqrt(n)
-            root = block_diag(of_mean, root[len(of_mean) :])
-        free, size = self.layout.coordinates(theta, root), jnp.abs(root).max(1)
-        stderr = size * jnp.linalg.norm(root / size[:, None], axis=1)
+            reported, fixed = (block_diag(of_mean, root[len(of_mean) :]) for root in roots)
+        free, size = self.layout.coordinates(theta, fixed), jnp.abs(reported).max(1)
+        stderr = size * jnp.linalg.norm(reported / size[:, None], axis=1)
         return {"stderr": self.layout.unflatten(stderr), "covariance": free @ free.T}
 
     def _likeliest(self, data: _Standard, n: Array) -> Coded:
@@ -116,13 +137,11 @@ class FactorCode(NamedTuple):
         lengths = jnp.sqrt(jnp.maximum(profile.eigenvalues[: self.k] - 1, 0))
         chart = Chart.around(profile, self.k, n, free_mean=False)
         loadings = chart.unit[:, None] * chart.axes[:, : self.k] * lengths
-        theta = self._reported(data, {"mean": 0 * chart.unit, "loadings": loadings, "sd": chart.unit})
-
-        def values(vector: Array) -> Array:
-            there = self._reported(data, chart.at(vector)[0])
-            return self.layout.flatten(there)
-
-        root = jax.jacfwd(values)(chart.vector(lengths)) @ whiten(n * chart.information(lengths))[0]
+        theta, turn = _rotated(
+            data.restored({"mean": 0 * chart.unit, "loadings": loadings, "sd": chart.unit})
+        )
+        slopes = jax.jacfwd(lambda vector: self._departures(theta, data.restored(chart.at(vector)[0]), turn))
+        root = slopes(chart.vector(lengths)) @ whiten(n * chart.information(lengths))[0]
         ending = jnp.where(vanished | (lengths[-1] == 0), Status.BOUNDARY.value, Status.OK.value)
         status = jnp.where(profile.converged, ending, Status.STALLED.value)
         return Coded(theta, status=status, **self._errors(theta, root, n, free_mean=False))
@@ -147,34 +166,26 @@ class FactorCode(NamedTuple):
         chart = Chart.around(profile, self.k, n, free_mean=self.free_mean)
         lengths = jnp.sqrt(jnp.maximum(profile.eigenvalues[: self.k] - counts.common / n, chart.soft**2))
         centre = chart.vector(lengths)
-        # Where the data say little, the prior holds each coordinate to about this precision.
-        root = whiten(n * chart.information(lengths) + self._least_precision(chart, lengths))[0]
+        root = whiten(n * chart.information(lengths) + _least_precision(chart, lengths))[0]
 
         def parts(vector: Array) -> tuple[Array, Array]:
             return self._parts(data, chart, scales, vector)
 
-        def points(least: int, number: int) -> np.ndarray:
-            return opposite_pairs(len(centre), max(least, PAIRS_EACH * len(centre)), number)
-
+        fitted, fresh = (
+            opposite_pairs(len(centre), max(least, PAIRS_EACH * len(centre)), number)
+            for number, least in enumerate((FITTED, MEASURED))
+        )
         rounding = profile.rounding + jnp.finfo(float).eps * n * jnp.abs(jnp.log(scales["spread"])).sum()
         start = Region(centre, root, jnp.log(jnp.diag(root)).sum())
-        region, gain, steps = cheapest(lambda v: jnp.add(*parts(v)), start, points(FITTED, 0), rounding)
+        region, gain, steps = cheapest(lambda v: jnp.add(*parts(v)), start, fitted, rounding)
 
-        fresh = points(MEASURED, 1)
         assertions, details = jax.vmap(parts)(region.at(fresh))
         # The points have exactly the normal's second moments, so the quadratic part of the cost has no error.
         pairs = (assertions + details - (fresh**2).sum(1) / 2).reshape(2, -1).mean(0)
-        theta = self._reported(data, chart.at(region.centre)[0])
-
-        def departure(vector: Array) -> Array:
-            there = self._reported(data, chart.at(vector)[0])
-            agreement = (
-                there["loadings"] / there["sd"][:, None] * theta["loadings"] / theta["sd"][:, None]
-            ).sum(0)
-            there["loadings"] *= jnp.where(agreement < 0, -1, 1)
-            return self.layout.flatten(there) - self.layout.flatten(theta)
-
-        departures = jax.vmap(departure)(region.at(fresh)).T / math.sqrt(len(fresh))
+        theta, turn = _rotated(data.restored(chart.at(region.centre)[0]))
+        departures = jax.vmap(
+            lambda vector: self._departures(theta, data.restored(chart.at(vector)[0]), turn), out_axes=-1
+        )(region.at(fitted)) / math.sqrt(len(fitted))
         ending = jnp.where(gain <= SETTLED + rounding, Status.OK.value, Status.STALLED.value)
         return Coded(
             theta,
@@ -185,8 +196,3 @@ class FactorCode(NamedTuple):
             error=jnp.hypot(pairs.std() / math.sqrt(len(pairs)), rounding),
             **self._errors(theta, departures, n, free_mean=self.free_mean),
         )
-
-    def _least_precision(self, chart: Chart, lengths: Array) -> Array:
-        columns = len(chart.unit)
-        of_loadings = (1 / chart.soft**2 / (1 + lengths**2))[chart.space.triangle[1]]
-        return jnp.diag(jnp.append(of_loadings, jnp.full(columns * (1 + self.free_mean), columns)))

@@ -23,11 +23,11 @@ def signs(ratios: Array) -> Array:
     return jnp.where(jnp.where(jnp.abs(total) > least, total, first) < 0, -1.0, 1.0)
 
 
-def canonical(loadings: Array, sd: Array) -> Array:
-    """The rotation in which the columns of `loadings / sd` are orthogonal, longest first, of positive sum."""
+def rotation(loadings: Array, sd: Array) -> Array:
+    """The matrix that makes the columns of `loadings / sd` orthogonal, longest first, of positive sum."""
     ratios = loadings / sd[:, None]
     axes = jnp.linalg.eigh(ratios.T @ ratios)[1][:, ::-1]
-    return loadings @ axes * signs(ratios @ axes)
+    return axes * signs(ratios @ axes)
 
 
 def log_orbit(diagonal: Array) -> Array:

@@ -1,7 +1,7 @@
 """The best noise deviations for a correlation matrix `R`, with the loadings profiled out.
 
-With `Y = R / (sd sdᵀ)`, the best `b = loadings / sd` lie along the first `k` eigenvectors of `Y`. What is left
-is a function of its eigenvalues, which Newton's method minimises over `log sd` (Jöreskog's scheme).
+With `Y = R / (sd sdᵀ)`, the best `b = loadings / sd` lie along the first `k` eigenvectors of `Y`. What is
+left is a function of its eigenvalues, which Newton's method minimises over `log sd`.
 """
 
 from typing import Any, NamedTuple
