@@ -44,6 +44,3 @@ def sharing_covariates(models: Iterable[Model]) -> list[Model]:
     pairs = [(model, takes_covariates(model)) for model in models]
     mixed = any(takes for _, takes in pairs)
     return [_ignoring_covariates(model) if mixed and not takes else model for model, takes in pairs]
-
-
-_takes_covariates = takes_covariates

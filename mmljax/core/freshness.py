@@ -100,7 +100,8 @@ def up_to_date(*models: Any) -> Iterator[None]:
         if _snapshot in model.cache and model.cache[_snapshot][0] != _snapshot(model)[0]:
             # The models that it is made of hold compiled code too.
             for stale in (part for part in _snapshot(model)[1].values() if isinstance(part, Model)):
-                stale.cache.clear()
+                for key in stale.cache.keys() - {_snapshot}:
+                    del stale.cache[key]
                 vars(stale).pop("reach", None)
     try:
         yield
@@ -108,3 +109,7 @@ def up_to_date(*models: Any) -> Iterator[None]:
         # Taken last, so that what tracing itself changes is not mistaken for a change by the user.
         for model in watched:
             model.cache[_snapshot] = _snapshot(model)
+            # What a template built is a fit's `model`, and may be passed by itself later.
+            for built in list(model.cache.values()):
+                if isinstance(built, Model) and _snapshot not in built.cache:
+                    built.cache[_snapshot] = _snapshot(built)

@@ -10,6 +10,7 @@ from scipy import linalg, stats
 
 import mmljax as mml
 from mmljax import models
+from mmljax.core.freshness import up_to_date
 from mmljax.core.inputs import sized_for
 from mmljax.core.length import constant_terms
 from mmljax.core.rows import Data
@@ -60,8 +61,17 @@ def closed_form(frame, weights):
     return {"height.mean": mean, "height.sd": sd, "colour.p": p, "visits.rate": rate}, length
 
 
-def read(model, y, x=None, weights=None):
-    datasets = one_dataset(model, y, x, weights)
+def exponential(log_prior=lambda theta: -theta["mean"], shift=0, **route):
+    return mml.Model(
+        log_prior,
+        lambda theta, y: jstats.expon.logpdf(y, scale=theta["mean"]) + shift,
+        params={"mean": mml.positive()},
+        **route,
+    )
+
+
+def read(model, y, weights=None):
+    datasets = one_dataset(model, y, None, weights)
     return datasets.model, datasets.groups[0].example.y[: len(next(iter(dict(y).values())))]
 
 
@@ -195,7 +205,7 @@ def test_labels_are_not_guessed_for_categories_that_differ():
         ({"a": models.gap()}, "'a' .* own code"),
         ({"a": models.normal}, "'a' needs a model"),
         ({"a": TABLE}, "'a' has a table"),
-        ({"a": models.multivariate_normal(2)}, "'a': .* tuple of names"),
+        ({"a": exponential(support=mml.real(2))}, "'a': .* tuple of names"),
         ({"a": NORMAL, ("a", "b"): models.multivariate_normal(2)}, "'a' has two models"),
         ({}, "must be a dict"),
     ],
@@ -262,15 +272,6 @@ def test_a_stacked_batch_pools_its_labels():
 def gumbel(theta, y):
     z = (y - theta["loc"]) / theta["scale"]
     return -z - jnp.exp(-z) - jnp.log(theta["scale"])
-
-
-def exponential(log_prior=lambda theta: -theta["mean"], shift=0, **route):
-    return mml.Model(
-        log_prior,
-        lambda theta, y: jstats.expon.logpdf(y, scale=theta["mean"]) + shift,
-        params={"mean": mml.positive()},
-        **route,
-    )
 
 
 def test_a_missing_cell_has_no_slope_even_where_its_stand_in_overflows():
@@ -352,14 +353,15 @@ def test_fix(fit):
 
 def test_compare_agrees_with_the_closed_form():
     frame = people()
-    even = TABLE.fix(**{"colour.p": np.ones(3) / 3})
-    lengths = mml.compare({"free": TABLE, "even": even}, frame).lengths
-    counts = frame["colour"].value_counts().to_numpy()
-    n, p = counts.sum(), (counts + 0.5) / (counts.sum() + 1.5)
-    free = -np.log(2) + np.log(n**2 / p.prod()) / 2 - counts @ np.log(p) + constant_terms(5)
-    assert lengths["free"] - lengths["even"] == pytest.approx(
-        free - n * np.log(3) - constant_terms(3), abs=1e-7
+    known = TABLE.fix(**{"height.mean": 170, "height.sd": 8, "colour.p": np.ones(3) / 3, "visits.rate": 3})
+    lengths = mml.compare({"free": TABLE, "known": known}, frame).lengths
+    height, visits = (frame[name].dropna().to_numpy(float) for name in ("height", "visits"))
+    detail = (
+        (N - 2) * np.log(3) - stats.norm.logpdf(height, 170, 8).sum() - stats.poisson.logpmf(visits, 3).sum()
     )
+    assert lengths["known"] == pytest.approx(detail + np.log(2), abs=1e-9)
+    free = closed_form(frame, np.ones(N))[1] + constant_terms(5)
+    assert lengths["free"] == pytest.approx(free + np.log(2), abs=1e-7)
 
 
 @pytest.mark.parametrize(
@@ -391,10 +393,10 @@ def test_a_study_fits_the_data_that_it_shows():
     model = models.independent({"c": models.categorical(2), "won": models.binomial(4)})
     source = sized_for(model, {"c": ["x", "y"], "won": [1, 2]}, None)
     truth = {"c.p": [0.3, 0.7], "won.p": 0.4}
-    study = mml.simulate(source, truth=truth, n=N, replicates=2)
+    study = mml.simulate(source, truth=truth, n=N, replicates=2, methods=("ml",))
     y, row = study.dataset(1)[0], study.to_frame().iloc[1]
-    assert row["c.p[1]"] == pytest.approx(((y["c"] == "y").sum() + 0.5) / (N + 1), abs=1e-5)
-    assert row["won.p"] == pytest.approx((y["won"].sum() + 0.5) / (4 * N + 1), abs=1e-5)
+    assert row["c.p[1]"] == pytest.approx((y["c"] == "y").mean(), abs=1e-5)
+    assert row["won.p"] == pytest.approx(y["won"].mean() / 4, abs=1e-5)
     swapped = models.independent({"won": models.binomial(4), "c": models.categorical(2)})
     with pytest.raises(mml.ModelError, match="in the same order"):
         mml.simulate(source, truth=truth, n=N, replicates=2, candidates={1: model, 2: swapped})
@@ -413,3 +415,14 @@ def test_a_columns_prior_is_told_of_several_components():
     prior = mml.Prior(lambda value, scales: scales["centre"] + scales["several"])
     model = sized_for(models.independent({"a": models.poisson(rate=prior)}), None, None)
     assert model.log_prior_at({"a.rate": 1.0}, {"a.centre": 2.0, "several": 1.0}) == 3
+
+
+def test_a_built_table_notices_that_a_value_which_a_column_reads_has_changed():
+    setting = {"scale": 1.0}
+    column = exponential(fisher=lambda theta: setting["scale"])
+    table, theta = models.independent({"a": column}), {"a.mean": 1.0}
+    with up_to_date(table):
+        built = sized_for(table, None, None)
+    built.cache["compiled"], setting["scale"] = None, 2.0
+    assert mml.fisher_information(built, theta)[0, 0] == 2
+    assert "compiled" not in built.cache
