@@ -127,6 +127,8 @@ class _Counted(Template):
                 "or use a fit's `model`."
             )
         k = len(found.labels)
+        if not (k or len(y)):
+            raise DataError("The dataset is empty. At least one observation is needed.")
         if k < 2:
             has = f"only the label {listed(found.labels)}" if k else "no labels"
             cause = "" if k else ": it is wholly missing, or holds fractions, which are not labels"

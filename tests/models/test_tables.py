@@ -160,6 +160,9 @@ def test_a_bare_categorical_takes_text_and_keeps_numbers_as_codes():
     assert datasets.model.labels == ("a", "b", "c")
     assert list(datasets.groups[0].example.y[:3]) == [1, 2, 0]
     assert one_dataset(models.categorical(), [10, 30]).model.labels == (10, 30)
+    for y, message in (([], "is empty"), (["a", "a"], "only the label 'a'"), ([0.5, 1.5], "fractions")):
+        with pytest.raises(mml.DataError, match=message):
+            one_dataset(models.categorical(), y)
     with pytest.raises(mml.DataError, match="outside the model's support"):
         one_dataset(COLUMNS["colour"], [1, 2, 3])
 
