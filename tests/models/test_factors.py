@@ -136,6 +136,9 @@ def test_maximum_likelihood_agrees_with_scikit_learn():
     flips = np.sign((peer.components_ / np.sqrt(peer.noise_variance_)).sum(1))
     assert fit.log_likelihood == pytest.approx(len(y) * peer.score(y), abs=1e-6)
     np.testing.assert_allclose(fit.params["loadings"], peer.components_.T * flips, atol=1e-4)
+    with jax.enable_x64():
+        fisher = np.asarray(mml.fisher_information(fit.model, fit.params, n=len(y)))
+    np.testing.assert_allclose(fisher @ fit.covariance, np.eye(len(fisher)), atol=1e-6)
     np.testing.assert_allclose(fit.scores(y), peer.transform(y) * flips, atol=1e-3)
 
 

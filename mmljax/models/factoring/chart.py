@@ -40,7 +40,7 @@ class Chart(NamedTuple):
     def vector(self, lengths: Array) -> Array:
         """That of factors of these lengths along the first axes, with `sd = unit`."""
         diagonal = lengths + self.soft * jnp.log(-jnp.expm1(-lengths / self.soft))
-        lower = (jnp.eye(*self.space.shape) * diagonal)[self.space.triangle]
+        lower = (jnp.eye(len(self.unit), len(lengths)) * diagonal)[self.space.triangle]
         return jnp.append(lower, jnp.zeros(len(self.unit) * (1 + self.free_mean)))
 
     def at(self, vector: Array) -> tuple[Theta, Array]:

@@ -66,7 +66,7 @@ def _moved(state: _State, rate: Array) -> Region:
 
 def cheapest(
     cost: Callable[[Array], Array], start: Region, points: np.ndarray, rounding: Array
-) -> tuple[Region, Array, Array]:
+) -> tuple[Region, Array, Any]:
     """The region that minimises the mean cost at `points` less its entropy; the gain left; the steps taken.
 
     Args:
