@@ -33,6 +33,8 @@ from mmljax.host.evidence import Evidence, evidence, posterior
 from mmljax.host.fitting import fit, fit_many
 from mmljax.host.results import Fit, Fits
 from mmljax.host.sampling import sample
+from mmljax.models.mixtures import mixture
+from mmljax.searches.clusters.clustering import Clustering, cluster
 from mmljax.searches.strict import StrictMML, smml
 from mmljax.searches.terms import Terms, select_terms
 from mmljax.studies.simulation import simulate
@@ -40,6 +42,7 @@ from mmljax.studies.study import Study
 
 __all__ = [
     "Autoregression",
+    "Clustering",
     "Code",
     "Coded",
     "Comparison",
@@ -65,6 +68,7 @@ __all__ = [
     "categories",
     "censored",
     "circle",
+    "cluster",
     "compare",
     "compare_many",
     "counts",
@@ -75,6 +79,7 @@ __all__ = [
     "fit_many",
     "interval",
     "message_length",
+    "mixture",
     "models",
     "positive",
     "posterior",

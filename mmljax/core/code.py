@@ -51,7 +51,8 @@ class Code(NamedTuple):
     Attributes:
         name: What a fit reports as its `code`.
         estimate: A JAX function from `(y, weights)` or `(y, weights, x)` to a `Coded`. A row of weight zero
-            is padding, and must not count. It is passed `method=`, `scales=` and `key=` if it declares them.
+            is padding, and must not count. It is passed `method=`, `scales=` and `key=` if it declares them,
+            and likewise `accuracy=`, in the shape of a row, if the user gives one.
         methods: The methods of `fit` that it serves. The others are refused.
         fisher: What a report says of the Fisher information.
         retries: Costlier functions like `estimate`, each compiled and run only for the datasets that an

@@ -11,6 +11,7 @@ from jax.scipy.linalg import block_diag
 
 from mmljax.core.errors import ModelError
 from mmljax.core.spaces import Box, Circle, Space, Sphere
+from mmljax.core.stacked import Stacked, unit_of
 
 Theta = dict[str, Array]
 
@@ -47,6 +48,14 @@ class Layout:
     def __iter__(self) -> Iterator[tuple[str, Space, slice, slice]]:
         return zip(self.spaces, self.spaces.values(), self.points, self.steps, strict=True)
 
+    def units(self) -> Iterator[tuple[Space, slice]]:
+        """Each space and its slice of a step, with a stack taken apart."""
+        for _, space, _, by in self:
+            unit, count = unit_of(space), space.count if isinstance(space, Stacked) else 1
+            yield from (
+                (unit, slice(by.start + i * unit.size, by.start + (i + 1) * unit.size)) for i in range(count)
+            )
+
     def theta(self, point: Array) -> Theta:
         return {name: space.value(point[at]) for name, space, at, _ in self}
 
@@ -77,10 +86,10 @@ class Layout:
 
     def is_flat(self) -> bool:
         """Whether a step from one point, however long, is the same step from any other."""
-        return not any(isinstance(space, Circle | Sphere) for space in self.spaces.values())
+        return not any(isinstance(unit_of(space), Circle | Sphere) for space in self.spaces.values())
 
     def _turns(self) -> np.ndarray:
-        kinds = [isinstance(space, Circle) for space in self.spaces.values()]
+        kinds = [isinstance(unit_of(space), Circle) for space in self.spaces.values()]
         return np.repeat(np.array(kinds, bool), [space.size for space in self.spaces.values()])
 
     def wraps(self, step: Array) -> Array:
@@ -116,7 +125,7 @@ class Layout:
 
     def angles(self) -> np.ndarray:
         """Which of the flattened values are angles."""
-        kinds = [isinstance(space, Circle) for space in self.spaces.values()]
+        kinds = [isinstance(unit_of(space), Circle) for space in self.spaces.values()]
         return np.repeat(np.array(kinds, bool), [at.stop - at.start for at in self.elements])
 
     def resolution(self, point: Array) -> Array:

@@ -21,7 +21,7 @@ class Data(NamedTuple):
 
     y: Any
     x: Any
-    weights: Array
+    weights: Any
 
 
 @jax.tree_util.register_dataclass

@@ -109,7 +109,7 @@ def fit_datasets(
     model = options.problem.model
     chunk_size = None if chunk_size is None else whole_number(chunk_size, "chunk_size", 1)
     accuracy_cost, route = datasets.accuracy_cost(accuracy), route_of(model, datasets.example_x)
-    tasks = []
+    options, tasks = options._replace(accuracy=datasets.widths(accuracy)), []
     for group in datasets.groups:
         shape = shape_for(group.count, group.rows, group.dataset_bytes, width_of(model), chunk_size)
         # Equal chunks, in a multiple of the number of threads, keep every core busy to the end.
@@ -140,6 +140,7 @@ def fit_datasets(
         route=route,
         observations=datasets.observations,
         accuracy_cost=accuracy_cost,
+        accuracy=options.accuracy,
         example_x=datasets.example_x,
         missing=datasets.missing,
     )

@@ -8,6 +8,7 @@ import numpy as np
 
 from mmljax.core.model import Model
 from mmljax.core.spaces import Sphere, wrap
+from mmljax.core.stacked import unit_of
 from mmljax.core.status import Status
 from mmljax.host.records import Estimates
 
@@ -26,12 +27,12 @@ def intervals(model: Model, method: str, estimates: Estimates, level: float) -> 
     with jax.enable_x64(), np.errstate(invalid="ignore"):
         ends = np.asarray(from_line(centre + z * estimates.spread))
     # An edge is infinitely far along the line.
-    on_edge = (estimates.status == Status.BOUNDARY)[:, None]
+    on_edge = (estimates.status == Status.BOUNDARY)[:, None] | (estimates.stderr == 0)
     ends = np.where(on_edge, values + z * estimates.stderr, ends)
     held = np.where(angles & ~on_edge, centre + wrap(np.where(angles, values - centre, 0)), values)
     limit = np.full(len(angles), np.inf)
     for space, at in zip(layout.spaces.values(), layout.elements, strict=True):
-        limit[at] = 1 if isinstance(space, Sphere) else np.inf
+        limit[at] = 1 if isinstance(unit_of(space), Sphere) else np.inf
     ends = np.array([np.minimum(ends[0], held), np.maximum(ends[1], held)])
     ends = np.clip(ends, np.maximum(envelope.low, -limit), np.minimum(envelope.high, limit))
     arcs = ends[..., angles]

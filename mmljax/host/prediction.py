@@ -17,6 +17,7 @@ from mmljax.core.fisher.families import Family
 from mmljax.core.inputs import check_indexes, common_length, covariates, read_observations, reading_of
 from mmljax.core.layout import Theta
 from mmljax.core.local.whole import Rows
+from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
 from mmljax.core.record import Labels, Record
 from mmljax.core.rows import BLOCK_ELEMENTS, Frame, padded_size, take
@@ -143,10 +144,17 @@ def _by_column(model: Model, values: np.ndarray, x: Any, seed: int) -> np.ndarra
     return np.concatenate(parts, -1)
 
 
+def _by_class(model: Mixture, values: np.ndarray, x: Any, seed: int) -> np.ndarray:
+    weights, thetas = model.split(model.layout.unflatten(values))
+    each = np.concatenate([theta.reshape(weights.size, -1) for theta in thetas.values()], 1)
+    means = _means(model.component, each, x, None, seed)
+    return np.einsum("fk,fk...->f...", weights, means.reshape(*weights.shape, *means.shape[1:]))
+
+
 def predict(model: Model, values: np.ndarray, x: Any, fitted_x: Any, n: int | None, seed: int) -> np.ndarray:
     """The mean of `y`, for each fit and each row of `x`. Dependent data without `x` have `n` rows."""
     x = _new_covariates(x, fitted_x)
-    means = _by_column(model, values, x, seed) if model.columns else _means(model, values, x, n, seed)
+    means = _means(model, values, x, n, seed)
     # The mean of the codes says nothing of labels that are not those codes.
     space = reading_of(model, x)
     named = [isinstance(own, Labels) and not own.are_codes for own in _spaces_by_element(space)]
@@ -159,9 +167,13 @@ def _spaces_by_element(space: Record | Labels | None) -> list[Any]:
 
 def _means(model: Model, values: np.ndarray, x: Any, n: int | None, seed: int) -> np.ndarray:
     angles = np.array([isinstance(space, Circle) for space in _spaces_by_element(reading_of(model, x))])
+    if model.columns:
+        return _by_column(model, values, x, seed)
     with jax.enable_x64():
         unit = model.parts.row if isinstance(model, Rows) else model
         kind = _kind_of_mean(unit, x)
+        if isinstance(model, Mixture) and kind != "circular" and not angles.any():
+            return _by_class(model, values, x, seed)
 
         def mean(theta: Theta, x: Any) -> Array:
             if not isinstance(model, Rows):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mmljax.core.local.whole import Rows
+from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
 from mmljax.core.prior.blocks import DIVERGENT, block_mass, total
 from mmljax.core.prior.line import Mass
@@ -115,6 +116,8 @@ def prior_defect(model: Model, scales: Any = None) -> str | None:
     """
     if isinstance(model, Rows):
         return next(filter(None, (prior_defect(part, scales) for part in model.parts.priors)), None)
+    if isinstance(model, Mixture):
+        return prior_defect(model.component, None if model.component.scales is None else scales)
     if model.columns:
         defects = ((c.key, prior_defect(c.model, c.scales(scales))) for c in model.columns)
         return next((f"Column {key!r}: {defect}" for key, defect in defects if defect), None)

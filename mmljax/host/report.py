@@ -8,8 +8,10 @@ import jax
 import numpy as np
 
 from mmljax.core.fisher.routes import Route, route_of
+from mmljax.core.inputs import reading_of
 from mmljax.core.prior.scales import objection
 from mmljax.core.product import factors_by_column
+from mmljax.core.record import Record
 from mmljax.core.rows import take
 from mmljax.core.spaces import wrap
 from mmljax.core.status import EXPLANATIONS, Status
@@ -30,21 +32,24 @@ _REGION = (
 )
 
 
-def _count(number: float, noun: str) -> str:
+def counted(number: float, noun: str) -> str:
     return f"{number:,.10g} {noun}{'' if number == 1 else 's'}"
 
 
-def _number(value: float, error: float = math.nan) -> str:
+def number(value: float, error: float = math.nan) -> str:
     """Four digits, or as many more as it takes to show the second digit of the error."""
     resolved = 0 < error < abs(value) < math.inf
     extra = math.floor(math.log10(abs(value))) - math.floor(math.log10(error)) if resolved else 0
-    return f"{value:#.{min(17, max(4, extra + 2))}g}".removesuffix(".")
+    whole = len(f"{abs(value):.0f}") if abs(value) < 1e6 else 0
+    return f"{value:#.{min(17, max(4, extra + 2, whole))}g}".removesuffix(".")
 
 
-def _title(result: "Fit | Fits", data: str) -> str:
+def title(result: "Fit | Fits", data: str) -> str:
     model = result.model
     method = _METHODS.get(result.method, result.method)
-    return f"{model.name or 'Model'}: {_count(model.layout.size, 'parameter')}, fitted by {method} to {data}."
+    return (
+        f"{model.name or 'Model'}: {counted(model.layout.size, 'parameter')}, fitted by {method} to {data}."
+    )
 
 
 def _shown(result: "Fit | Fits") -> np.ndarray:
@@ -58,7 +63,7 @@ def _parameters(header: Sequence[str], rows: Sequence[Sequence[str]], total: int
     return blocks + ([f"... and {total - len(rows):,} more, in to_frame()."] if total > len(rows) else [])
 
 
-def _lengths(label: str, assertion: float, detail: float) -> Table:
+def lengths(label: str, assertion: float, detail: float) -> Table:
     parts = {"assertion": assertion, "detail": detail, "length": assertion + detail}
     rows = [(name, f"{nits:z.3f}", f"{nits / math.log(2):z.3f}") for name, nits in parts.items()]
     return Table((label, "nits", "bits"), rows)
@@ -96,7 +101,7 @@ def missing_cells(missing: Mapping[Hashable, Any]) -> list[str]:
     return [f"Missing cells, left out of the message: {', '.join(counts)}."] if counts else []
 
 
-def _information(result: "Fit | Fits") -> tuple[str, str]:
+def information(result: "Fit | Fits") -> tuple[str, str]:
     if len(routes := _routes(result)) > 1:
         return "Fisher information", "; ".join(
             f"{way.value} ({', '.join(own)})" for way, own in routes.items()
@@ -104,7 +109,24 @@ def _information(result: "Fit | Fits") -> tuple[str, str]:
     return "Fisher information", result.route.value if result.model.code is None else result.model.code.fisher
 
 
-def _priors(fit: "Fit") -> list[Table]:
+def resolution_of(fit: "Fit") -> list[tuple[str, str]]:
+    """The fact that says what limits the width of a mixture's components, where anything does."""
+    if fit.resolution is None:
+        return []
+    widths, record = np.ravel(fit.resolution), reading_of(fit.model, fit.example_x)
+    if isinstance(record, Record):
+        cells = [
+            f"{width:.3g} in {name}"
+            for name, width, own in zip(record.columns, widths, record.continuous, strict=True)
+            if own
+        ]
+    else:
+        cells = [f"{width:.3g}" for width in widths[:MAX_ROWS]] if widths.any() else []
+    source = "inferred from the data" if fit.accuracy is None else "from `accuracy`"
+    return [("resolution", f"{', '.join(cells)} ({source})")] if cells else []
+
+
+def priors(fit: "Fit") -> list[Table]:
     factors = {} if fit.method == "ml" else fit.model.factors or factors_by_column(fit.model.columns)
     rows = [(f"prior of {name}", prior.describe(fit.scales)) for name, prior in factors.items()]
     return [Table(None, rows)] if rows else []
@@ -145,7 +167,7 @@ def _verdict(fit: "Fit") -> str:
 def of_fit(fit: "Fit") -> Page:
     blocks: list[str | Table] = [
         *_undetermined(fit.undetermined),
-        _title(fit, _count(fit.observations, "observation")),
+        title(fit, counted(fit.observations, "observation")),
         *missing_cells(fit.missing),
     ]
     if not fit.ok:
@@ -154,17 +176,17 @@ def of_fit(fit: "Fit") -> Page:
             names = display_names(fit.model, fit.example_x)
             blocks.append("This is the last point reached. It is not an estimate.")
             blocks += _parameters(
-                ("parameter", "value"), [(names[at], _number(values[at])) for at in _shown(fit)], len(values)
+                ("parameter", "value"), [(names[at], number(values[at])) for at in _shown(fit)], len(values)
             )
         return Page(_verdict(fit), blocks)
     frame = fit.to_frame()
     rows = [
-        (name, _number(value, error), _number(error), _number(low, error), _number(high, error))
+        (name, number(value, error), number(error), number(low, error), number(high, error))
         for name, value, error, low, high in frame.iloc[_shown(fit)].itertuples(index=False)
     ]
     blocks += _parameters(("parameter", "estimate", "stderr", "2.5%", "97.5%"), rows, len(frame))
-    facts = [("log-likelihood", f"{fit.log_likelihood:.3f}"), _information(fit)]
-    blocks += _priors(fit)
+    facts = [("log-likelihood", f"{fit.log_likelihood:.3f}"), information(fit), *resolution_of(fit)]
+    blocks += priors(fit)
     if fit.code == "none":
         return Page(_verdict(fit), [*blocks, Table(None, [*facts, ("length", "none, for this method")])])
     facts.append(
@@ -174,7 +196,7 @@ def of_fit(fit: "Fit") -> Page:
         facts.append(("Monte Carlo error", f"{fit.length_error:.2g} nits, in the length"))
     if fit.accuracy_cost:
         facts.append(("accuracy", f"{fit.accuracy_cost:.3f} nits of the detail"))
-    blocks += [_lengths("message", fit.assertion, fit.detail), Table(None, facts), *_length_notes(fit)]
+    blocks += [lengths("message", fit.assertion, fit.detail), Table(None, facts), *_length_notes(fit)]
     return Page(_verdict(fit), blocks)
 
 
@@ -182,7 +204,7 @@ def _statuses(fits: "Fits") -> list[str]:
     """A line for each way, other than plain convergence, in which some of the fits ended."""
     codes, firsts, counts = np.unique(fits.estimates.status, return_index=True, return_counts=True)
     return [
-        f"{status.name.lower()} ({_count(count, 'dataset')}, first fits[{first}]): "
+        f"{status.name.lower()} ({counted(count, 'dataset')}, first fits[{first}]): "
         f"{_explanation(fits, first)}."
         for status, first, count in zip(map(Status, codes), firsts, counts, strict=True)
         if status is not Status.OK
@@ -192,15 +214,15 @@ def _statuses(fits: "Fits") -> list[str]:
 def of_fits(fits: "Fits") -> Page:
     ok, estimates = fits.ok, fits.estimates
     names, good = display_names(fits.model, fits.example_x), int(ok.sum())
-    verdict = f"{good:,} of {_count(len(fits), 'fit')} converged."
+    verdict = f"{good:,} of {counted(len(fits), 'fit')} converged."
     if good < len(fits):
         verdict += f" {len(fits) - good:,} FAILED: the results are NaN, and left out of the summary."
     blocks: list[str | Table] = [*_statuses(fits)]
     if regions := int((fits.code == "region").sum()):
-        blocks.append(f"In {_count(regions, 'dataset')} {_REGION}.")
+        blocks.append(f"In {counted(regions, 'dataset')} {_REGION}.")
     named = [names[index] for index in np.flatnonzero(estimates.undetermined.any(0))]
-    blocks += _undetermined(named, f" in {_count(estimates.undetermined.any(1).sum(), 'dataset')}")
-    blocks += [_title(fits, _count(len(fits), "dataset")), *missing_cells(fits.missing)]
+    blocks += _undetermined(named, f" in {counted(estimates.undetermined.any(1).sum(), 'dataset')}")
+    blocks += [title(fits, counted(len(fits), "dataset")), *missing_cells(fits.missing)]
     if not good:
         return Page(verdict, blocks)
     rows, angles = [], fits.model.layout.angles()
@@ -211,15 +233,15 @@ def of_fits(fits: "Fits") -> Page:
         middle = np.angle(np.exp(1j * values).sum()) if angle else 0
         ranked = middle + wrap(values - middle) if angle else values
         quantiles = np.quantile(ranked, [0.5, 0.025, 0.975])
-        cells = (_number(value, error) for value in (wrap(quantiles) if angle else quantiles))
-        rows.append((name, *cells, _number(error)))
+        cells = (number(value, error) for value in (wrap(quantiles) if angle else quantiles))
+        rows.append((name, *cells, number(error)))
     blocks += _parameters(("estimates of", "median", "2.5%", "97.5%", "median stderr"), rows, len(names))
-    facts = [_information(fits)]
+    facts = [information(fits)]
     if np.isnan(fits.length[ok]).all():
         return Page(verdict, [*blocks, Table(None, [*facts, ("length", "none, for this method")])])
     usual = "mml87" if fits.model.code is None else fits.model.code.name
     facts.append(("code", f"{usual} in {good - regions:,}, region in {regions:,}"))
     if (error := fits.length_error[ok].max()) > 0:
         facts.append(("Monte Carlo error", f"at most {error:.2g} nits, in a length"))
-    means = _lengths("mean message", fits.assertion[ok].mean(), fits.detail[ok].mean())
+    means = lengths("mean message", fits.assertion[ok].mean(), fits.detail[ok].mean())
     return Page(verdict, [*blocks, means, Table(None, facts), *_length_notes(fits)])

@@ -13,6 +13,7 @@ import pandas as pd
 
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.fisher.routes import Route
+from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
 from mmljax.core.status import SUCCESSES, Status
 from mmljax.host import prediction, report
@@ -47,6 +48,8 @@ class _Result(Generic[Number, Whole, Flag, Text]):
     route: Route
     observations: Number
     accuracy_cost: Number
+    # The user's, in the shape of a row.
+    accuracy: np.ndarray | None = None
     # The covariates of one dataset, to whose form `predict` and `log_prob` match new ones.
     example_x: Any = None
     missing: dict[Hashable, Number] = field(default_factory=dict)
@@ -154,6 +157,16 @@ class _Result(Generic[Number, Whole, Flag, Text]):
     def scales(self) -> dict[str, Any] | None:
         """What the prior took from the data, or None if the model has no `scales`."""
         return jax.tree.map(self._out, self.estimates.scales)
+
+    @property
+    def resolution(self) -> Any:
+        """For a mixture, what limits a component's width in each column: `accuracy`, or else inferred."""
+        if not isinstance(self.model, Mixture):
+            return None
+        inferred = self.estimates.scales["resolution"]
+        return self._out(
+            inferred if self.accuracy is None else np.broadcast_to(self.accuracy, inferred.shape)
+        )
 
     @cached_property
     def steps(self) -> Whole:

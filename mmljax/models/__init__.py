@@ -2,6 +2,7 @@
 
 from mmljax.models.directional import von_mises, von_mises_fisher
 from mmljax.models.discrete import binomial, categorical, geometric, negative_binomial, poisson
+from mmljax.models.factors import factor
 from mmljax.models.gaps import gap, uniform
 from mmljax.models.groups import neyman_scott
 from mmljax.models.lifetimes import exponential, gamma, lognormal, weibull
@@ -10,6 +11,7 @@ from mmljax.models.polynomials import polynomial
 from mmljax.models.proportions import beta
 from mmljax.models.regression import linear_regression, logistic_regression, poisson_regression
 from mmljax.models.series import autoregressive
+from mmljax.models.tables import independent
 
 __all__ = [
     "autoregressive",
@@ -17,9 +19,11 @@ __all__ = [
     "binomial",
     "categorical",
     "exponential",
+    "factor",
     "gamma",
     "gap",
     "geometric",
+    "independent",
     "laplace",
     "linear_regression",
     "logistic_regression",

@@ -191,11 +191,12 @@ def _counts(y: Array, weights: Array) -> dict[str, Array]:
 
 def _log_prior_of_mean(mean: Array, scales: Any) -> Array:
     """Exponential. At twice the data's mean, its pull cancels the half count that the Fisher term adds."""
-    return -mean / (2 * scales["mean"]) - jnp.log(2 * scales["mean"])
+    alone = -mean / (2 * scales["mean"]) - jnp.log(2 * scales["mean"])
+    return priors.among_several(scales, alone, lambda: priors.log_lomax(mean, 2 * scales["mean"]))
 
 
 def _describe_mean(scales: Any) -> str:
-    return f"exponential, of mean {2 * scales['mean']:.3g}"
+    return f"{'Lomax(3)' if scales.get('several') else 'exponential'}, of mean {2 * scales['mean']:.3g}"
 
 
 MEAN = Prior(_log_prior_of_mean, _describe_mean, normalised=True)

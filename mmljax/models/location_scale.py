@@ -148,13 +148,15 @@ def _t_scale() -> Prior:
     def ends(scales: Any) -> tuple[Any, Any]:
         return scales["bulk"] / priors.SCALE_RANGE, scales["spread"] * priors.SCALE_RANGE
 
-    return Prior(
-        lambda value, scales: (
-            priors.flat_between(jnp.log(value), *map(jnp.log, ends(scales))) - jnp.log(value)
-        ),
-        lambda scales: "flat in the log, from {:.3g} to {:.3g}".format(*ends(scales)),
-        normalised=True,
-    )
+    def log_density(value: Array, scales: Any) -> Array:
+        flat = priors.flat_between(jnp.log(value), *map(jnp.log, ends(scales))) - jnp.log(value)
+        return priors.among_several(scales, flat, lambda: priors.log_lomax(value, scales["bulk"]))
+
+    def describe(scales: Any) -> str:
+        flat = "flat in the log, from {:.3g} to {:.3g}".format(*ends(scales))
+        return priors.scale("bulk").describe(scales) if scales.get("several") else flat
+
+    return Prior(log_density, describe, normalised=True)
 
 
 def _least_df(scales: Any) -> Any:

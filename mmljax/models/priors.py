@@ -42,6 +42,23 @@ def flat_between(value: Array, low: Any, high: Any) -> Array:
     return jnp.where((value >= low) & (value <= high), -jnp.log(high - low), -jnp.inf)
 
 
+def among_several(scales: Any, alone: Array, several: Callable[[], Array]) -> Array:
+    """A component of a mixture lies within the data, so in company it takes a prior that is less vague."""
+    return jnp.where(scales["several"] > 0, several(), alone) if "several" in scales else alone
+
+
+def log_lomax(value: Array, mean: Array) -> Array:
+    """The log-density of a positive value of about this mean or less, with a tail that allows far more."""
+    return jnp.log(1.5 / mean) - 4 * jnp.log1p(value / (2 * mean))
+
+
+def _log_student(value: Array, centre: Array, spread: Array) -> Array:
+    """On 3 degrees of freedom."""
+    return jnp.log(2 / (math.pi * math.sqrt(3)) / spread) - 2 * jnp.log1p(
+        ((value - centre) / spread) ** 2 / 3
+    )
+
+
 def _known_spread(fixed: Any) -> Any:
     """The spread of the noise, if that has been fixed, and otherwise 0."""
     known = fixed or {}
@@ -61,9 +78,12 @@ def location(centre: str = "centre", spread: str = "spread") -> Prior:
         half = LOCATION_RANGE * (
             jnp.maximum(scales[spread], _known_spread(fixed)) if fixed else scales[spread]
         )
-        return flat_between(value, scales[centre] - half, scales[centre] + half)
+        flat = flat_between(value, scales[centre] - half, scales[centre] + half)
+        return among_several(scales, flat, lambda: _log_student(value, scales[centre], half / LOCATION_RANGE))
 
     def describe(scales: Any, fixed: Any = None) -> str:
+        if scales.get("several"):
+            return "Student t(3) about the data's centre, of scale their spread"
         if jnp.ndim(scales[centre]):
             return f"flat within {LOCATION_RANGE:g} standard deviations of each column's mean"
         half = LOCATION_RANGE * np.max(np.maximum(scales[spread], _known_spread(fixed)))
@@ -78,13 +98,15 @@ def scale(size: str = "spread") -> Prior:
 
     def describe(scales: Any) -> str:
         middle = "each column's own" if jnp.ndim(scales[size]) else f"{scales[size]:.3g}"
+        if scales.get("several"):
+            return f"Lomax(3), of mean {middle}"
         return f"flat in the log, within a factor of {SCALE_RANGE:.0e} of {middle}"
 
-    return Prior(
-        lambda value, scales: flat_between(jnp.log(value / scales[size]), -reach, reach) - jnp.log(value),
-        describe,
-        normalised=True,
-    )
+    def log_density(value: Array, scales: Any) -> Array:
+        flat = flat_between(jnp.log(value / scales[size]), -reach, reach) - jnp.log(value)
+        return among_several(scales, flat, lambda: log_lomax(value, scales[size]))
+
+    return Prior(log_density, describe, normalised=True)
 
 
 def shape(log_spread: Callable[[Array], Array], spread: str) -> Prior:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from mmljax.core.local.whole import Rows
+from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
 from mmljax.core.prior.scales import unmet
 from mmljax.core.record import Record
@@ -41,6 +42,10 @@ def _theta(design: Design, model: Model, probe: Probe) -> Any:
 
 
 def _model(design: Design, model: Model, probe: Probe) -> Any:
+    if isinstance(model, Mixture):
+        # All the rest of it is the library's own.
+        own = probe.data._replace(x=model.seen(probe.data.x))
+        return [model.k, _model(design, model.component, probe._replace(data=own))]
     theta, x = _theta(design, model, probe), probe.data.x
     y, unit = user_rules.as_seen_by(model, probe.data.y, x).astype(float), model.first_unit(x)
     density = partial(model.log_density, theta)

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
 from mmljax.core.rows import take
 from mmljax.core.spaces import wrap
@@ -20,6 +21,7 @@ from mmljax.studies.behaviour import model_name
 from mmljax.studies.design import LENGTHS, PENALTIES
 from mmljax.studies.job import Job
 from mmljax.studies.mapping import over_replicates
+from mmljax.studies.relabelling import relabelled
 from mmljax.studies.table import LEVEL, Rows, Span, joined, objects
 
 # More ways to fail follow the fits' own: an estimator's NaN, criteria that rank no candidate, and a draw from
@@ -72,9 +74,15 @@ class _Trial:
         if (place, method) not in self.fits:
             model = self.design.models[place]
             shape = self.job.size(self.span.n).shapes[model]
-            self.fits[place, method] = fit_chunk(
-                options_for(model, method), self._chunk(model), shape, self.device
-            )
+            found = fit_chunk(options_for(model, method), self._chunk(model), shape, self.device)
+            source = self.design.source
+            if (
+                isinstance(model, Mixture)
+                and source
+                and source.layout.element_names() == model.layout.element_names()
+            ):
+                found = relabelled(model, found, self._true_values)
+            self.fits[place, method] = found
         return self.fits[place, method]
 
     def _estimate(self, column: int, label: Hashable) -> Estimates:

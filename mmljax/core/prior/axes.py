@@ -12,6 +12,7 @@ from mmljax.core.layout import Layout, Theta, element_names
 from mmljax.core.prior.line import LogDensity
 from mmljax.core.prior.reach import batched
 from mmljax.core.spaces import Box, Circle, Covariance
+from mmljax.core.stacked import unit_of
 
 # The numbers in one compiled call: enough to hide its overhead, and few enough to stay in cache.
 BATCH_ELEMENTS = 2**15
@@ -27,10 +28,9 @@ def well_conditioned(layout: Layout, theta: Theta) -> Array:
     """False where the inverse of a covariance matrix is noise, which could pass for a huge density."""
     sound = jnp.asarray(True)
     for name, space in layout.spaces.items():
-        if isinstance(space, Covariance):
-            sound &= jnp.all(
-                jnp.diag(jnp.linalg.cholesky(theta[name])) ** 2 > LEAST_PIVOT * jnp.diag(theta[name])
-            )
+        if isinstance(unit_of(space), Covariance):
+            pivots = jnp.linalg.diagonal(jnp.linalg.cholesky(theta[name])) ** 2
+            sound &= jnp.all(pivots > LEAST_PIVOT * jnp.linalg.diagonal(theta[name]))
     return sound
 
 

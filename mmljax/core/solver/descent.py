@@ -113,8 +113,14 @@ def _askew(p: int) -> np.ndarray:
     return direction / np.linalg.norm(direction)
 
 
-def descend(problem: Problem, optimizer: Any, data: Data, key: Array, chart: Chart, plan: Plan) -> Outcome:
-    """Minimise from the chart's anchor, with one evaluation of the objective for each step."""
+def descend(
+    problem: Problem, optimizer: Any, data: Data, key: Array, chart: Chart, plan: Plan, *, trusted: Any = None
+) -> Outcome:
+    """Minimise from the chart's anchor, with one evaluation of the objective for each step.
+
+    A caller that will come back with new weights can end the round early: a step that promises fewer than
+    `trusted` nits is then the last, and is taken unseen.
+    """
     layout, dtype = problem.layout, chart.anchor.dtype
     p, eps = layout.size, float(jnp.finfo(dtype).eps)
     chart = select(plan.rebase, chart, plain_chart(chart.anchor, p))
@@ -196,6 +202,16 @@ def descend(problem: Problem, optimizer: Any, data: Data, key: Array, chart: Cha
         z = jnp.where(usable, state.z + update, best_z)
         # The last step changes the objective by less than the tolerance, so it is taken unseen.
         last = takes_last_step and (status == Status.OK.value) & (gain < tight) & ~kinked
+        if trusted is not None:
+            short = (
+                (status == Status.RUNNING.value)
+                & accepted
+                & usable
+                & ~approaching
+                & ~paused
+                & (gain < trusted)
+            )
+            status, last = jnp.where(short, Status.OK.value, status), last | short
         best_z = jnp.where(last, z, best_z)
         # On a plateau the gradient rounds to zero. Only a real step shows that `F` has not settled there.
         motionless = flat & (((z - best_z) * matmul(best.curvature, z - best_z)).sum() < (nudge / 5) ** 2)

@@ -119,6 +119,16 @@ def _cost_of_table(
     return cost
 
 
+def cell_widths(group: Group, accuracy: Any, columns: tuple[Any, ...] | None) -> np.ndarray:
+    """The accuracy of each element of an observation."""
+    record = group.support.record
+    return (
+        _widths(accuracy, group.example.y.shape[1:], columns)
+        if record is None
+        else column_widths(record, accuracy, columns)
+    )
+
+
 def accuracy_cost(
     group: Group, observations: np.ndarray, accuracy: Any, columns: tuple[Any, ...] | None
 ) -> np.ndarray:

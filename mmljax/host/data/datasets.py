@@ -16,7 +16,7 @@ from mmljax.core.record import Record
 from mmljax.core.rows import padded_size
 from mmljax.core.spaces import Sphere
 from mmljax.core.status import Status
-from mmljax.host.data.accuracy import accuracy_cost
+from mmljax.host.data.accuracy import accuracy_cost, cell_widths
 from mmljax.host.data.batches import read_batch
 from mmljax.host.data.checks import (
     check_finite,
@@ -70,6 +70,10 @@ class Datasets:
         for group in self.groups:
             counts[group.positions] = group.totals(lambda data: np.isnan(data.y))
         return dict(zip(self.record.columns, counts.T, strict=True))
+
+    def widths(self, accuracy: Any) -> np.ndarray | None:
+        """The accuracy of each element of an observation, if any was given."""
+        return None if accuracy is None else np.array(cell_widths(self.groups[0], accuracy, self.columns))
 
     def accuracy_cost(self, accuracy: Any) -> np.ndarray:
         """What each dataset's detail gains from `accuracy`: None, a number, or one for each column."""

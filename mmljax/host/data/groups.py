@@ -59,6 +59,10 @@ class Group:
         self.dataset_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(own))
         self.support = support_for(model, self.example.y, self.example.x)
 
+    def own_rows(self, index: int) -> int:
+        """The number of rows that one of its datasets has without padding."""
+        return self.rows
+
     def _read(self, start: int, stop: int) -> Data:
         raise NotImplementedError
 
@@ -148,6 +152,9 @@ class Listed(Group):
         super().__init__(
             model, positions, rows, shared_x=shared_x, shared_weights=shared_weights, faults=faults
         )
+
+    def own_rows(self, index: int) -> int:
+        return len(self._members[index].y)
 
     def _read(self, start: int, stop: int) -> Data:
         ys, xs, given = zip(*self._members[start:stop], strict=True)

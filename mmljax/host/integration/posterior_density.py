@@ -39,7 +39,7 @@ def _unrolled(layout: Layout, arcs: Array) -> tuple[Array, Array]:
     An arc ends at the antipode. So nothing wraps round, and a diffuse posterior has no heavy tail.
     """
     steps, log_jacobian = [], jnp.zeros(())
-    for _, space, _, by in layout:
+    for space, by in layout.units():
         step = arcs[by]
         if isinstance(space, Circle | Sphere):
             half = jnp.linalg.norm(step) / 2
@@ -101,7 +101,7 @@ class PosteriorDensity:
 
     def _steps_to(self, point: np.ndarray) -> np.ndarray:
         steps = np.array(self.layout.difference(jnp.asarray(self.anchor), jnp.asarray(point)))
-        for _, space, _, by in self.layout:
+        for space, by in self.layout.units():
             if isinstance(space, Sphere):
                 half = np.arctan(np.linalg.norm(steps[by]) / 2)
                 # Every direction leads to the antipode.
@@ -122,7 +122,7 @@ class PosteriorDensity:
                 centre[axis] += np.diff(survey.axes.to_line(ends, np.array([axis])))[0]
             elif self.regions:
                 centre[axis], widths[axis] = 0, WIDENING * np.linalg.norm(self.regions[0][1][axis])
-        for _, space, _, by in self.layout:
+        for space, by in self.layout.units():
             if isinstance(space, Circle | Sphere):
                 centre[by], widths[by] = 0, np.pi / 2 / np.sqrt(space.size)
         return student(centre, np.diag(widths), FIRST_DOF)

@@ -14,7 +14,7 @@ from mmljax.core.rows import Data, take
 from mmljax.core.solver.objective import Problem
 from mmljax.core.spaces import wrap
 from mmljax.core.status import Status
-from mmljax.core.user_code import call, scalar
+from mmljax.core.user_code import call, declares, scalar
 from mmljax.host.execution.engine import Engine
 from mmljax.host.records import STORED_COVARIANCE, Estimates
 from mmljax.host.stages.minimiser import put
@@ -57,11 +57,21 @@ def _completed(problem: Problem, coded: Coded) -> Coded:
     )
 
 
-def _coded(problem: Problem, number: int, data: Data, key: Array, last: Coded | None) -> Coded:
+def _coded(
+    problem: Problem, number: int, data: Data, key: Array, last: Coded | None, accuracy: Any = None
+) -> Coded:
     code = problem.model.code
     assert code is not None
     given: dict[str, Any] = {"method": problem.method, "scales": problem.scales, "key": key, "last": last}
-    coded = call("code", (code.estimate, *code.retries)[number], data.y, data.weights, x=data.x, **given)
+    coded = call(
+        "code",
+        (code.estimate, *code.retries)[number],
+        data.y,
+        data.weights,
+        x=data.x,
+        accuracy=accuracy,
+        **given,
+    )
     if not isinstance(coded, Coded):
         raise ModelError(f"A code's function must return an mml.Coded, not {type(coded).__name__}.")
     return _completed(problem, coded)
@@ -94,6 +104,10 @@ def _estimates(problem: Problem, data: Data, coded: Coded) -> Estimates:
     return Estimates(**fields)
 
 
+def estimates_of(problem: Problem, data: Data, coded: Coded) -> Estimates:
+    return _estimates(problem, data, _completed(problem, coded))
+
+
 def by_own_code(problem: Problem, data: Data, key: Array) -> Estimates:
     """The whole of a code as one JAX function, in which every retry is run whether it is needed or not."""
     assert problem.model.code is not None
@@ -104,19 +118,22 @@ def by_own_code(problem: Problem, data: Data, key: Array) -> Estimates:
 
 
 def _stage(
-    problem: Problem, number: int, data: Data, key: Array, last: Coded | None
+    problem: Problem, number: int, data: Data, key: Array, last: Coded | None, accuracy: Any
 ) -> tuple[Estimates, Any]:
     assert problem.model.code is not None
-    coded = _coded(problem, number, data, key, last)
+    coded = _coded(problem, number, data, key, last, accuracy)
     return _estimates(problem, data, coded), coded if problem.model.code.retries else None
 
 
-def fit_by_own_code(engine: Engine, problem: Problem, rows: np.ndarray) -> Estimates:
+def fit_by_own_code(engine: Engine, problem: Problem, rows: np.ndarray, accuracy: Any) -> Estimates:
     """A retry is compiled only if a dataset asks for it, and is run one dataset at a time."""
     assert problem.model.code is not None
-    estimates, coded = engine.run(_stage, (problem, 0), rows, None)
-    for number in range(1, 1 + len(problem.model.code.retries)):
+    code = problem.model.code
+    wanted = accuracy is not None and any(declares(own, "accuracy") for own in (code.estimate, *code.retries))
+    widths = np.broadcast_to(accuracy, (len(rows), *accuracy.shape)) if wanted else None
+    estimates, coded = engine.run(_stage, (problem, 0), rows, None, widths)
+    for number in range(1, 1 + len(code.retries)):
         if len(again := np.flatnonzero(coded.retry == number)):
-            found = engine.run(_stage, (problem, number), rows[again], take(coded, again), lanes=1)
+            found = engine.run(_stage, (problem, number), rows[again], *take((coded, widths), again), lanes=1)
             put((estimates, coded), again, found)
     return estimates

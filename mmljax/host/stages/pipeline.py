@@ -37,13 +37,14 @@ FEW, MANY = 2, 256
 
 
 class Options(NamedTuple):
-    """What the user asked of every fit. `init` holds arrays."""
+    """What the user asked of every fit. `init` holds arrays, and `accuracy` has the shape of a row."""
 
     problem: Problem
     init: dict[str, np.ndarray]
     optimizer: Any
     max_steps: int | None
     seed: int
+    accuracy: np.ndarray | None = None
 
 
 class _Candidate(NamedTuple):
@@ -274,7 +275,7 @@ def fit_chunk(options: Options, chunk: Chunk, shape: Shape, device: Any) -> Esti
     if problem.method == "mekld" and model.layout.size:
         found = fit_mekld(engine, problem, rows, starting_points(engine, options, rows))
     elif model.code is not None:
-        found = fit_by_own_code(engine, problem, rows)
+        found = fit_by_own_code(engine, problem, rows, options.accuracy)
     else:
         found = _fit_rows(engine, options, rows)
     put(estimates._replace(scales=None), rows, found)

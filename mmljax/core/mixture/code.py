@@ -1,0 +1,135 @@
+"""A mixture's own code: restarts side by side, and the best of them settled and described."""
+
+import copy
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mmljax.core.code import Coded
+from mmljax.core.fisher.from_support import is_integrable
+from mmljax.core.fisher.information import Query
+from mmljax.core.fisher.routes import information
+from mmljax.core.layout import Layout, along
+from mmljax.core.linalg import select
+from mmljax.core.mixture.classes import Classes, Task, alike, resampled
+from mmljax.core.mixture.settling import Effort, Settled, settle
+from mmljax.core.mixture.starts import STYLES, features, partition, spreads
+from mmljax.core.mixture.uncertainty import covariance_root
+from mmljax.core.rows import take
+from mmljax.core.solver.objective import Chart, plain_chart
+from mmljax.core.solver.starts import first_start
+from mmljax.core.solver.verdict import first_of
+from mmljax.core.status import MODEL_FAULTS, Status
+
+# Starts are compared on a sample of this many rows, in which a class of a hundredth still has twenty.
+SAMPLE = 2048
+# A start need only show where it is heading. An estimate settles to a ten-thousandth of a standard error.
+ROUGH, FINE = Effort(60, 1e-2), Effort(3000, 1e-8)
+# There is one more wave of starts for every so many classes.
+CLASSES_PER_WAVE = 3
+
+
+def pooled_start(task: Task) -> Chart:
+    return plain_chart(first_start(task.problem, task.data, task.key, {}), task.problem.layout.size)
+
+
+def best_start(task: Task, k: int) -> Classes:
+    """The best of several waves of starts, each of which runs its starts side by side."""
+    start, task = pooled_start(task), task._replace(data=resampled(task.data, SAMPLE))
+    units = spreads(task.data)
+
+    def wave(number: Array, state: tuple[Chart, Classes, Array]) -> tuple[Chart, Classes, Array]:
+        # The first wave has one class. It makes the pooled fit, from which the others find their features.
+        pooled, size = state[0], jnp.where(number == 0, 1, k)
+        found = features(task, pooled, units)
+
+        def one(index: Array) -> tuple[Classes, Array]:
+            labels = partition(found, task.data.weights, size, k, task.key, index)
+            settled = settle(task, alike(pooled, size, k), labels, ROUGH)
+            return settled.last.classes, settled.check.length
+
+        classes, lengths = jax.vmap(one)(number * len(STYLES) + jnp.arange(len(STYLES)))
+        best = take((classes, lengths), jnp.argmin(lengths))
+        pooled = select(number == 0, take(best[0].chart, 0), pooled)
+        classes, length = select((number <= 1) | (best[1] < state[2]), best, state[1:])
+        return pooled, classes, length
+
+    state = start, alike(start, k, k), jnp.full((), jnp.inf)
+    return jax.lax.fori_loop(0, 2 + k // CLASSES_PER_WAVE, wave, state)[1] if k > 1 else state[1]
+
+
+def _unchecked_fault(task: Task, classes: Classes) -> Array:
+    """What quadrature finds wrong with a model whose own `fisher` function has taken its place."""
+    model, data = task.problem.model, task.data
+    if not (callable(model.fisher) and is_integrable(model.support_of_rows(data.x))):
+        return jnp.asarray(Status.OK.value)
+    twin, theta = copy.copy(model), task.problem.layout.theta(classes.chart.anchor[0])
+    twin.fisher = None
+    query = Query(theta, model.layout.embedding(theta), False, task.key, theta)
+    return information(twin, query, resampled(data, 32)).fault
+
+
+def status_of(task: Task, settled: Settled) -> Array:
+    last = settled.last
+    faults = jnp.where(last.classes.used & ~last.classes.weak, last.fault, Status.OK.value)
+    return first_of(
+        *(((faults == fault.value).any(), fault) for fault in MODEL_FAULTS),
+        (_unchecked_fault(task, last.classes) == Status.UNNORMALISED.value, Status.UNNORMALISED),
+        (jnp.isinf(settled.check.length), Status.DIVERGED),
+        ((faults == Status.INEXACT_FISHER.value).any(), Status.INEXACT_FISHER),
+        (~settled.converged, Status.MAX_STEPS),
+        default=Status.OK,
+    )
+
+
+def order_of(layout: Layout, classes: Classes) -> Array:
+    """The classes by the first element of their first parameter, and then the unused places."""
+    firsts = jax.vmap(lambda anchor: layout.flatten(layout.theta(anchor))[0])(classes.chart.anchor)
+    return jnp.argsort(jnp.where(classes.used, firsts, jnp.inf))
+
+
+def described(task: Task, layout: Layout, settled: Settled) -> Coded:
+    """`layout` is the mixture's, and every class is in use."""
+    last, check, own = settled.last, settled.check, task.problem.layout
+    classes, k, order = last.classes, len(last.counts), order_of(own, last.classes)
+    classes = classes._replace(
+        chart=classes.chart.scaled(jnp.where(check.region, check.excess.width, 1)[:, None, None])
+    )
+    root = covariance_root(task, classes, last.counts)
+
+    def values(change: Array) -> Array:
+        change = change.reshape(k, -1)
+        thetas = jax.vmap(own.theta)(jax.vmap(own.move)(classes.chart.anchor, change[:, :-1]))
+        return layout.flatten(
+            take(thetas | {"weights": jax.nn.softmax(classes.log_weights + change[:, -1])}, order)
+        )
+
+    flat, tangents = along(values, jnp.zeros(root.shape[-1]), root.reshape(-1, root.shape[-1]))
+    theta = layout.unflatten(flat)
+    root = layout.coordinates(theta, tangents.T)
+    detail = last.cost + jnp.where(check.region, check.excess.detail.sum() + (k - 1) / 2, layout.size / 2)
+    return Coded(
+        theta,
+        assertion=check.length - detail,
+        detail=detail,
+        stderr=layout.unflatten(jnp.linalg.norm(tangents, axis=0)),
+        covariance=root @ root.T,
+        mml87=last.bare,
+        region=check.region,
+        status=status_of(task, settled),
+        steps=settled.sweeps,
+        error=jnp.linalg.norm(last.error),
+    )
+
+
+def finished(task: Task, layout: Layout, classes: Classes) -> Coded:
+    unlabelled: Any = jnp.full(len(task.data.weights), -1)
+    return described(task, layout, settle(task, classes, unlabelled, FINE))
+
+
+def classes_at(task: Task, theta: Any) -> Classes:
+    layout, k = task.problem.layout, len(theta["weights"])
+    charts = jax.vmap(lambda own: plain_chart(layout.point(own), layout.size))(dict(theta))
+    return alike(take(charts, 0), k, k)._replace(chart=charts, log_weights=jnp.log(theta["weights"]))

@@ -1,0 +1,39 @@
+"""Standard errors that allow for not knowing which class each row belongs to.
+
+The information is that which labelled rows would carry, less the variance of a row's score over the classes
+that it might belong to (Louis 1982). Where the classes do not overlap it is each class's own.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.linalg import block_diag
+
+from mmljax.core.mixture.classes import NO_SHARE, Classes, Task, assign
+from mmljax.core.mixture.starts import row_scores
+from mmljax.core.rows import Data, over_blocks
+
+
+def covariance_root(task: Task, classes: Classes, counts: Array) -> Array:
+    """A root of the covariance, with a row for each class's step and then for the log of its weight.
+
+    Every class must be in use.
+    """
+    k, p = len(counts), task.problem.layout.size
+    of_weights = 1 / jnp.sqrt(counts + 0.5)
+
+    def lost(rows: Data) -> Array:
+        own = task._replace(data=rows)
+        shares = jnp.exp(jax.vmap(assign(own, classes).log_shares)(jnp.arange(k)))[..., None]
+        scores = jax.vmap(lambda chart: row_scores(own, chart)[1])(classes.chart)
+        scores = jnp.concatenate([scores, jnp.broadcast_to(of_weights[:, None, None], shares.shape)], -1)
+        scores = jnp.where(shares > NO_SHARE, scores, 0) * jnp.sqrt(rows.weights)[:, None]
+        mean = (shares * scores).transpose(1, 0, 2).reshape(len(rows.weights), -1)
+        return block_diag(*jnp.einsum("kni,knj->kij", shares * scores, scores)) - mean.T @ mean
+
+    # In these coordinates, labelled rows would carry the identity.
+    information = jnp.eye(k * (p + 1)) - over_blocks(lost, task.data, k * (p + 1)).sum(0)
+    values, vectors = jnp.linalg.eigh(information)
+    # A direction that the data leave undetermined is given the information of one labelled row.
+    root = (vectors / jnp.sqrt(jnp.maximum(values, 1 / (1 + counts.sum())))).reshape(k, p + 1, -1)
+    return jnp.concatenate([classes.chart.basis @ root[:, :p], of_weights[:, None, None] * root[:, p:]], 1)

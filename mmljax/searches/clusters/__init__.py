@@ -1,0 +1,1 @@
+"""`cluster`: the search for the number of classes."""

@@ -1,0 +1,243 @@
+"""`cluster`, and its result."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from scipy.special import logsumexp
+
+from mmljax.core.errors import DataError, FitError, ModelError
+from mmljax.core.fisher.routes import Route, route_of
+from mmljax.core.freshness import up_to_date
+from mmljax.core.mixture.classes import Classes, Task
+from mmljax.core.mixture.code import described
+from mmljax.core.mixture.model import Mixture, check_component, mixed
+from mmljax.core.mixture.settling import Settled
+from mmljax.core.model import Model
+from mmljax.core.prior.scales import objection
+from mmljax.core.rows import Data, take
+from mmljax.core.solver.objective import Problem
+from mmljax.core.status import EXPLANATIONS, MODEL_FAULTS, Status
+from mmljax.host.data.datasets import one_dataset
+from mmljax.host.fitting import whole_number
+from mmljax.host.prediction import new_data
+from mmljax.host.prior_mass import prior_defect
+from mmljax.host.results import Fit
+from mmljax.host.stages.own_code import estimates_of
+from mmljax.searches.clusters import report
+from mmljax.searches.clusters.bench import Bench, Found, Given, padded, set_up
+from mmljax.searches.clusters.search import search
+
+
+def _distinct_rows(data: Data) -> Data:
+    """The rows that count, in one order whatever order they came in, and with repeats as weights."""
+    data = take(data, data.weights > 0)
+    leaves = [np.nan_to_num(leaf, nan=np.inf).reshape(len(leaf), -1) for leaf in jax.tree.leaves(data[:2])]
+    table = np.hstack(leaves)
+    order = np.lexsort(table.T[::-1])
+    starts = np.flatnonzero(np.append(True, (table[order[1:]] != table[order[:-1]]).any(1)))
+    return take(data, order[starts])._replace(weights=np.add.reduceat(data.weights[order], starts))
+
+
+def _shares(logs: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.exp(logs - logsumexp(logs, axis=1, keepdims=True))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Clustering:
+    """The result of `cluster`. Print it for a table of the classes.
+
+    The classes are in order of their first parameter.
+
+    Attributes:
+        k: The number of classes.
+        weights: Their proportions.
+        components: The parameters of each, by name.
+        responsibilities: For each row, the probability that it belongs to each class.
+        length: The message length in nits. It is that of `mixture(component, k)`, and `k log 2` to state `k`.
+        lengths: The shortest that was found for each number of classes that was tried.
+        resolution: What limits a class's width in each column: `accuracy`, or else inferred from the data.
+        missing: For each column of a table, the number of its missing cells.
+        is_capped: Whether `k` is `max_components`, so that more classes might have been better.
+    """
+
+    k: int
+    weights: np.ndarray
+    components: list[dict[str, Any]]
+    responsibilities: np.ndarray
+    length: float
+    lengths: dict[int, float]
+    resolution: Any
+    missing: dict[Hashable, float]
+    is_capped: bool
+    _bench: Bench
+    _rows: Data
+    _settled: Settled
+    _order: np.ndarray
+    _accuracy: np.ndarray | None
+    _accuracy_cost: float
+    _columns: tuple[Any, ...] | None
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The likeliest class of each row."""
+        return self.responsibilities.argmax(1)
+
+    @property
+    def model(self) -> Mixture:
+        """The mixture that was chosen."""
+        return mixed(self._bench.component, self.k)
+
+    @cached_property
+    def fit(self) -> Fit:
+        """The same estimates as a `Fit` of `model`, with standard errors. Its length does not state `k`."""
+        model, settled, rows = self.model, self._settled, self._rows
+        room = len(settled.last.counts)
+        used = jax.tree.map(lambda leaf: leaf[: self.k] if leaf.shape[:1] == (room,) else leaf, settled)
+
+        def describe(task: Task, given: Given, settled: Settled) -> Any:
+            return estimates_of(
+                Problem(model, "mml", False), task.data, described(task, model.layout, settled)
+            )
+
+        with jax.enable_x64():
+            estimates = self._bench.run(describe, rows, used, name=(described, self.k))
+        scales = self._bench.given.scales | {"several": np.float64(self.k > 1)}
+        return Fit(
+            model=model,
+            method="mml",
+            estimates=take(estimates._replace(scales=scales), None),
+            route=Route.OWN,
+            observations=float(rows.weights.sum()),
+            accuracy_cost=self._accuracy_cost,
+            accuracy=self._accuracy,
+            example_x=rows.x,
+            missing=self.missing,
+        )
+
+    def _log_joint(self, y: Any, x: Any) -> np.ndarray:
+        if self._columns and isinstance(y, pd.DataFrame) and not self._bench.component.columns:
+            if absent := [name for name in self._columns if name not in y]:
+                raise DataError(f"`y` lacks {absent[0]!r}. The classes were found in {list(self._columns)}.")
+            y = y[list(self._columns)]
+        y, x = new_data(self._bench.component, y, x, self._rows.x)
+        return _log_joint(self._bench, self._settled.last.classes, self._order, Data(y, x, np.ones(len(y))))
+
+    def assign(self, y: Any, x: Any = None) -> np.ndarray:
+        """For each new row, the probability that it belongs to each class. Its `argmax(1)` gives labels."""
+        return _shares(self._log_joint(y, x) - self._settled.last.classes.charge[self._order])
+
+    def log_prob(self, y: Any, x: Any = None) -> np.ndarray:
+        """The log-density of each new row under the mixture."""
+        return logsumexp(self._log_joint(y, x), axis=1)
+
+    def to_frame(self, level: float = 0.95) -> pd.DataFrame:
+        """A row for each class and scalar parameter: its estimate, standard error and interval."""
+        return report.frame_of(self, level)
+
+    def __repr__(self) -> str:
+        return f"Clustering(k={self.k}, length={self.length:.3f})"
+
+    def __str__(self) -> str:
+        return report.page_of(self).text()
+
+    def _repr_html_(self) -> str:
+        return report.page_of(self).html()
+
+
+def _log_joint(bench: Bench, classes: Classes, order: np.ndarray, data: Data) -> np.ndarray:
+    """The log of each class's weight times its density, with a row for each row."""
+    with jax.enable_x64():
+        return bench.log_joint(padded(data), classes)[order, : len(data.weights)].T
+
+
+def _check_suitable(bench: Bench) -> None:
+    component, scales = bench.component, bench.given.scales
+    if fault := objection(component.requires, scales):
+        raise DataError(f"The model cannot be fitted to these data: {fault}.")
+    if defect := prior_defect(component, None if component.scales is None else scales):
+        raise ModelError(
+            f"{defect} The number of classes can be chosen only under a proper, normalised prior."
+        )
+
+
+def _check_found(found: Found, rows: Data) -> None:
+    status = Status(int(found.status))
+    if status in MODEL_FAULTS:
+        raise ModelError(f"In this model {EXPLANATIONS[status]}.")
+    if status is Status.OK:
+        return
+    cells = rows.y.reshape(len(rows.y), -1)
+    if len(constant := np.flatnonzero(np.nanmin(cells, 0) == np.nanmax(cells, 0))):
+        which = f"Column {constant[0]} of `y`" if cells.shape[1] > 1 else "`y`"
+        raise DataError(f"{which} is constant, so nothing limits how narrow a class can be. Pass `accuracy`.")
+    raise FitError(f"The fit of {found.k} classes failed ({status.name.lower()}): {EXPLANATIONS[status]}.")
+
+
+def cluster(
+    component: Model,
+    y: Any,
+    x: Any = None,
+    *,
+    max_components: int | None = None,
+    accuracy: Any = None,
+    weights: Any = None,
+    seed: int = 0,
+) -> Clustering:
+    """Find the mixture of copies of `component`, and their number, that gives the shortest message.
+
+    Classes are split, merged and deleted until no move helps. The order of the rows changes nothing.
+
+    Args:
+        component: Any model of independent rows, with a proper prior.
+        max_components: The most classes to consider. There is no limit by default.
+        accuracy: The width to which continuous data are recorded: one number, or one for each column. No
+            class is narrower than about half of it. By default it is inferred from the data for that purpose.
+        y, x, weights: As for `fit`.
+        seed: For the starts.
+
+    Raises:
+        DataError, ModelError, FitError: With the cause.
+    """
+    most = math.inf if max_components is None else whole_number(max_components, "max_components", 1)
+    with jax.enable_x64(), up_to_date(component):
+        datasets = one_dataset(component, y, x, weights)
+        component, data, widths = datasets.model, datasets.groups[0].example, datasets.widths(accuracy)
+        check_component(component)
+        route_of(component, data.x)
+        rows, cost = padded(_distinct_rows(data)), float(datasets.accuracy_cost(accuracy)[0])
+        bench, start = set_up(component, rows, widths, whole_number(seed, "seed", 0))
+        _check_suitable(bench)
+        bench, found = search(bench, rows, start, most)
+        lengths = {k: found[k].length + cost for k in sorted(found)}
+        best = found[min(lengths, key=lambda k: lengths[k])]
+        _check_found(best, rows)
+        thetas, order = bench.estimates(rows, best.classes)
+    given = take(data, slice(datasets.groups[0].own_rows(0)))
+    shares = _shares(_log_joint(bench, best.classes, order, given) - best.classes.charge[order])
+    # A row of weight zero was not read.
+    shares[given.weights == 0] = np.nan
+    return Clustering(
+        k=best.k,
+        weights=np.exp(best.classes.log_weights[order]),
+        components=[{name: thetas[name][place] for name in component.params} for place in order],
+        responsibilities=shares,
+        length=lengths[best.k],
+        lengths=lengths,
+        resolution=bench.given.resolution[()],
+        missing={name: float(counts[0]) for name, counts in datasets.missing.items()},
+        is_capped=best.k == most,
+        _bench=bench,
+        _rows=rows,
+        _settled=best.settled,
+        _order=order,
+        _accuracy=widths,
+        _accuracy_cost=cost,
+        _columns=datasets.columns,
+    )
