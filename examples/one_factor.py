@@ -83,7 +83,7 @@ def draw(table):
 
 
 def main(sizes=(50, 200, 2000, 20_000), replicates=100):
-    model = mml.models.factor(1, d=len(TRUTH["sd"]))
+    model = mml.models.factor(1)
     table = pd.DataFrame(row for n in sizes for row in rows_for(model, n, replicates))
     table = table.set_index(["N", "method"])
     print(CLAIM, "Root mean square differences of the loadings, from the truth and the iteration:", sep="\n")

@@ -60,6 +60,10 @@ class Template(Model):
             self.cache[key] = model
         return self.cache[key].sized(*given)
 
+    def for_params(self, params: Any) -> Model:
+        """What is to draw data at these parameters. A template whose shapes they show can be built now."""
+        return self
+
     def fix(self, /, **values: Any) -> Model:
         def build(y: Any, x: Any, **size: Any) -> Model:
             return self.build(y, x, **size).fix(**values)

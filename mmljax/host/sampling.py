@@ -15,6 +15,7 @@ from mmljax.core.inputs import check_indexes, common_length, covariates, reading
 from mmljax.core.model import Model
 from mmljax.core.record import Labels, Record
 from mmljax.core.rows import take
+from mmljax.core.template import Template
 from mmljax.host.data.checks import check_finite
 from mmljax.host.data.groups import widen
 from mmljax.host.data.support import support_for
@@ -44,8 +45,9 @@ def fixed_covariates(x: Any, sizes: list[int]) -> tuple[Any, list[int]]:
     return widen(read), sizes if rows is None else [rows]
 
 
-def built_to_draw(model: Model, x: Any, n: int) -> Model:
+def built_to_draw(model: Model, params: Any, x: Any, n: int) -> Model:
     """The model, or what a template builds when there is no `y` yet."""
+    model = model.for_params(params) if isinstance(model, Template) else model
     try:
         return model.sized(None, x, n) if isinstance(model, Model) else sized_for(model, None, x, n)
     except (AttributeError, TypeError) as error:
@@ -104,7 +106,7 @@ def sample(
     """
     x, (n,) = fixed_covariates(x, [] if n is None else [whole_number(n, "n", 1)])
     with jax.enable_x64(), up_to_date(model):
-        model = built_to_draw(model, x, n)
+        model = built_to_draw(model, params, x, n)
         # A fit's Monte Carlo draws start from the seed's own key, and must not be these data.
         key = jax.random.fold_in(jax.random.key(whole_number(seed, "seed", 0), impl="threefry2x32"), 2**31)
         theta = model.layout.check_inside(params, "params", partial=False, edges=True)

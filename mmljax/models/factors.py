@@ -201,6 +201,16 @@ def _built(columns: int, k: int, given: dict[str, Any]) -> Model:
     return model
 
 
+class _Factors(Template):
+    def for_params(self, params: Any) -> Model:
+        shown = (
+            [np.shape(params.get(name))[:1] for name in ("mean", "sd", "loadings")]
+            if isinstance(params, Mapping)
+            else []
+        )
+        return self.sized(np.zeros((1, *max(shown))), None) if any(shown) else self
+
+
 def factor(k: int, *, d: int | None = None, mean: Any = None, loadings: Any = None, sd: Any = None) -> Model:
     """Rows `mean + loadings @ z + sd * e`, for `k` factors `z` and noise `e` that are all standard normal.
 
@@ -210,7 +220,7 @@ def factor(k: int, *, d: int | None = None, mean: Any = None, loadings: Any = No
 
     Args:
         k: The number of factors, from 0 to the largest for which `(K - k)² ≥ K + k`.
-        d: `K`, where there are no data to show it: in `sample`, and in `simulate` with `truth`.
+        d: `K`, for a model that is built at once. By default the data or the true parameters show it.
         mean, sd: Priors, in place of those of `normal` for each column.
         loadings: A density of the whole matrix that no rotation of the factors changes, in place of the
             matrix Cauchy on `loadings / sd`.
@@ -240,6 +250,6 @@ def factor(k: int, *, d: int | None = None, mean: Any = None, loadings: Any = No
         return _built(len(y), int(k), given)
 
     if d is None:
-        return Template(build, name=f"factor({k})")
+        return _Factors(build, name=f"factor({k})")
     with jax.enable_x64():
         return _built(int(d), int(k), given)

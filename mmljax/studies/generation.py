@@ -156,11 +156,12 @@ def _check_reading(design: Design, x: Any) -> None:
             )
 
 
-def _built_at(design: Design, n: int) -> Design:
+def _built_at(design: Design, truth: Any, n: int) -> Design:
     template = design.source
     if isinstance(template, Template):
         drawn = jax.eval_shape(lambda key: drawn_covariates(design, key, n), jax.random.key(0))
-        source = built_to_draw(template, design.x if drawn is None else drawn, n)
+        first = truth[0] if isinstance(truth, list | tuple) and truth else truth
+        source = built_to_draw(template, first, design.x if drawn is None else drawn, n)
         design = replace(
             design, source=source, models=[source if m is template else m for m in design.models]
         )
@@ -176,7 +177,7 @@ def _built_at(design: Design, n: int) -> Design:
 
 def built(design: Design, truth: Any) -> dict[int, Design]:
     """For each size, the design with its settings, and with each template built for its data."""
-    designs = {n: _built_at(design, n) for n in design.sizes}
+    designs = {n: _built_at(design, truth, n) for n in design.sizes}
     settings: dict[Any, list[Any]] = {
         source: [None] if source is None else settings_of(source, truth)
         for source in dict.fromkeys(own.source for own in designs.values())

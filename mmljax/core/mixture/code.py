@@ -47,7 +47,7 @@ def best_start(task: Task, k: int) -> Classes:
 
         def one(index: Array) -> tuple[Classes, Array]:
             labels = partition(found, task.data.weights, size, k, task.key, index)
-            settled = settle(task, alike(pooled, size, k), labels, ROUGH)
+            settled = settle(task, alike(pooled, size, k), labels, ROUGH, checks=False)
             return settled.last.classes, settled.check.length
 
         classes, lengths = jax.vmap(one)(number * len(STYLES) + jnp.arange(len(STYLES)))

@@ -27,6 +27,8 @@ from mmljax.core.rows import Data, take
 from mmljax.core.solver.objective import Chart
 
 LOG_TAU = math.log(2 * math.pi)
+# A class is screened along at most this many directions, each of which has a part in every parameter.
+SCREENED = 4
 # A class whose region costs more than this beyond its formula is measured again, on so many pairs of points.
 DOUBTFUL, PAIRS = 0.25, 64
 # Its region is then narrowed by this factor, at most this many times, for as long as that helps.
@@ -118,7 +120,7 @@ def _excess(problem: Weighted, data: Data, chart: Chart, weak: Array) -> Excess:
         best = jax.lax.while_loop(lambda state: state[2] & (state[1] < NARROWINGS), narrow, start)[0]
         return best._replace(evidence=jnp.minimum(best.evidence, best.region))
 
-    first = measure(np.vstack([directions(p), -directions(p)]), jnp.ones(()))
+    first = measure(np.vstack([directions(p)[:SCREENED], -directions(p)[:SCREENED]]), jnp.ones(()))
     first = first._replace(evidence=first.region)
     return unless((first.region < DOUBTFUL) & ~weak & (problem.count > p), first, thorough)
 

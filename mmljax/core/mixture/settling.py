@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mmljax.core.length import constant_terms
-from mmljax.core.linalg import matmul, select
+from mmljax.core.linalg import matmul, select, unless
 from mmljax.core.mixture.classes import Classes, Task, assign, over_classes, with_several
 from mmljax.core.mixture.length import LOG_TAU, Checked, Excess, checked, laplace, shared_terms
 from mmljax.core.rows import take
@@ -44,7 +44,7 @@ class Effort(NamedTuple):
     Attributes:
         sweeps: The most sweeps.
         tolerance: The movement in a sweep, in squared standard errors, at which the classes have settled.
-        goal: A length that must be within reach for the work to go on.
+        goal: A length that must be within reach for the work to go on. A longer one is left unchecked.
     """
 
     sweeps: Any
@@ -168,8 +168,11 @@ def _shorter(one: Settled, other: Settled) -> Settled:
     return select(one.check.length < other.check.length, one, other)
 
 
-def settle(task: Task, classes: Classes, labels: Array, effort: Effort) -> Settled:
-    """Fit from `classes`; or, unless `labels` are negative, from the classes that they give the rows."""
+def settle(task: Task, classes: Classes, labels: Array, effort: Effort, *, checks: bool = True) -> Settled:
+    """Fit from `classes`; or, unless `labels` are negative, from the classes that they give the rows.
+
+    Without `checks` the length is about the formula, which will do for a proposal and is quicker to compile.
+    """
     problem = task.problem
     task = task._replace(
         problem=replace(problem, scales=with_several(problem.model, problem.scales, classes.k > 1))
@@ -213,14 +216,22 @@ def settle(task: Task, classes: Classes, labels: Array, effort: Effort) -> Settl
         last, classes, p = state.last, state.last.classes, problem.layout.size
         level = jnp.abs(last.formula - rounds.now.last.formula) < LEVEL
         state = state._replace(finished=state.finished | level, converged=state.converged | level)
-        if not problem.has_length:
-            check = unchecked._replace(length=jnp.where(classes.weak.any(), jnp.inf, last.formula))
-            return rounds._replace(state=state, now=Settled(last, check, state.sweeps, state.converged))
-        check = checked(task, classes, last.formula, last.counts)
+        failed = classes.weak.any() & (not problem.has_length)
+        # The formula's reward for emptying a class is taken back even where there is no check.
+        emptied = jnp.where(classes.used & ~classes.weak, p / 2 * jnp.log1p(1 / last.counts), 0)
+        check = unchecked._replace(
+            length=jnp.where(failed, jnp.inf, last.formula + problem.has_length * emptied.sum())
+        )
+        if checks and problem.has_length:
+            check = unless(
+                ~(last.formula < effort.goal),
+                check,
+                lambda: checked(task, classes, last.formula, last.counts),
+            )
         now = Settled(last, check, state.sweeps, state.converged)
-        allowed = ABSURD + p / 2 * (1 + jnp.log1p(1 / last.counts))
-        absurd = classes.used & ~classes.weak & ~(check.excess.evidence < allowed)
-        again = absurd.any() & jnp.isfinite(last.formula) & ~(last.formula > effort.goal)
+        allowed = ABSURD + p / 2 + emptied
+        absurd = classes.used & ~classes.weak & ~(check.excess.evidence <= allowed)
+        again = absurd.any()
         state = state._replace(
             start=classes._replace(weak=classes.weak | absurd),
             streak=jnp.where(again, 1, state.streak),

@@ -100,8 +100,17 @@ def read_dataset(model: Model, y: Any, x: Any, weights: Any) -> Data:
 
 
 def shape_of_rows(model: Model, y: np.ndarray, x: Any) -> tuple[int, ...]:
-    with jax.enable_x64():
-        return observation_shape(model, y.shape, widen(x))
+    leaves, structure = jax.tree.flatten(x)
+    key = (
+        shape_of_rows,
+        y.shape[model.independent :],
+        structure,
+        *((leaf.shape[1:], leaf.dtype) for leaf in leaves),
+    )
+    if key not in model.cache:
+        with jax.enable_x64():
+            model.cache[key] = observation_shape(model, y.shape, widen(x))
+    return model.cache[key]
 
 
 def in_order(table: Any, columns: tuple[Any, ...] | None) -> Any:

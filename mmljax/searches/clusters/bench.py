@@ -29,8 +29,6 @@ ROOM, LESS_ROOM, BULKY, GROWTH = 48, 16, 4096, 4
 # Each number of classes is half as probable as the one before.
 PER_CLASS = math.log(2)
 
-_compiling = threading.Lock()
-
 
 def padded(data: Data) -> Data:
     """With rows of weight zero, to one of a few sizes. Large data gain at most a quarter."""
@@ -58,7 +56,8 @@ def compiled(model: Model, name: Any, function: Callable[..., Any], *inputs: Any
     leaves, structure = jax.tree.flatten(inputs)
     key = (name, structure, *((leaf.shape, leaf.dtype) for leaf in leaves))
     if key not in model.cache:
-        with _compiling:
+        # Threads compile different steps at once, but not the same one twice.
+        with model.cache.setdefault((threading.Lock, key), threading.Lock()):
             if key not in model.cache:
                 model.cache[key] = compile_for(workers()[0], function, inputs)
     return jax.tree.map(np.asarray, model.cache[key](*inputs))
@@ -80,10 +79,14 @@ def _given(component: Model, data: Data, accuracy: Any, seed: Array) -> tuple[Gi
 
 
 def _settle(
-    task: Task, given: Given, classes: Classes, labels: Array, effort: Effort
+    checks: bool, task: Task, given: Given, classes: Classes, labels: Array, effort: Effort
 ) -> tuple[Settled, Array]:
-    settled = settle(task, classes, labels, effort)
+    settled = settle(task, classes, labels, effort, checks=checks)
     return settled, status_of(task, settled)
+
+
+# A bench's kernels are known by their identity.
+_SETTLE = {checks: partial(_settle, checks) for checks in (False, True)}
 
 
 def _labels(task: Task, given: Given, classes: Classes, number: Array) -> Array:
@@ -105,6 +108,7 @@ class Found(NamedTuple):
 
     settled: Settled
     status: Any
+    is_checked: bool
 
     @property
     def classes(self) -> Classes:
@@ -121,10 +125,14 @@ class Found(NamedTuple):
 
 
 class Bench(NamedTuple):
-    """A component, with what its data fix. Its methods take padded rows, and need float64 enabled."""
+    """A component, with what its data fix. Its methods take padded rows, and need float64 enabled.
+
+    Lengths are checked only on as many `rows` as the whole data have. Those on a sample are for proposals.
+    """
 
     component: Model
     given: Given
+    rows: int
     careful: bool = False
 
     def run(self, step: Callable[..., Any], data: Data, *arguments: Any, name: Any = None) -> Any:
@@ -147,7 +155,9 @@ class Bench(NamedTuple):
             np.float64(effort.tolerance),
             np.float64(effort.goal - classes.k * PER_CLASS),
         )
-        return Found(*self.run(_settle, data, with_room(data, classes), labels, effort))
+        step = _SETTLE[len(data.weights) == self.rows]
+        settled, status = self.run(step, data, with_room(data, classes), labels, effort)
+        return Found(settled, status, bool(settled.last.formula < effort.goal))
 
     def start(self, data: Data, classes: Classes, effort: Effort, number: int) -> Found:
         """Settle from the start with this `number`. The `classes` are copies of one that holds every row."""
@@ -175,4 +185,4 @@ class Bench(NamedTuple):
 def set_up(component: Model, data: Data, accuracy: Any, seed: int) -> tuple[Bench, Chart]:
     """A bench for these data, and a start for their pooled fit."""
     given, start = compiled(component, _given, partial(_given, component), data, accuracy, np.int64(seed))
-    return Bench(component, given), start
+    return Bench(component, given, len(data.weights)), start

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pandas as pd
 from scipy.special import logsumexp
+from threadpoolctl import threadpool_limits
 
 from mmljax.core.errors import DataError, FitError, ModelError
 from mmljax.core.fisher.routes import Route, route_of
@@ -214,7 +215,9 @@ def cluster(
         rows, cost = padded(_distinct_rows(data)), float(datasets.accuracy_cost(accuracy)[0])
         bench, start = set_up(component, rows, widths, whole_number(seed, "seed", 0))
         _check_suitable(bench)
-        bench, found = search(bench, rows, start, most)
+        # The search has a thread on every core. With those of BLAS as well, it takes twice as long.
+        with threadpool_limits(1, "blas"):
+            bench, found = search(bench, rows, start, most)
         lengths = {k: found[k].length + cost for k in sorted(found)}
         best = found[min(lengths, key=lambda k: lengths[k])]
         _check_found(best, rows)

@@ -5,6 +5,7 @@ first searched whole on a sample, so that few moves remain to be judged at full 
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 
 from mmljax.core.mixture.classes import Classes, resampled
 from mmljax.core.mixture.code import FINE
-from mmljax.core.mixture.settling import Effort
+from mmljax.core.mixture.settling import TRIAL, Effort
 from mmljax.core.mixture.starts import STYLES
 from mmljax.core.rows import Data, take
 from mmljax.core.solver.objective import Chart
@@ -21,11 +22,9 @@ from mmljax.host.execution.engine import in_parallel
 from mmljax.searches.clusters.bench import FEW_ROWS, Bench, Found, room_for
 
 # While moves are judged, a mixture settles to within about a tenth of a nit.
-JUDGED, PROPOSED = Effort(300, 1e-2), Effort(40, 5e-2)
+JUDGED, PROPOSED, ONCE = Effort(300, 1e-2), Effort(40, 5e-2), Effort(1, 0)
 # A move must save this many nits, or it has only settled a little further.
 MARGIN = 0.05
-# The starts from which a class is split, and those from which a whole mixture is begun afresh.
-SPLITS, RESTARTS = 5, 3
 # How many of the most promising moves of each kind are judged.
 TRIED = 2
 # One more class may cost more than it saves, where two more would not. The search looks this far ahead.
@@ -33,10 +32,21 @@ AHEAD = 2
 # Many evenly spaced classes look like a few broad ones until nearly all are found, so it also tries this
 # many times as many.
 LEAP = 3
-# A split is worth finishing if it can come within this many nits of paying for itself.
-NEARLY = 10.0
+# The starts of a split race for a few sweeps, unless one saves this many nits. The winner is finished.
+HEAT, PLAINLY = Effort(TRIAL, 5e-2, -np.inf), 10.0
 # A class whose rows have changed by less than this share keeps the split that was found for it.
 UNCHANGED = 0.05
+
+
+class _Starts(NamedTuple):
+    """From how many starts a class is split, and a whole mixture is begun afresh."""
+
+    splits: int
+    restarts: int
+
+
+# The search on a sample is brief, since that on all the rows follows it.
+FULL, BRIEF = _Starts(5, 3), _Starts(2, 2)
 
 
 def _picked(classes: Classes, places: Sequence[int] | np.ndarray) -> Classes:
@@ -90,11 +100,12 @@ class Search:
         found: The shortest mixture so far for each number of classes.
     """
 
-    def __init__(self, bench: Bench, data: Data, most: float, pooled: Found) -> None:
+    def __init__(self, bench: Bench, data: Data, most: float, pooled: Found, *, brief: bool = False) -> None:
+        self.starts = BRIEF if brief else FULL
         self.bench, self.data, self.most, self.pooled = bench, data, most, pooled
         self.found, self.is_sampled = {1: pooled}, len(data.weights) > FEW_ROWS
         self._splits: list[_Split] = []
-        self._restarted: set[int] = set()
+        self._restarted: set[tuple[int, int]] = set()
 
     @property
     def best(self) -> Found:
@@ -127,11 +138,13 @@ class Search:
                 return known
         bench, rows = self.bench, self._rows_of(weights)
         whole = bench.settle(rows, _copies(classes, place, 1), PROPOSED)
-        starts, effort = _copies(whole.classes, 0, 2), PROPOSED._replace(goal=whole.length + NEARLY)
-        best = bench.start(rows, starts, effort, 0)
+        starts, heats = _copies(whole.classes, 0, 2), list[Found]()
         # A split that plainly pays needs no rival: later moves can mend it.
-        for number in range(1, SPLITS) if best.length > whole.length - NEARLY else ():
-            best = _shortest([best, bench.start(rows, starts, effort._replace(goal=best.length), number)])
+        while len(heats) < self.starts.splits and not (heats and heats[-1].length < whole.length - PLAINLY):
+            heats.append(bench.start(rows, starts, HEAT, len(heats)))
+        best = _shortest(heats)
+        if not best.settled.converged:
+            best = bench.settle(rows, best.classes, PROPOSED._replace(goal=whole.length))
         return _Split(
             weights, best.classes, np.nan_to_num(whole.length - best.length, nan=-np.inf, neginf=-np.inf)
         )
@@ -153,7 +166,8 @@ class Search:
         if len(gaining) > 1:
             self.judge([_replaced(classes, {j: splits[j].halves for j in gaining})])
         if self.best is before:
-            self.judge([_replaced(classes, {j: splits[j].halves}) for j in ranked[:tried]])
+            singly = [j for j in ranked[:tried] if j in gaining or not gaining]
+            self.judge([_replaced(classes, {j: splits[j].halves}) for j in singly])
 
     def shrink(self, parent: Found) -> None:
         """Merge the classes that share most rows, and delete the one whose rows would miss it least."""
@@ -175,39 +189,40 @@ class Search:
         losses = -np.log1p(-np.minimum(shares, 1 - 1e-16)) @ self.data.weights
         self.judge(
             [
-                *_each(merged, pairs[: 1 if self.is_sampled else TRIED]),
+                *_each(merged, pairs[: 1 if self.is_sampled or self.starts is BRIEF else TRIED]),
                 _replaced(classes, {int(losses.argmin()): None}),
             ]
         )
 
-    def restart(self, k: int, count: int = RESTARTS) -> None:
-        """Begin afresh with `k` classes, which escapes a poor early split."""
-        if k in self._restarted or not 2 < k <= self.most:
-            return
-        self._restarted.add(k)
-        starts, effort = _copies(self.pooled.classes, 0, k), JUDGED._replace(goal=self.best.length)
-        for found in _each(
-            lambda number: self.bench.start(self.data, starts, effort, k * len(STYLES) + number),
-            range(count),
-        ):
-            self._keep(found)
+    def restart(self, best: Found) -> None:
+        """Begin afresh with as many classes and with more, which escapes a poor early split."""
+        rows = self.data.weights.sum() // (best.classes.chart.basis.shape[-1] + 1)
+        leap = int(min(LEAP * (best.k + 1), self.most, rows, room_for(self.data, best.classes)))
+        near = [k for k in range(max(best.k, 3), best.k + AHEAD + 1) if k <= self.most]
+        starts = [(leap, 0)] * (leap > best.k + AHEAD) + list(product(near, range(self.starts.restarts)))
+        starts = [start for start in starts if start not in self._restarted]
+        self._restarted.update(starts)
+
+        def begin(start: tuple[int, int]) -> Found:
+            classes, effort = _copies(self.pooled.classes, 0, start[0]), JUDGED._replace(goal=best.length)
+            return self.bench.start(self.data, classes, effort, start[0] * len(STYLES) + start[1])
+
+        for found in _each(begin, starts):
+            # One start says little about so many classes, unless it wins.
+            if found.k in near or found.length < best.length:
+                self._keep(found)
 
     def _moves(self, best: Found) -> Iterable[Callable[[], None]]:
         """The cheapest and likeliest first."""
-        yield lambda: self.split(best, TRIED)
+        yield lambda: self.split(best, TRIED if self.starts is FULL else 1)
         yield lambda: self.shrink(best)
         if self.is_sampled:
             return
-        for ahead in range(AHEAD + 1):
-            yield lambda k=best.k + ahead: self.restart(k)  # type: ignore[misc]
+        yield lambda: self.restart(best)
         # A split and then a merge moves a class from where it is needless to where it is not.
-        if best.k + 1 in self.found:
+        if best.k + 1 in self.found and self.starts is FULL:
             yield lambda: self.shrink(self.found[best.k + 1])
             yield lambda: self.split(self.found[best.k + 1], 1)
-        rows = self.data.weights.sum() // (best.classes.chart.basis.shape[-1] + 1)
-        leap = int(min(LEAP * (best.k + 1), self.most, rows, room_for(self.data, best.classes)))
-        if leap > best.k + AHEAD:
-            yield lambda: self.restart(leap, 1)
 
     def run(self) -> None:
         """Until no move shortens the message."""
@@ -224,18 +239,24 @@ def search(bench: Bench, data: Data, start: Chart, most: float) -> tuple[Bench, 
     """The best mixture found for each number of classes. The shortest is fully settled."""
     most = min(most, data.weights.sum())
     one = Classes(np.int64(1), take(start, None), np.zeros(1), np.zeros(1), np.zeros(1, bool))
-    pooled = bench.settle(data, one, FINE)
+    sample = resampled(data, FEW_ROWS, np)
+    pooled, *on_sample = _each(
+        lambda rows: bench.settle(rows, one, FINE), [data, *[sample] * (sample is not data)]
+    )
     if pooled.status == Status.INEXACT_FISHER and not bench.careful:
         return search(bench._replace(careful=True), data, start, most)
     if pooled.status != Status.OK:
         return bench, {1: pooled}
     whole = Search(bench, data, most, pooled)
-    if whole.is_sampled:
-        sample = resampled(data, FEW_ROWS, np)
-        first = Search(bench, sample, most, bench.settle(sample, pooled.classes, JUDGED))
+    if on_sample and np.isfinite(on_sample[0].length):
+        first = Search(bench, sample, most, on_sample[0], brief=True)
         first.run()
         whole.judge([first.best.classes] * (first.best.k > 1))
     whole.run()
+    unchecked = [found for found in whole.found.values() if not found.is_checked]
+    whole.found |= {
+        own.k: own for own in _each(lambda found: bench.settle(data, found.classes, ONCE), unchecked)
+    }
     finished = set()
     while (k := whole.best.k) not in finished:
         final = bench.settle(data, whole.best.classes, FINE)
@@ -243,4 +264,4 @@ def search(bench: Bench, data: Data, start: Chart, most: float) -> tuple[Bench, 
             final = bench._replace(careful=True).settle(data, final.classes, FINE)
         whole.found[k] = final
         finished.add(k)
-    return bench, whole.found
+    return bench, {k: own for k, own in whole.found.items() if np.isfinite(own.length)}
