@@ -9,10 +9,10 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 import jax
 
-from benchmarks import scale, speed
+from benchmarks import classes, scale, speed
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in speed.BENCHMARKS + scale.BENCHMARKS}
+    cases = {case.__name__: case for case in speed.BENCHMARKS + scale.BENCHMARKS + classes.BENCHMARKS}
     if unknown := set(sys.argv[1:]) - set(cases):
         sys.exit(f"There is no benchmark {sorted(unknown)}. Choose from {list(cases)}.")
     devices = ", ".join(device.device_kind for device in jax.local_devices())

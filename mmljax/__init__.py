@@ -1,7 +1,7 @@
 """Minimum Message Length inference for any model written in JAX."""
 
 from mmljax import models
-from mmljax.core.code import Code, Coded, Packing
+from mmljax.core.code import Code, Coded, Groundwork, Packing
 from mmljax.core.errors import DataError, FitError, ModelError
 from mmljax.core.fisher.families import Family
 from mmljax.core.formula import fisher_information, message_length
@@ -53,6 +53,7 @@ __all__ = [
     "Fit",
     "FitError",
     "Fits",
+    "Groundwork",
     "Model",
     "ModelError",
     "Packing",

@@ -45,6 +45,20 @@ class Packing(NamedTuple):
     unpack: Callable[[Any], Any]
 
 
+class Groundwork(NamedTuple):
+    """Work that the codes of several models share, so that it is compiled once for them all.
+
+    Attributes:
+        model: It keeps the compiled function, which is passed its `scales=`.
+        function: Like a code's `estimate`, but it may return any arrays. It is passed `setting=` too.
+        setting: A number that tells the codes apart. It is traced.
+    """
+
+    model: Any
+    function: Callable[..., Any]
+    setting: Any
+
+
 class Code(NamedTuple):
     """A model's own way to estimate its parameters and measure its message.
 
@@ -58,6 +72,7 @@ class Code(NamedTuple):
         retries: Costlier functions like `estimate`, each compiled and run only for the datasets that an
             earlier one hands to it. They are passed `last=`, that one's `Coded`, if they declare it.
         packing: The form of `Coded.covariance`, if that is not the matrix itself.
+        groundwork: Done first, and its result passed to `estimate` as `last=`.
     """
 
     name: str
@@ -66,6 +81,7 @@ class Code(NamedTuple):
     fisher: str = "not used: the model brings its own code"
     retries: tuple[Callable[..., Any], ...] = ()
     packing: Packing | None = None
+    groundwork: Groundwork | None = None
 
 
 def check_code(code: Any) -> None:

@@ -35,7 +35,7 @@ def pooled_start(task: Task) -> Chart:
     return plain_chart(first_start(task.problem, task.data, task.key, {}), task.problem.layout.size)
 
 
-def best_start(task: Task, k: int) -> Classes:
+def _best_start(task: Task, k: Array, room: int) -> Classes:
     """The best of several waves of starts, each of which runs its starts side by side."""
     start, task = pooled_start(task), task._replace(data=resampled(task.data, SAMPLE))
     units = spreads(task.data)
@@ -46,8 +46,8 @@ def best_start(task: Task, k: int) -> Classes:
         found = features(task, pooled, units)
 
         def one(index: Array) -> tuple[Classes, Array]:
-            labels = partition(found, task.data.weights, size, k, task.key, index)
-            settled = settle(task, alike(pooled, size, k), labels, ROUGH, checks=False)
+            labels = partition(found, task.data.weights, size, room, task.key, index)
+            settled = settle(task, alike(pooled, size, room), labels, ROUGH, checks=False)
             return settled.last.classes, settled.check.length
 
         classes, lengths = jax.vmap(one)(number * len(STYLES) + jnp.arange(len(STYLES)))
@@ -56,8 +56,16 @@ def best_start(task: Task, k: int) -> Classes:
         classes, length = select((number <= 1) | (best[1] < state[2]), best, state[1:])
         return pooled, classes, length
 
-    state = start, alike(start, k, k), jnp.full((), jnp.inf)
-    return jax.lax.fori_loop(0, 2 + k // CLASSES_PER_WAVE, wave, state)[1] if k > 1 else state[1]
+    state = start, alike(start, k, room), jnp.full((), jnp.inf)
+    return jax.lax.fori_loop(0, (k > 1) * (2 + k // CLASSES_PER_WAVE), wave, state)[1]
+
+
+def finished(task: Task, classes: Classes) -> Settled:
+    return settle(task, classes, jnp.full(len(task.data.weights), -1), FINE)
+
+
+def searched(task: Task, k: Array, room: int) -> Settled:
+    return finished(task, _best_start(task, k, room))
 
 
 def _unchecked_fault(task: Task, classes: Classes) -> Array:
@@ -91,7 +99,9 @@ def order_of(layout: Layout, classes: Classes) -> Array:
 
 
 def described(task: Task, layout: Layout, settled: Settled) -> Coded:
-    """`layout` is the mixture's, and every class is in use."""
+    """`layout` is the mixture's."""
+    used = layout.spaces["weights"].shape[0]
+    settled = jax.tree.map(lambda leaf: leaf[:used] if leaf.ndim else leaf, settled)
     last, check, own = settled.last, settled.check, task.problem.layout
     classes, k, order = last.classes, len(last.counts), order_of(own, last.classes)
     classes = classes._replace(
@@ -122,11 +132,6 @@ def described(task: Task, layout: Layout, settled: Settled) -> Coded:
         steps=settled.sweeps,
         error=jnp.linalg.norm(last.error),
     )
-
-
-def finished(task: Task, layout: Layout, classes: Classes) -> Coded:
-    unlabelled: Any = jnp.full(len(task.data.weights), -1)
-    return described(task, layout, settle(task, classes, unlabelled, FINE))
 
 
 def classes_at(task: Task, theta: Any) -> Classes:

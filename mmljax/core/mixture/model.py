@@ -1,6 +1,7 @@
 """The model whose every row comes from one of `k` copies of another."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,15 +10,16 @@ from jax import Array
 from jax.scipy.special import gammaln, logsumexp
 
 from mmljax.core.candidates import takes_covariates
-from mmljax.core.code import Code, Coded, Packing
+from mmljax.core.code import Code, Coded, Groundwork, Packing
 from mmljax.core.draw import draw_dataset
 from mmljax.core.errors import ModelError
 from mmljax.core.fisher.from_support import is_integrable
 from mmljax.core.layout import Theta
 from mmljax.core.mixture.classes import Task, with_several
-from mmljax.core.mixture.code import best_start, classes_at, finished
+from mmljax.core.mixture.code import classes_at, described, finished, searched
 from mmljax.core.mixture.length import log_prior_of_first
 from mmljax.core.mixture.resolution import continuous_cells, inferred_resolution
+from mmljax.core.mixture.settling import Settled
 from mmljax.core.model import Model, check_size
 from mmljax.core.prior.factors import Prior
 from mmljax.core.product import factors_by_column
@@ -28,6 +30,8 @@ from mmljax.core.stacked import stacked
 from mmljax.core.status import Status
 from mmljax.core.user_code import call
 
+# Mixtures of up to this many components share a compilation, as do those of up to twice as many, and so on.
+ROOM = 6
 UNFIXABLE = "A mixture's parameters cannot be fixed. Fix the component's, and mix that."
 
 
@@ -44,11 +48,22 @@ def check_component(model: Model) -> None:
         raise ModelError('A mixture calls its proportions "weights". Rename the component\'s parameter.')
 
 
-def task_for(component: Model, data: Data, key: Array, scales: Any, accuracy: Any, **how: Any) -> Task:
+def task_for(
+    component: Model,
+    data: Data,
+    key: Array,
+    scales: Any,
+    accuracy: Any,
+    *,
+    method: str = "mml",
+    careful: bool = False,
+) -> Task:
     """`scales` are the mixture's. `accuracy` is the user's, for each element of an observation, or None."""
     cells = continuous_cells(component, data).reshape(data.y.shape[1:])
     resolution = scales["resolution"] if accuracy is None else jnp.where(cells, accuracy, 0)
-    return Task(Problem(component, scales=with_several(component, scales, 0), **how), data, key, resolution)
+    return Task(
+        Problem(component, method, careful, with_several(component, scales, 0)), data, key, resolution
+    )
 
 
 def scales_for(component: Model, data: Data) -> dict[str, Any]:
@@ -86,6 +101,7 @@ class Mixture(Model):
                 fisher="each component's own, on its share of the rows",
                 retries=(self._carefully,),
                 packing=Packing(sum(space.size for space in params.values()), lambda matrix: matrix),
+                groundwork=Groundwork(component, _Search(component, -(-k // ROOM) * ROOM), k),
             ),
         )
         self.prior_defect = component.prior_defect
@@ -159,11 +175,11 @@ class Mixture(Model):
         method: str,
         scales: Any,
         key: Array,
+        last: Settled,
         accuracy: Any = None,
     ) -> Coded:
-        data = Data(y, self.seen(x), weights)
-        task = task_for(self.component, data, key, scales, accuracy, method=method, careful=False)
-        coded = finished(task, self.layout, best_start(task, self.k))
+        task = task_for(self.component, Data(y, self.seen(x), weights), key, scales, accuracy, method=method)
+        coded = described(task, self.layout, last)
         return coded._replace(retry=coded.status == Status.INEXACT_FISHER.value)
 
     def _carefully(
@@ -180,7 +196,30 @@ class Mixture(Model):
     ) -> Coded:
         data = Data(y, self.seen(x), weights)
         task = task_for(self.component, data, key, scales, accuracy, method=method, careful=True)
-        return finished(task, self.layout, classes_at(task, last.params))
+        return described(task, self.layout, finished(task, classes_at(task, last.params)))
+
+
+@dataclass(frozen=True)
+class _Search:
+    """The search for any number of classes up to `room`. Equal ones share a compilation."""
+
+    component: Model
+    room: int
+
+    def __call__(
+        self,
+        y: Array,
+        weights: Array,
+        x: Any = None,
+        *,
+        method: str,
+        key: Array,
+        setting: Array,
+        accuracy: Any = None,
+    ) -> Settled:
+        data = Data(y, x if takes_covariates(self.component) else None, weights)
+        task = task_for(self.component, data, key, scales_for(self.component, data), accuracy, method=method)
+        return searched(task, setting, self.room)
 
 
 def mixed(component: Model, k: int) -> Mixture:

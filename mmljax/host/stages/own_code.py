@@ -1,5 +1,6 @@
 """Fitting a model that brings its own code."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -57,9 +58,7 @@ def _completed(problem: Problem, coded: Coded) -> Coded:
     )
 
 
-def _coded(
-    problem: Problem, number: int, data: Data, key: Array, last: Coded | None, accuracy: Any = None
-) -> Coded:
+def _coded(problem: Problem, number: int, data: Data, key: Array, last: Any, accuracy: Any = None) -> Coded:
     code = problem.model.code
     assert code is not None
     given: dict[str, Any] = {"method": problem.method, "scales": problem.scales, "key": key, "last": last}
@@ -108,17 +107,27 @@ def estimates_of(problem: Problem, data: Data, coded: Coded) -> Estimates:
     return _estimates(problem, data, _completed(problem, coded))
 
 
+def _groundwork(problem: Problem, function: Any, data: Data, key: Array, setting: Any, accuracy: Any) -> Any:
+    given = {"method": problem.method, "scales": problem.scales, "key": key, "accuracy": accuracy}
+    return call("groundwork", function, data.y, data.weights, x=data.x, setting=setting, **given)
+
+
 def by_own_code(problem: Problem, data: Data, key: Array) -> Estimates:
     """The whole of a code as one JAX function, in which every retry is run whether it is needed or not."""
     assert problem.model.code is not None
-    coded = _coded(problem, 0, data, key, None)
+    laid = None
+    if work := problem.model.code.groundwork:
+        laid = _groundwork(
+            replace(problem, model=work.model).given(data), work.function, data, key, work.setting, None
+        )
+    coded = _coded(problem, 0, data, key, laid)
     for number in range(1, 1 + len(problem.model.code.retries)):
         coded = select(coded.retry == number, _coded(problem, number, data, key, coded), coded)
     return _estimates(problem, data, coded)
 
 
 def _stage(
-    problem: Problem, number: int, data: Data, key: Array, last: Coded | None, accuracy: Any
+    problem: Problem, number: int, data: Data, key: Array, last: Any, accuracy: Any
 ) -> tuple[Estimates, Any]:
     assert problem.model.code is not None
     coded = _coded(problem, number, data, key, last, accuracy)
@@ -131,7 +140,14 @@ def fit_by_own_code(engine: Engine, problem: Problem, rows: np.ndarray, accuracy
     code = problem.model.code
     wanted = accuracy is not None and any(declares(own, "accuracy") for own in (code.estimate, *code.retries))
     widths = np.broadcast_to(accuracy, (len(rows), *accuracy.shape)) if wanted else None
-    estimates, coded = engine.run(_stage, (problem, 0), rows, None, widths)
+    laid = None
+    if work := code.groundwork:
+        static, setting = (
+            (replace(problem, model=work.model), work.function),
+            np.full(len(rows), work.setting),
+        )
+        laid = engine.run(_groundwork, static, rows, setting, widths, lanes=1)
+    estimates, coded = engine.run(_stage, (problem, 0), rows, laid, widths)
     for number in range(1, 1 + len(code.retries)):
         if len(again := np.flatnonzero(coded.retry == number)):
             found = engine.run(_stage, (problem, number), rows[again], *take((coded, widths), again), lanes=1)

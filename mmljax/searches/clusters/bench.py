@@ -74,7 +74,7 @@ class Given(NamedTuple):
 
 def _given(component: Model, data: Data, accuracy: Any, seed: Array) -> tuple[Given, Chart]:
     key, scales = jax.random.key(seed), scales_for(component, data)
-    task = task_for(component, data, key, scales, accuracy, method="mml", careful=False)
+    task = task_for(component, data, key, scales, accuracy)
     return Given(scales, task.resolution, spreads(data), seed), pooled_start(task)
 
 
@@ -141,9 +141,7 @@ class Bench(NamedTuple):
 
         def function(data: Data, given: Given, *arguments: Any) -> Any:
             key = jax.random.key(given.seed)
-            task = task_for(
-                component, data, key, given.scales, given.resolution, method="mml", careful=careful
-            )
+            task = task_for(component, data, key, given.scales, given.resolution, careful=careful)
             return step(task, given, *arguments)
 
         return compiled(component, (name or step, careful), function, data, self.given, *arguments)

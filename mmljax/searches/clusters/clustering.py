@@ -99,8 +99,6 @@ class Clustering:
     def fit(self) -> Fit:
         """The same estimates as a `Fit` of `model`, with standard errors. Its length does not state `k`."""
         model, settled, rows = self.model, self._settled, self._rows
-        room = len(settled.last.counts)
-        used = jax.tree.map(lambda leaf: leaf[: self.k] if leaf.shape[:1] == (room,) else leaf, settled)
 
         def describe(task: Task, given: Given, settled: Settled) -> Any:
             return estimates_of(
@@ -108,7 +106,7 @@ class Clustering:
             )
 
         with jax.enable_x64():
-            estimates = self._bench.run(describe, rows, used, name=(described, self.k))
+            estimates = self._bench.run(describe, rows, settled, name=(described, self.k))
         scales = self._bench.given.scales | {"several": np.float64(self.k > 1)}
         return Fit(
             model=model,

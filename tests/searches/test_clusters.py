@@ -1,0 +1,180 @@
+import cloudpickle
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.scipy import stats as jax_stats
+from scipy import special, stats
+
+import mmljax as mml
+
+# Each component takes seconds to compile, so the tests share a few.
+NORMAL, PLANE = mml.models.normal(), mml.models.multivariate_normal(2)
+NOISE = np.random.default_rng(0).normal(size=1000)
+
+
+def gumbel(theta, y):
+    z = (y - theta["loc"]) / theta["scale"]
+    return -z - jnp.exp(-z) - jnp.log(theta["scale"])
+
+
+GUMBEL = mml.Model(
+    lambda t: jax_stats.norm.logpdf(t["loc"], 0, 100) + jax_stats.expon.logpdf(t["scale"], scale=5),
+    gumbel,
+    params={"loc": mml.real(), "scale": mml.positive()},
+    support=mml.real(),
+)
+
+
+def each(clustering, name):
+    return np.array([own[name] for own in clustering.components])
+
+
+@pytest.fixture(scope="module")
+def three():
+    y = np.concatenate([NOISE[:150], 6 + NOISE[150:250] / 2, 14 + 2 * NOISE[250:300]])
+    return y, mml.cluster(NORMAL, y)
+
+
+def test_classes_responsibilities_and_densities(three):
+    y, found = three
+    assert found.k == 3 and {1, 2, 3, 4} <= set(found.lengths) and found.length == min(found.lengths.values())
+    np.testing.assert_allclose(
+        each(found, "mean"), [y[:150].mean(), y[150:250].mean(), y[250:].mean()], atol=0.05
+    )
+    logs = np.log(found.weights) + stats.norm.logpdf(y[:, None], each(found, "mean"), each(found, "sd"))
+    np.testing.assert_allclose(found.responsibilities, special.softmax(logs, 1), atol=1e-9)
+    np.testing.assert_allclose(found.assign(y[::7]), found.responsibilities[::7], atol=1e-12)
+    np.testing.assert_allclose(found.log_prob(y), special.logsumexp(logs, 1))
+    assert np.array_equal(found.labels, np.repeat([0, 1, 2], [150, 100, 50]))
+
+
+def test_the_fit_the_report_and_the_frame(three):
+    found = cloudpickle.loads(cloudpickle.dumps(three[1]))
+    assert found.fit.length + 3 * np.log(2) == pytest.approx(found.length)
+    # Classes that are well apart have the standard errors of separate samples.
+    np.testing.assert_allclose(
+        found.fit.stderr["mean"], each(found, "sd") / np.sqrt([150, 100, 50]), rtol=0.03
+    )
+    frame = found.to_frame()
+    assert list(frame["parameter"]) == ["weight", "mean", "sd"] * 3
+    np.testing.assert_allclose(frame[frame["parameter"] == "sd"]["estimate"], each(found, "sd"))
+    assert str(found).startswith("3 classes") and "inferred from the data" in str(found)
+
+
+@settings(max_examples=8, deadline=None, derandomize=True)
+@given(st.sampled_from([1e-6, 1e6]), st.integers(0, 100))
+def test_units_and_order_change_nothing(three, unit, seed):
+    y, found = three
+    order = np.random.default_rng(seed).permutation(len(y))
+    moved = mml.cluster(NORMAL, y[order] * unit)
+    assert moved.length - len(y) * np.log(unit) == pytest.approx(found.length, abs=1e-5)
+    np.testing.assert_allclose(moved.responsibilities, found.responsibilities[order], atol=1e-5)
+
+
+def test_weights_accuracy_and_a_cap(three):
+    y, found = three
+    assert mml.cluster(NORMAL, y, weights=np.full(300, 2)).length == mml.cluster(NORMAL, np.tile(y, 2)).length
+    assert mml.cluster(NORMAL, y, accuracy=0.01).length == pytest.approx(found.length + 300 * np.log(100))
+    capped = mml.cluster(NORMAL, y, max_components=2)
+    assert capped.k == max(capped.lengths) == 2 and capped.is_capped
+
+
+@pytest.mark.parametrize("step", [1e-9, 0.1, 0.5, 1, 3])
+def test_one_normal_sample_is_one_class_however_it_is_rounded(step):
+    found = mml.cluster(NORMAL, np.round(NOISE / step) * step)
+    assert found.k == 1 and (step < 0.1 or found.resolution == pytest.approx(step))
+
+
+def test_one_class_has_the_components_own_length():
+    assert mml.cluster(NORMAL, NOISE).length == pytest.approx(mml.fit(NORMAL, NOISE).length + np.log(2))
+
+
+def test_a_repeated_value_is_no_narrower_than_half_the_accuracy():
+    assert mml.cluster(NORMAL, np.append(NOISE[:200], [0.5] * 5)).k == 1
+    found = mml.cluster(NORMAL, np.append(np.round(NOISE[:200], 1), [7.0] * 100), accuracy=0.1)
+    assert found.k == 2 and 0.05 <= found.components[1]["sd"] < 0.06
+
+
+def test_a_tight_class_is_not_mistaken_for_rounding():
+    found = mml.cluster(NORMAL, np.concatenate([NOISE[:200], NOISE[:5], 5 + 1e-6 * NOISE[200:300]]))
+    assert found.components[-1]["sd"] == pytest.approx(1e-6 * NOISE[200:300].std(ddof=1), rel=0.01)
+
+
+def test_many_classes_and_nested_ones_are_found_without_compiling(three, caplog):
+    with jax.log_compiles():
+        assert mml.cluster(NORMAL, NOISE + 10 * (np.arange(1000) % 20)).k == 20
+        nested = mml.cluster(NORMAL, NOISE * np.repeat([1, 5], 500))
+    assert "Compiling" not in caplog.text
+    np.testing.assert_allclose(np.sort(each(nested, "sd")), [1, 5], rtol=0.15)
+
+
+def test_galaxies(data_dir):
+    found = mml.cluster(NORMAL, pd.read_csv(data_dir / "real" / "galaxies.csv")["dat"])
+    assert list(np.bincount(found.labels)) == [7, 72, 3]
+
+
+def test_faithful(data_dir):
+    frame = pd.read_csv(data_dir / "real" / "faithful.csv")[["eruptions", "waiting"]]
+    found = mml.cluster(PLANE, frame)
+    np.testing.assert_allclose(each(found, "mean"), [[2.04, 54.5], [4.29, 80.0]], rtol=0.01)
+    np.testing.assert_allclose(found.resolution, [1 / 60, 1], rtol=0.03)
+    np.testing.assert_allclose(found.assign(frame[["waiting", "eruptions"]]), found.responsibilities)
+
+
+def test_a_component_from_no_catalogue():
+    random = np.random.default_rng(1)
+    locs, scales = np.array([0, 8, 200]), np.array([1, 0.5, 0.1])
+    found = mml.cluster(GUMBEL, random.gumbel(locs, scales, (300, 3)).ravel())
+    assert np.all(np.abs(each(found, "loc") - locs) < 0.2 * scales)
+    np.testing.assert_allclose(each(found, "scale"), scales, rtol=0.15)
+
+
+def test_two_crossing_lines():
+    x, upper = np.random.default_rng(2).uniform(-2, 2, 300), np.arange(300) % 2 == 0
+    found = mml.cluster(
+        mml.models.linear_regression(), np.where(upper, 1 + 2 * x, 1.5 - x) + 0.3 * NOISE[:300], x
+    )
+    np.testing.assert_allclose(each(found, "coefficients")[:, 0], [2, -1], atol=0.07)
+    assert found.assign([4.0, 0.0], [1.5, 1.5]).argmax(1).tolist() == [0, 1]
+
+
+def test_a_table_with_angles_across_the_cut_labels_and_missing_cells():
+    random, first = np.random.default_rng(3), np.arange(600) < 400
+    angle = random.vonmises(np.where(first, np.pi, 1), 8)
+    colour = np.where(random.random(600) < np.where(first, 0.8, 0.2), "red", "blue")
+    frame = pd.DataFrame({"angle": angle, "colour": colour}).mask(random.random((600, 2)) < 0.1)
+    table = mml.models.independent({"angle": mml.models.von_mises(), "colour": mml.models.categorical()})
+    found = mml.cluster(table, frame)
+    assert found.k == 2 and found.missing == frame.isna().sum().to_dict()
+    large, small = (found.components[place] for place in np.argsort(-found.weights))
+    assert np.cos(large["angle.mu"] - np.pi) > np.cos(0.06) and small["angle.mu"] == pytest.approx(
+        1, abs=0.08
+    )
+    assert large["colour.p"][1] == pytest.approx(0.8, abs=0.06)
+    empty = frame.isna().all(axis=1)
+    np.testing.assert_allclose(found.responsibilities[empty], np.tile(found.weights, (empty.sum(), 1)))
+
+
+@pytest.mark.parametrize(
+    ("component", "y", "cause"),
+    [
+        (NORMAL, [1.0], "a single value"),
+        (NORMAL, [1.0] * 9, "constant"),
+        (GUMBEL, [1.0] * 9, "constant.*accuracy"),
+        (PLANE, np.column_stack([NOISE, np.ones(1000)]), "a column is constant"),
+        (NORMAL, [1, np.nan, 2], "missing value"),
+    ],
+)
+def test_bad_data_are_named(component, y, cause):
+    with pytest.raises(mml.DataError, match=cause):
+        mml.cluster(component, y)
+
+
+def test_an_improper_prior_is_refused():
+    flat = mml.Model(lambda t: -jnp.log(t["scale"]), gumbel, params=GUMBEL.params, support=mml.real())
+    with pytest.raises(mml.ModelError, match="improper"):
+        mml.cluster(flat, NOISE)
