@@ -2,7 +2,7 @@
 
 Hard assignment is maximum likelihood over the parameters and the labels together. It cuts the data in two, so
 each class loses the tail that lies under the other: the means move apart and the deviations shrink, however
-many rows there are (Wallace and Freeman 1987, section 7; Dowe, Gardner and Oppy 2007, section 6.2).
+many rows there are.
 """
 
 import matplotlib.pyplot as plt

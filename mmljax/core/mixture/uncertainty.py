@@ -1,7 +1,7 @@
 """Standard errors that allow for not knowing which class each row belongs to.
 
 The information is that which labelled rows would carry, less the variance of a row's score over the classes
-that it might belong to (Louis 1982). Where the classes do not overlap it is each class's own.
+that it might belong to (Louis's formula). Where the classes do not overlap it is each class's own.
 """
 
 import jax
