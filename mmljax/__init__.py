@@ -1,6 +1,7 @@
 """Minimum Message Length inference for any model written in JAX."""
 
 from mmljax import models
+from mmljax.adapters import plots, reports  # noqa: F401  They register how results show themselves.
 from mmljax.core.code import Code, Coded, Groundwork, Packing
 from mmljax.core.errors import DataError, FitError, ModelError
 from mmljax.core.fisher.families import Family

@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeVar, overload
 import numpy as np
 import pandas as pd
 
-from mmljax.host import comparison_report
 from mmljax.host.criteria import Criteria
+from mmljax.host.presentation import Presented
 from mmljax.host.results import Fit, Fits
 
 Fitted = TypeVar("Fitted", Fit, Fits)
@@ -22,7 +22,7 @@ def _frozen(array: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class _Compared(Generic[Fitted, Number]):
+class _Compared(Presented, Generic[Fitted, Number]):
     """What `Comparison` and `Comparisons` share. Private arrays have the axes (models, datasets)."""
 
     _fits: dict[Any, Fitted]
@@ -137,12 +137,6 @@ class Comparison(_Compared[Fit, float]):
         lengths = {label: round(length, 3) for label, length in self.lengths.items()}
         return f"Comparison(best={self.best!r}, lengths={lengths})"
 
-    def __str__(self) -> str:
-        return comparison_report.of_comparison(self).text()
-
-    def _repr_html_(self) -> str:
-        return comparison_report.of_comparison(self).html()
-
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Comparisons(_Compared[Fits, np.ndarray]):
@@ -177,9 +171,3 @@ class Comparisons(_Compared[Fits, np.ndarray]):
 
     def __repr__(self) -> str:
         return f"Comparisons(models={list(self._fits)}, datasets={len(self)}, ok={self.ok.sum()})"
-
-    def __str__(self) -> str:
-        return comparison_report.of_comparisons(self).text()
-
-    def _repr_html_(self) -> str:
-        return comparison_report.of_comparisons(self).html()

@@ -15,7 +15,7 @@ from mmljax.core.model import Model
 from mmljax.host.data.datasets import Datasets, one_dataset
 from mmljax.host.fitting import posterior_regions, whole_number
 from mmljax.host.integration.exploration import Explored, check_dimension, explore
-from mmljax.host.page import Page
+from mmljax.host.presentation import Presented
 from mmljax.host.prior_mass import prior_defect
 from mmljax.host.stages.suitability import first_scales
 
@@ -23,7 +23,7 @@ MAX_DRAWS = 10_000_000
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Evidence(Presented):
     """The result of `evidence`.
 
     Attributes:
@@ -33,17 +33,6 @@ class Evidence:
 
     length: float
     error: float
-
-    def _page(self) -> Page:
-        return Page(
-            f"I0 = {self.length:.3f} nits, with a Monte Carlo standard error of {self.error:.2g}.", []
-        )
-
-    def __str__(self) -> str:
-        return self._page().text()
-
-    def _repr_html_(self) -> str:
-        return self._page().html()
 
 
 def _regions(model: Model, datasets: Datasets, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -143,6 +143,7 @@ def fit_datasets(
         accuracy=options.accuracy,
         example_x=datasets.example_x,
         missing=datasets.missing,
+        data=jax.tree.map(np.array, datasets.groups[0].example) if len(datasets) == 1 else None,
     )
 
 

@@ -15,10 +15,12 @@ from mmljax.core.errors import DataError, ModelError
 from mmljax.core.fisher.routes import Route
 from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
+from mmljax.core.rows import Data
 from mmljax.core.status import SUCCESSES, Status
-from mmljax.host import prediction, report
+from mmljax.host import prediction
 from mmljax.host.intervals import intervals
 from mmljax.host.names import display_names
+from mmljax.host.presentation import Presented
 from mmljax.host.records import Estimates, code_names
 
 Number = TypeVar("Number")
@@ -39,7 +41,7 @@ def _read_only(array: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class _Result(Generic[Number, Whole, Flag, Text]):
+class _Result(Presented, Generic[Number, Whole, Flag, Text]):
     """What `Fit` and `Fits` share. `estimates` has a leading axis, which a `Fit` drops on the way out."""
 
     model: Model
@@ -52,6 +54,8 @@ class _Result(Generic[Number, Whole, Flag, Text]):
     accuracy: np.ndarray | None = None
     # The covariates of one dataset, to whose form `predict` and `log_prob` match new ones.
     example_x: Any = None
+    # A single dataset is kept, to be plotted. It is padded with rows of weight zero.
+    data: Data | None = None
     missing: dict[Hashable, Number] = field(default_factory=dict)
 
     def _out(self, array: np.ndarray) -> Any:
@@ -262,12 +266,6 @@ class Fit(_Result[float, int, bool, str]):
         outcome = f"status={self.status!r}, length={self.length:.3f}"
         return f"Fit(method={self.method!r}, {outcome}, params={list(self.params)})"
 
-    def __str__(self) -> str:
-        return report.of_fit(self).text()
-
-    def _repr_html_(self) -> str:
-        return report.of_fit(self).html()
-
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Fits(_Result[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
@@ -335,9 +333,3 @@ class Fits(_Result[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
     def __repr__(self) -> str:
         outcome = f"datasets={len(self)}, ok={self.ok.sum()}"
         return f"Fits(method={self.method!r}, {outcome}, params={list(self.params)})"
-
-    def __str__(self) -> str:
-        return report.of_fits(self).text()
-
-    def _repr_html_(self) -> str:
-        return report.of_fits(self).html()

@@ -204,7 +204,7 @@ def _built(columns: int, k: int, given: dict[str, Any]) -> Model:
 class _Factors(Template):
     def for_params(self, params: Any) -> Model:
         shown = (
-            [np.shape(params.get(name))[:1] for name in ("mean", "sd", "loadings")]
+            [np.shape(params.get(name, 0))[:1] for name in ("mean", "sd", "loadings")]
             if isinstance(params, Mapping)
             else []
         )

@@ -11,8 +11,7 @@ from mmljax.core.errors import FitError
 from mmljax.core.layout import element_names
 from mmljax.core.model import Model
 from mmljax.core.spaces import Box
-from mmljax.host.page import Page, Table
-from mmljax.host.report import MAX_ROWS
+from mmljax.host.presentation import Presented
 from mmljax.searches.strict_checks import floored
 from mmljax.searches.strict_partition import best_partition
 from mmljax.searches.strict_problem import line_of
@@ -23,7 +22,7 @@ AGREEMENT = 2e-6
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class StrictMML:
+class StrictMML(Presented):
     """The result of `smml`. Print it for a report.
 
     Attributes:
@@ -49,41 +48,9 @@ class StrictMML:
         frame = pd.DataFrame(self.groups, columns=["low", "high"])
         return frame.assign(**estimates, probability=self.probabilities).rename_axis("group")
 
-    def _page(self) -> Page:
-        count, values = len(self.groups), self.estimates.reshape(len(self.groups), -1)
-        # Six digits, or as many more as it takes to tell the estimates apart.
-        digits = next((k for k in range(6, 17) if len({f"{v:.{k - 1}g}" for v in values[:, 0]}) == count), 17)
-        rows = [
-            (f"{low}" + f" to {high}" * (high > low), *(f"{v:.{digits}g}" for v in value), f"{q:.4g}")
-            for (low, high), value, q in zip(self.groups, values, self.probabilities, strict=True)
-        ]
-        lengths = {
-            "I1, with an estimate": self.length,
-            "I0, without one": self.evidence_length,
-            "difference": self.length - self.evidence_length,
-        }
-        header = ("outcomes", *element_names(self.parameter, self.estimates.shape[1:]), "probability")
-        return Page(
-            f"Strict MML: {count:,} group{'s' * (count > 1)} of outcomes, each with one estimate.",
-            [
-                Table(header, rows[:MAX_ROWS]),
-                *[f"... and {count - MAX_ROWS:,} more, in to_frame()."] * (count > MAX_ROWS),
-                Table(
-                    ("expected length", "nits", "bits"),
-                    [(name, f"{nits:.6f}", f"{nits / np.log(2):.6f}") for name, nits in lengths.items()],
-                ),
-            ],
-        )
-
     def __repr__(self) -> str:
         lengths = f"length={self.length:.6f}, evidence_length={self.evidence_length:.6f}"
         return f"StrictMML(groups={len(self.groups)}, {lengths})"
-
-    def __str__(self) -> str:
-        return self._page().text()
-
-    def _repr_html_(self) -> str:
-        return self._page().html()
 
 
 def smml(model: Model) -> StrictMML:

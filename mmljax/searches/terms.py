@@ -14,8 +14,8 @@ from mmljax.core.inputs import check_indexes, common_length, covariates, numbers
 from mmljax.core.rows import map_in_order
 from mmljax.host.data.checks import check_finite
 from mmljax.host.fitting import whole_number
-from mmljax.host.page import Page, Table
 from mmljax.host.prediction import like_fitted
+from mmljax.host.presentation import Presented
 from mmljax.models.columns import Columns
 from mmljax.models.whitening import EPSILON
 from mmljax.searches.products import MAX_DEGREE, ROUNDINGS, Term, candidates, products
@@ -27,7 +27,7 @@ EXACT = 1e-6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Terms:
+class Terms(Presented):
     """The terms that `select_terms` chose, and the regression on them.
 
     Attributes:
@@ -78,31 +78,6 @@ class Terms:
                 "stderr": self.stderr,
             }
         )
-
-    def _page(self) -> Page:
-        verdict = (
-            f"Chose {len(self.terms)} of {self.candidates:,} terms, on {self.observations:,} observations."
-        )
-        if self.exact:
-            verdict += " They fit exactly, so `sd` and the length reflect only rounding error."
-        rows = [
-            (name, f"{value:.6g}", f"{error:.3g}") for name, _, value, error in self.to_frame().to_numpy()
-        ]
-        parts = {
-            "naming the terms": self.naming,
-            "regression": self.length - self.naming,
-            "length": self.length,
-            "with no terms": self.null_length,
-        }
-        lengths = [(name, f"{nits:.3f}", f"{nits / math.log(2):.3f}") for name, nits in parts.items()]
-        estimates = Table(("term", "estimate", "stderr"), [*rows, ("sd", f"{self.sd:.6g}", "")])
-        return Page(verdict, [estimates, Table(("message", "nits", "bits"), lengths)])
-
-    def __str__(self) -> str:
-        return self._page().text()
-
-    def _repr_html_(self) -> str:
-        return self._page().html()
 
     def __repr__(self) -> str:
         return f"Terms(terms={self.terms}, length={self.length:.3f})"

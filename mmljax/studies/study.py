@@ -14,17 +14,15 @@ import pandas as pd
 from mmljax.core.inputs import reading_of
 from mmljax.core.rows import Frame, take
 from mmljax.host.fitting import whole_number
-from mmljax.host.page import Page, Table
+from mmljax.host.presentation import Presented
 from mmljax.host.sampling import as_held
 from mmljax.studies.job import Job
 from mmljax.studies.store import Directory, Store
 from mmljax.studies.summary import FAILURE_COLUMNS, summarise
-from mmljax.studies.table import LEVEL, Rows, Schema, Span, evened, label_column
+from mmljax.studies.table import Rows, Schema, Span, evened, label_column
 
 # The numbers that are read at a time.
 BLOCK_NUMBERS = 2**21
-# The most lines of the summary that a report shows.
-REPORT_LINES = 40
 
 
 def _as_given(x: Any) -> Any:
@@ -37,7 +35,7 @@ def _as_given(x: Any) -> Any:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Study:
+class Study(Presented):
     """The result of `simulate`. Print it for a report. Stored rows stay on the disk until asked for.
 
     Attributes:
@@ -134,38 +132,9 @@ class Study:
             take(drawn.x, 0) if design.x is None else design.x
         )
 
-    def _page(self) -> Page:
-        summary, failed, schema = self._tables[0], self._tables[1]["count"].sum(), self._schema
-        total = self.replicates * len(schema.cells) * len(schema.methods)
-        verdict = f"A study of {self.replicates:,} replicates at each setting and size. " + (
-            f"{failed:,} of its {total:,} rows failed, and are left out of all but the rates: see failures()."
-            if failed
-            else "None failed."
-        )
-        keys = [name for name in ("setting", "n", "method", "parameter", "failures") if name in summary]
-        hidden = {"failure_rate", "mae", *["mean"] * schema.has_truth}
-        means = [name for name in summary if f"{name}_mcse" in summary and name not in hidden]
-        lines = [
-            [
-                *(str(row[name]) for name in keys),
-                *(f"{row[name]:.4g} ({row[name + '_mcse']:.2g})" for name in means),
-            ]
-            for row in summary.head(REPORT_LINES).to_dict("records")
-        ]
-        note = "Monte Carlo standard errors are in parentheses."
-        note += f" Coverage is of {LEVEL:.0%} intervals." * ("coverage" in means)
-        note += f" summary() has all {len(summary):,} lines." * (len(summary) > REPORT_LINES)
-        return Page(verdict, [Table([*keys, *means], lines), note])
-
     def __repr__(self) -> str:
         schema = self._schema
         return (
             f"Study(replicates={self.replicates}, settings={len(schema.settings)}, n={schema.sizes}, "
             f"methods={schema.methods})"
         )
-
-    def __str__(self) -> str:
-        return self._page().text()
-
-    def _repr_html_(self) -> str:
-        return self._page().html()

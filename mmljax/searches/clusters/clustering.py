@@ -26,11 +26,12 @@ from mmljax.core.solver.objective import Problem
 from mmljax.core.status import EXPLANATIONS, MODEL_FAULTS, Status
 from mmljax.host.data.datasets import one_dataset
 from mmljax.host.fitting import whole_number
+from mmljax.host.names import display_names
 from mmljax.host.prediction import new_data
+from mmljax.host.presentation import Presented
 from mmljax.host.prior_mass import prior_defect
 from mmljax.host.results import Fit
 from mmljax.host.stages.own_code import estimates_of
-from mmljax.searches.clusters import report
 from mmljax.searches.clusters.bench import Bench, Found, Given, padded, set_up
 from mmljax.searches.clusters.search import search
 
@@ -51,7 +52,7 @@ def _shares(logs: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Clustering:
+class Clustering(Presented):
     """The result of `cluster`. Print it for a table of the classes.
 
     The classes are in order of their first parameter.
@@ -91,6 +92,11 @@ class Clustering:
         return self.responsibilities.argmax(1)
 
     @property
+    def sizes(self) -> np.ndarray:
+        """Each class's share of the rows, in rows."""
+        return self._settled.last.counts[self._order]
+
+    @property
     def model(self) -> Mixture:
         """The mixture that was chosen."""
         return mixed(self._bench.component, self.k)
@@ -118,6 +124,7 @@ class Clustering:
             accuracy=self._accuracy,
             example_x=rows.x,
             missing=self.missing,
+            data=rows,
         )
 
     def _log_joint(self, y: Any, x: Any) -> np.ndarray:
@@ -138,16 +145,15 @@ class Clustering:
 
     def to_frame(self, level: float = 0.95) -> pd.DataFrame:
         """A row for each class and scalar parameter: its estimate, standard error and interval."""
-        return report.frame_of(self, level)
+        fit, model, k = self.fit, self.model, self.k
+        places = np.hstack([np.arange(at.start, at.stop).reshape(k, -1) for at in model.layout.elements])
+        frame = fit.to_frame(level).iloc[places.ravel()].reset_index(drop=True)
+        frame["parameter"] = ["weight", *display_names(model.component, fit.example_x)] * k
+        frame.insert(0, "component", np.repeat(np.arange(k), places.shape[1]))
+        return frame
 
     def __repr__(self) -> str:
         return f"Clustering(k={self.k}, length={self.length:.3f})"
-
-    def __str__(self) -> str:
-        return report.page_of(self).text()
-
-    def _repr_html_(self) -> str:
-        return report.page_of(self).html()
 
 
 def _log_joint(bench: Bench, classes: Classes, order: np.ndarray, data: Data) -> np.ndarray:

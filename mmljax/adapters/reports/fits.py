@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
+from mmljax.adapters.reports.page import Page, Table
 from mmljax.core.fisher.routes import Route, route_of
 from mmljax.core.inputs import reading_of
 from mmljax.core.prior.scales import objection
@@ -16,11 +17,9 @@ from mmljax.core.rows import take
 from mmljax.core.spaces import wrap
 from mmljax.core.status import EXPLANATIONS, Status
 from mmljax.host.names import display_names
-from mmljax.host.page import Page, Table
+from mmljax.host.presentation import page_of
 from mmljax.host.prior_mass import prior_defect
-
-if TYPE_CHECKING:
-    from mmljax.host.results import Fit, Fits
+from mmljax.host.results import Fit, Fits
 
 # A table of more parameters than this no longer fits on a screen.
 MAX_ROWS = 40
@@ -44,7 +43,7 @@ def number(value: float, error: float = math.nan) -> str:
     return f"{value:#.{min(17, max(4, extra + 2, whole))}g}".removesuffix(".")
 
 
-def title(result: "Fit | Fits", data: str) -> str:
+def title(result: Fit | Fits, data: str) -> str:
     model = result.model
     method = _METHODS.get(result.method, result.method)
     return (
@@ -52,7 +51,7 @@ def title(result: "Fit | Fits", data: str) -> str:
     )
 
 
-def _shown(result: "Fit | Fits") -> np.ndarray:
+def _shown(result: Fit | Fits) -> np.ndarray:
     """The flattened values that a table has room for. A long array does not crowd out those after it."""
     ranks = [rank for at in result.model.layout.elements for rank in range(at.stop - at.start)]
     return np.sort(np.argsort(ranks, kind="stable")[:MAX_ROWS])
@@ -69,13 +68,13 @@ def lengths(label: str, assertion: float, detail: float) -> Table:
     return Table((label, "nits", "bits"), rows)
 
 
-def defect_of(result: "Fit | Fits") -> str | None:
+def defect_of(result: Fit | Fits) -> str | None:
     """The prior's fault, if any, with the scales of the first dataset that was fitted."""
     estimates = result.estimates
     return prior_defect(result.model, take(estimates.scales, np.argmax(np.isfinite(estimates.length))))
 
 
-def _explanation(result: "Fit | Fits", position: int) -> str:
+def _explanation(result: Fit | Fits, position: int) -> str:
     status = Status(result.estimates.status[position])
     rows = np.ravel(result.observations)[position]
     for column, counts in result.missing.items() if status is Status.MISSING_DATA else ():
@@ -86,7 +85,7 @@ def _explanation(result: "Fit | Fits", position: int) -> str:
     return (unsuitable and objection(result.model.requires, scales)) or EXPLANATIONS[status]
 
 
-def _routes(result: "Fit | Fits") -> dict[Route, list[str]]:
+def _routes(result: Fit | Fits) -> dict[Route, list[str]]:
     """The routes that were taken, each with the columns of a table that took it."""
     routes: dict[Route, list[str]] = {}
     with jax.enable_x64():
@@ -101,7 +100,7 @@ def missing_cells(missing: Mapping[Hashable, Any]) -> list[str]:
     return [f"Missing cells, left out of the message: {', '.join(counts)}."] if counts else []
 
 
-def information(result: "Fit | Fits") -> tuple[str, str]:
+def information(result: Fit | Fits) -> tuple[str, str]:
     if len(routes := _routes(result)) > 1:
         return "Fisher information", "; ".join(
             f"{way.value} ({', '.join(own)})" for way, own in routes.items()
@@ -109,7 +108,7 @@ def information(result: "Fit | Fits") -> tuple[str, str]:
     return "Fisher information", result.route.value if result.model.code is None else result.model.code.fisher
 
 
-def resolution_of(fit: "Fit") -> list[tuple[str, str]]:
+def resolution_of(fit: Fit) -> list[tuple[str, str]]:
     """The fact that says what limits the width of a mixture's components, where anything does."""
     if fit.resolution is None:
         return []
@@ -126,13 +125,13 @@ def resolution_of(fit: "Fit") -> list[tuple[str, str]]:
     return [("resolution", f"{', '.join(cells)} ({source})")] if cells else []
 
 
-def priors(fit: "Fit") -> list[Table]:
+def priors(fit: Fit) -> list[Table]:
     factors = {} if fit.method == "ml" else fit.model.factors or factors_by_column(fit.model.columns)
     rows = [(f"prior of {name}", prior.describe(fit.scales)) for name, prior in factors.items()]
     return [Table(None, rows)] if rows else []
 
 
-def _length_notes(result: "Fit | Fits") -> list[str]:
+def _length_notes(result: Fit | Fits) -> list[str]:
     """What limits the meaning of a length."""
     notes = []
     if result.method == "mml87":
@@ -155,7 +154,7 @@ def _undetermined(names: Sequence[str], where: str = "") -> list[str]:
     return [f"Not determined by the data{where} ({cause}): {listed}."] if names else []
 
 
-def _verdict(fit: "Fit") -> str:
+def _verdict(fit: Fit) -> str:
     status = Status[fit.status.upper()]
     if not fit.ok:
         return f"FAILED ({fit.status}): {_explanation(fit, 0)}."
@@ -164,7 +163,8 @@ def _verdict(fit: "Fit") -> str:
     return f"Converged (ok), but {_REGION}." if fit.code == "region" else "Converged (ok)."
 
 
-def of_fit(fit: "Fit") -> Page:
+@page_of.register
+def of_fit(fit: Fit) -> Page:
     blocks: list[str | Table] = [
         *_undetermined(fit.undetermined),
         title(fit, counted(fit.observations, "observation")),
@@ -200,7 +200,7 @@ def of_fit(fit: "Fit") -> Page:
     return Page(_verdict(fit), blocks)
 
 
-def _statuses(fits: "Fits") -> list[str]:
+def _statuses(fits: Fits) -> list[str]:
     """A line for each way, other than plain convergence, in which some of the fits ended."""
     codes, firsts, counts = np.unique(fits.estimates.status, return_index=True, return_counts=True)
     return [
@@ -211,7 +211,8 @@ def _statuses(fits: "Fits") -> list[str]:
     ]
 
 
-def of_fits(fits: "Fits") -> Page:
+@page_of.register
+def of_fits(fits: Fits) -> Page:
     ok, estimates = fits.ok, fits.estimates
     names, good = display_names(fits.model, fits.example_x), int(ok.sum())
     verdict = f"{good:,} of {counted(len(fits), 'fit')} converged."

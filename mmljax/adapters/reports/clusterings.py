@@ -1,17 +1,10 @@
 """What a clustering says when it is printed."""
 
-from typing import TYPE_CHECKING
-
-import numpy as np
-import pandas as pd
-
-from mmljax.host import report
-from mmljax.host.names import display_names
-from mmljax.host.page import Page, Table
+from mmljax.adapters.reports import fits as report
+from mmljax.adapters.reports.page import Page, Table
+from mmljax.host.presentation import page_of
 from mmljax.searches.clusters.bench import PER_CLASS
-
-if TYPE_CHECKING:
-    from mmljax.searches.clusters.clustering import Clustering
+from mmljax.searches.clusters.clustering import Clustering
 
 # The classes that stand side by side in one table.
 ACROSS = 4
@@ -19,16 +12,7 @@ ACROSS = 4
 CLOSE = 3.0
 
 
-def frame_of(clustering: "Clustering", level: float) -> pd.DataFrame:
-    fit, model, k = clustering.fit, clustering.model, clustering.k
-    places = np.hstack([np.arange(at.start, at.stop).reshape(k, -1) for at in model.layout.elements])
-    frame = fit.to_frame(level).iloc[places.ravel()].reset_index(drop=True)
-    frame["parameter"] = ["weight", *display_names(model.component, fit.example_x)] * k
-    frame.insert(0, "component", np.repeat(np.arange(k), places.shape[1]))
-    return frame
-
-
-def _verdict(clustering: "Clustering") -> str:
+def _verdict(clustering: Clustering) -> str:
     k, others = clustering.k, {k: own - clustering.length for k, own in clustering.lengths.items()}
     verdict = f"{k} class{'es' * (k != 1)}"
     if rivals := sorted(others.keys() - {k}, key=lambda k: others[k]):
@@ -41,15 +25,15 @@ def _verdict(clustering: "Clustering") -> str:
     return verdict + "."
 
 
-def _classes(clustering: "Clustering") -> list[str | Table]:
-    frame, k = frame_of(clustering, 0.95), clustering.k
+def _classes(clustering: Clustering) -> list[str | Table]:
+    frame, k = clustering.to_frame(), clustering.k
     names, values, errors = (
         frame[name].to_numpy().reshape(k, -1) for name in ("parameter", "estimate", "stderr")
     )
     shown, blocks = range(min(names.shape[1], report.MAX_ROWS)), list[str | Table]()
     for start in range(0, k, ACROSS):
         some = range(start, min(start + ACROSS, k))
-        rows = [("rows", *(f"{clustering._settled.last.counts[clustering._order[j]]:,.1f}" for j in some))]
+        rows = [("rows", *(f"{clustering.sizes[j]:,.1f}" for j in some))]
         rows += [
             (
                 names[0, i],
@@ -65,7 +49,8 @@ def _classes(clustering: "Clustering") -> list[str | Table]:
     return blocks + ([f"... and {hidden:,} more for each class, in to_frame()."] if hidden else [])
 
 
-def page_of(clustering: "Clustering") -> Page:
+@page_of.register
+def of_clustering(clustering: Clustering) -> Page:
     fit = clustering.fit
     tried = [
         (str(k), f"{own:.3f}", f"{own - clustering.length:.3f}") for k, own in clustering.lengths.items()

@@ -2,16 +2,16 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from mmljax.adapters.reports.page import Page, Table
 from mmljax.core.fisher.routes import Route
 from mmljax.core.status import EXPLANATIONS, Status
-from mmljax.host.page import Page, Table
-
-if TYPE_CHECKING:
-    from mmljax.host.comparison_results import Comparison, Comparisons
+from mmljax.host.comparison_results import Comparison, Comparisons
+from mmljax.host.evidence import Evidence
+from mmljax.host.presentation import page_of
 
 # Odds of about 150 to 1.
 STRONG = 5.0
@@ -42,7 +42,7 @@ def _notes(fits: Mapping[Any, Any]) -> list[str]:
     return notes
 
 
-def _verdict(comparison: "Comparison") -> str:
+def _verdict(comparison: Comparison) -> str:
     if not comparison.ok:
         failures = (
             f"{label!r}: {_reason(fit.status)}" for label, fit in comparison.fits.items() if not fit.ok
@@ -58,7 +58,8 @@ def _verdict(comparison: "Comparison") -> str:
     )
 
 
-def of_comparison(comparison: "Comparison") -> Page:
+@page_of.register
+def of_comparison(comparison: Comparison) -> Page:
     frame, labels = comparison.to_frame(), list(comparison.fits)
     numbers = ["assertion", "detail", "length", "difference"]
     rows = [
@@ -82,7 +83,8 @@ def of_comparison(comparison: "Comparison") -> Page:
     return Page(_verdict(comparison), [table, units, *_notes(comparison.fits), *absent])
 
 
-def of_comparisons(comparisons: "Comparisons") -> Page:
+@page_of.register
+def of_comparisons(comparisons: Comparisons) -> Page:
     ok, fits = comparisons.ok, comparisons.fits
     good, total = int(ok.sum()), len(comparisons)
     verdict = f"The models were compared on {good:,} of {total:,} datasets."
@@ -111,3 +113,10 @@ def of_comparisons(comparisons: "Comparisons") -> Page:
     table = Table(("model", "wins", "strong wins", "mean length", "mean probability"), rows)
     units = f"Lengths are in nits. {_SCALE} Each dataset's lengths, AIC and BIC are in to_frame()."
     return Page(verdict, [*failures, table, units, *_notes(fits)])
+
+
+@page_of.register
+def of_evidence(result: Evidence) -> Page:
+    return Page(
+        f"I0 = {result.length:.3f} nits, with a Monte Carlo standard error of {result.error:.2g}.", []
+    )

@@ -1,0 +1,1 @@
+"""Plots of results. Importing this registers them, and does not import matplotlib."""
