@@ -16,7 +16,7 @@ TRUTH = {"weights": np.array([0.5, 0.5]), "mean": np.array([-1.0, 1.0]), "sd": n
 
 
 def hard_assignment(y):
-    """Started at the truth, and with the true weights, both of which can only favour it."""
+    """It starts at the truth, and is told that the weights are equal and so are the deviations."""
     mean, sd, labels = TRUTH["mean"], TRUTH["sd"], None
     for _ in range(10):
         labels = stats.norm.logpdf(y[:, None], mean, sd).argmax(1)

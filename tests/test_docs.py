@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+import mmljax as mml
+from mmljax.core.status import EXPLANATIONS
+
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -39,3 +42,15 @@ def test_quickstart(capsys):
     # Maximum likelihood overestimates a Weibull shape from ten points by about 17%.
     assert float(bias["ml"]) == pytest.approx(0.17 * 1.5, abs=0.01)
     assert abs(float(bias["mml"])) < float(bias["ml"]) / 2
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(
+        r"^::: mmljax\.(\w+)$", (ROOT / "docs" / "reference.md").read_text("utf-8"), re.MULTILINE
+    )
+    assert sorted(listed) == sorted(mml.__all__)
+
+
+def test_every_status_is_explained():
+    text = (ROOT / "docs" / "troubleshooting.md").read_text("utf-8")
+    assert not [status for status in EXPLANATIONS if f"`{status.name.lower()}`" not in text]

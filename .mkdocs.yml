@@ -1,0 +1,58 @@
+site_name: mmljax
+site_description: Minimum Message Length inference for any model written in JAX
+theme:
+  name: readthedocs
+  highlightjs: false
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            heading_level: 3
+            members_order: source
+            inherited_members: true
+            merge_init_into_class: true
+            filters: ["!^_"]
+            docstring_options:
+              warn_missing_types: false
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+nav:
+  - MML in five minutes: index.md
+  - Models:
+      - models.md
+      - priors.md
+      - catalogue.md
+      - numpyro.md
+      - row_parameters.md
+      - dependent.md
+      - extending.md
+  - Analyses:
+      - data.md
+      - fitting.md
+      - results.md
+      - reports.md
+      - comparing.md
+      - mixtures.md
+      - factors.md
+      - terms.md
+      - simulation.md
+      - sklearn.md
+      - derivatives.md
+      - strict_mml.md
+  - troubleshooting.md
+  - Methods and evidence:
+      - lengths.md
+      - fisher.md
+      - reproductions.md
+      - performance.md
+  - reference.md
+  - architecture.md
