@@ -1,0 +1,1 @@
+"""The estimators of `mmljax.sklearn`. Only that module imports them."""

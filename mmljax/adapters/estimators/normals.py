@@ -1,0 +1,86 @@
+"""The default classes of `MMLMixture`: normals in the columns that are free, evaluated without compiling."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import solve_triangular
+
+from mmljax.adapters.estimators.base import varies
+from mmljax.core.errors import DataError
+from mmljax.models.location_scale import COLLINEAR
+
+
+def _standardised(table: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The columns in units of their spreads about their means; the means; and the spreads."""
+    # Measured from one of its own values, a column far from zero is centred without rounding its mean.
+    offsets = table - table[0]
+    spreads = np.where(varies(table), offsets.std(0), 0)
+    standard = (offsets - offsets.mean(0)) / np.where(spreads > 0, spreads, np.inf)
+    return standard, table[0] + offsets.mean(0), spreads
+
+
+def free_columns(table: np.ndarray) -> np.ndarray:
+    """Which columns vary, and are not linear functions of the columns before them."""
+    varying, (n, d) = np.flatnonzero(varies(table)), table.shape
+    if not len(varying):
+        raise DataError("Every column of `X` is constant, so there is nothing to cluster.")
+    standard, free = _standardised(table)[0], np.zeros(d, bool)
+    correlation = standard.T @ standard / n
+    for column in varying:
+        free[column] = True
+        free[column] = np.linalg.eigvalsh(correlation[np.ix_(free, free)])[0] > COLLINEAR
+    # Any n rows are collinear in more than n - 1 columns, which says nothing about the columns.
+    if n - 1 <= free.sum() < len(varying):
+        raise DataError(
+            f"There are too few rows (n_samples={n}): a covariance of {len(varying)} columns needs at least "
+            f"{len(varying) + 1}. Reduce the columns first, or pass a `component` of independent columns."
+        )
+    return free
+
+
+class Normals(NamedTuple):
+    """Normal classes in the `free` columns. A whole row is `origin + (values - origin[free]) @ extension`.
+
+    Attributes:
+        means, roots: Each class's mean in the free columns, and the Cholesky factor of its covariance.
+    """
+
+    free: np.ndarray
+    means: np.ndarray
+    roots: np.ndarray
+    origin: np.ndarray
+    extension: np.ndarray
+
+    @classmethod
+    def of(cls, table: np.ndarray, free: np.ndarray, components: list[dict[str, np.ndarray]]) -> "Normals":
+        standard, origin, spreads = _standardised(table)
+        extension = np.linalg.lstsq(standard[:, free], standard)[0] * spreads / spreads[free, None]
+        extension[:, free] = np.eye(free.sum())
+        means, covariances = (np.array([c[name] for c in components]) for name in ("mean", "covariance"))
+        return cls(free, means, np.linalg.cholesky(covariances), origin, extension)
+
+    def whole_rows(self, values: np.ndarray) -> np.ndarray:
+        """Rows of every column, from their values in the free ones."""
+        rows = self.origin + (values - self.origin[self.free]) @ self.extension
+        rows[:, self.free] = values
+        return rows
+
+    def whole_covariances(self) -> np.ndarray:
+        roots = self.extension.T @ self.roots
+        return roots @ roots.mT
+
+    def log_densities(self, table: np.ndarray) -> np.ndarray:
+        """A row for each row, and a column for each class."""
+        values, logs = table[:, self.free], []
+        for mean, root in zip(self.means, self.roots, strict=True):
+            white = solve_triangular(root, (values - mean).T, lower=True)
+            logs.append(-(white**2 + math.log(2 * math.pi)).sum(0) / 2 - np.log(np.diag(root)).sum())
+        return np.column_stack(logs)
+
+    def draw(self, labels: np.ndarray, random: np.random.RandomState) -> np.ndarray:
+        """A whole row from each of these classes."""
+        values = random.standard_normal((len(labels), self.free.sum()))
+        for label, (mean, root) in enumerate(zip(self.means, self.roots, strict=True)):
+            values[labels == label] = mean + values[labels == label] @ root.T
+        return self.whole_rows(values)

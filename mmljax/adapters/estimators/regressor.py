@@ -1,0 +1,69 @@
+"""`MMLRegressor`."""
+
+import math
+import warnings
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import RegressorMixin
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from mmljax.adapters.estimators.base import Estimator, seed_of, varies
+from mmljax.searches.products import Term, products
+from mmljax.searches.terms import Terms, select_terms
+
+
+class MMLRegressor(RegressorMixin, Estimator):
+    """Linear regression on the products of columns that give the shortest message, by `select_terms`.
+
+    Args:
+        degree: The most columns in a product, from 1 to 4. With 2 the terms are linear, square and product.
+        random_state: For the search's restarts. An integer is the `seed` of `select_terms`.
+
+    Attributes:
+        terms_: For each chosen term, the positions of the columns that it multiplies: `(3,)` or `(3, 7)`.
+        term_names_: The same in words, such as `"dose*age"`.
+        coef_: A coefficient for each of `terms_`, not for each column.
+        intercept_: The intercept, which is always in.
+        sd_: The standard deviation of the noise.
+        length_: The message length in nits. It is NaN if `y` is constant.
+        selection_: The result of `select_terms`, with standard errors. It is None if `y` is constant.
+        n_features_in_: The number of columns.
+        feature_names_in_: Their names, if `X` was a frame whose names are strings.
+
+    Example:
+        >>> import numpy as np
+        >>> from mmljax.sklearn import MMLRegressor
+        >>> random = np.random.default_rng(0)
+        >>> X = random.normal(size=(100, 5))
+        >>> MMLRegressor().fit(X, X[:, 0] - X[:, 1] * X[:, 3] + random.normal(size=100) / 2).terms_
+        [(0,), (1, 3)]
+    """
+
+    terms_: list[Term]
+    term_names_: list[str]
+    selection_: Terms | None
+
+    def __init__(self, degree: int = 2, *, random_state: Any = 0) -> None:
+        self.degree = degree
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Choose the terms and estimate their coefficients. `X` has the shape `(n_samples, n_features)`."""
+        X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True, ensure_min_samples=2)
+        y, seed = y.astype(np.float64), seed_of(self.random_state)
+        if varies(y):
+            self.selection_ = found = select_terms(y, self._named(X), degree=self.degree, seed=seed)
+            self.terms_, self.term_names_, self.coef_ = found.terms, found.names, found.coefficients
+            self.intercept_, self.sd_, self.length_ = found.intercept, found.sd, found.length
+        else:
+            warnings.warn("`y` is constant, so it is predicted as that, and `length_` is NaN.", stacklevel=2)
+            self.selection_, self.terms_, self.term_names_, self.coef_ = None, [], [], np.zeros(0)
+            self.intercept_, self.sd_, self.length_ = float(y[0]), 0.0, math.nan
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The mean of `y` for each row."""
+        check_is_fitted(self, "terms_")
+        X = validate_data(self, X, dtype=np.float64, reset=False)
+        return self.intercept_ + products(X, self.terms_) @ self.coef_
