@@ -2,6 +2,8 @@
 
 from mmljax.adapters.reports import fits as report
 from mmljax.adapters.reports.page import Page, Table
+from mmljax.adapters.reports.precision import class_precision
+from mmljax.adapters.reports.priors import priors
 from mmljax.host.presentation import page_of
 from mmljax.searches.clusters.bench import PER_CLASS
 from mmljax.searches.clusters.clustering import Clustering
@@ -31,6 +33,7 @@ def _classes(clustering: Clustering) -> list[str | Table]:
         frame[name].to_numpy().reshape(k, -1) for name in ("parameter", "estimate", "stderr")
     )
     shown, blocks = range(min(names.shape[1], report.MAX_ROWS)), list[str | Table]()
+    widths = class_precision(clustering)
     for start in range(0, k, ACROSS):
         some = range(start, min(start + ACROSS, k))
         rows = [("rows", *(f"{clustering.sizes[j]:,.1f}" for j in some))]
@@ -44,9 +47,11 @@ def _classes(clustering: Clustering) -> list[str | Table]:
             )
             for i in shown
         ]
+        rows += [(f"precision of {names[0, i]}", *(f"{widths[j, i]:.3g}" for j in some)) for i in shown]
         blocks.append(Table(("class", *map(str, some)), rows))
     hidden = names.shape[1] - len(shown)
-    return blocks + ([f"... and {hidden:,} more for each class, in to_frame()."] if hidden else [])
+    blocks += [f"... and {hidden:,} more for each class, in to_frame()."] * (hidden > 0)
+    return [*blocks, f"Estimates are ± their standard errors. {report.PRECISION}"]
 
 
 @page_of.register
@@ -59,9 +64,9 @@ def of_clustering(clustering: Clustering) -> Page:
         report.title(fit, report.counted(fit.observations, "observation")),
         *report.missing_cells(fit.missing),
         *_classes(clustering),
-        *report.priors(fit),
         report.lengths("message", fit.assertion + clustering.k * PER_CLASS, fit.detail),
         Table(("classes", "length", "difference"), tried),
+        *priors(fit),
         Table(None, [report.information(fit), *report.resolution_of(fit)]),
     ]
     return Page(_verdict(clustering), blocks)

@@ -1,12 +1,15 @@
 """What a comparison says when it is printed: first which model wins, and how strong the evidence is."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from mmljax.adapters.reports import fits as report
 from mmljax.adapters.reports.page import Page, Table
+from mmljax.adapters.reports.priors import priors
 from mmljax.core.fisher.routes import Route
 from mmljax.core.status import EXPLANATIONS, Status
 from mmljax.host.comparison_results import Comparison, Comparisons
@@ -40,6 +43,33 @@ def _notes(fits: Mapping[Any, Any]) -> list[str]:
     if error := max(np.nan_to_num(fit.length_error).max(initial=0) for fit in fits.values()):
         notes.append(f"The Monte Carlo error of a length is at most {error:.2g} nits.")
     return notes
+
+
+def _methods(result: Comparison | Comparisons) -> list[str | Table]:
+    """The models' prior probabilities, and how each one's information was obtained."""
+    routes: dict[str, list[str]] = {}
+    for label, fit in result.fits.items():
+        routes.setdefault(report.information(fit)[1], []).append(repr(label))
+    odds = ", ".join(f"{label!r} {chance:.3g}" for label, chance in result.prior.items())
+    rows = [("prior of the models", "equal" if len(set(result.prior.values())) == 1 else odds)]
+    rows += [
+        ("Fisher information", route + f" ({', '.join(labels)})" * (len(routes) > 1))
+        for route, labels in routes.items()
+    ]
+    return [Table(None, rows)]
+
+
+def _best(comparison: Comparison) -> list[str | Table]:
+    if not comparison.ok:
+        return []
+    label = comparison.best
+    fit, choice = comparison.fits[label], -math.log(comparison.prior[label])
+    return [
+        f"The best is {label!r}. {report.title(fit, report.counted(fit.observations, 'observation'))}",
+        *report.estimates_of(fit),
+        report.lengths("message", fit.assertion + choice, fit.detail),
+        *priors(fit),
+    ]
 
 
 def _verdict(comparison: Comparison) -> str:
@@ -80,7 +110,8 @@ def of_comparison(comparison: Comparison) -> Page:
     ]
     units = f"Lengths are in nits, and each assertion includes the choice of the model. {_SCALE}"
     table = Table(("model", "p", *numbers, "probability", "AIC", "BIC"), ranked)
-    return Page(_verdict(comparison), [table, units, *_notes(comparison.fits), *absent])
+    blocks: list[str | Table] = [table, units, *_notes(comparison.fits), *absent]
+    return Page(_verdict(comparison), [*blocks, *_best(comparison), *_methods(comparison)])
 
 
 @page_of.register
@@ -112,7 +143,14 @@ def of_comparisons(comparisons: Comparisons) -> Page:
     ]
     table = Table(("model", "wins", "strong wins", "mean length", "mean probability"), rows)
     units = f"Lengths are in nits. {_SCALE} Each dataset's lengths, AIC and BIC are in to_frame()."
-    return Page(verdict, [*failures, table, units, *_notes(fits)])
+    label = list(fits)[np.bincount(winners).argmax()]
+    usual, choice = fits[label], -math.log(comparisons.prior[label])
+    best: list[str | Table] = [
+        f"{label!r} wins most often. This is its message, over all the datasets that were compared.",
+        report.lengths("mean message", usual.assertion[ok].mean() + choice, usual.detail[ok].mean()),
+        *priors(usual),
+    ]
+    return Page(verdict, [*failures, table, units, *_notes(fits), *best, *_methods(comparisons)])
 
 
 @page_of.register

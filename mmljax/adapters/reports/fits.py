@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from mmljax.adapters.reports.page import Page, Table
+from mmljax.adapters.reports.precision import precision_of
+from mmljax.adapters.reports.priors import priors
 from mmljax.core.fisher.routes import Route, route_of
 from mmljax.core.inputs import reading_of
 from mmljax.core.prior.scales import objection
-from mmljax.core.product import factors_by_column
 from mmljax.core.record import Record
 from mmljax.core.rows import take
 from mmljax.core.spaces import wrap
@@ -24,11 +25,13 @@ from mmljax.host.results import Fit, Fits
 # A table of more parameters than this no longer fits on a screen.
 MAX_ROWS = 40
 
-_METHODS = {"mml": "MML", "mml87": "MML87", "ml": "maximum likelihood", "map": "MAP", "mekld": "MEKLD"}
+METHODS = {"mml": "MML", "mml87": "MML87", "ml": "maximum likelihood", "map": "MAP", "mekld": "MEKLD"}
 _REGION = (
     "the MML87 formula does not hold, as happens where a parameter is barely determined. The length is that "
     "of the region code, which is safe to compare, and the standard errors are the region's"
 )
+_NO_LENGTH = ("length", "none, for this method")
+PRECISION = "The precision is the width of the cell to which the message rounds an estimate."
 
 
 def counted(number: float, noun: str) -> str:
@@ -45,7 +48,7 @@ def number(value: float, error: float = math.nan) -> str:
 
 def title(result: Fit | Fits, data: str) -> str:
     model = result.model
-    method = _METHODS.get(result.method, result.method)
+    method = METHODS.get(result.method, result.method)
     return (
         f"{model.name or 'Model'}: {counted(model.layout.size, 'parameter')}, fitted by {method} to {data}."
     )
@@ -125,12 +128,6 @@ def resolution_of(fit: Fit) -> list[tuple[str, str]]:
     return [("resolution", f"{', '.join(cells)} ({source})")] if cells else []
 
 
-def priors(fit: Fit) -> list[Table]:
-    factors = {} if fit.method == "ml" else fit.model.factors or factors_by_column(fit.model.columns)
-    rows = [(f"prior of {name}", prior.describe(fit.scales)) for name, prior in factors.items()]
-    return [Table(None, rows)] if rows else []
-
-
 def _length_notes(result: Fit | Fits) -> list[str]:
     """What limits the meaning of a length."""
     notes = []
@@ -163,6 +160,27 @@ def _verdict(fit: Fit) -> str:
     return f"Converged (ok), but {_REGION}." if fit.code == "region" else "Converged (ok)."
 
 
+def _precision_note(result: Fit | Fits) -> list[str]:
+    if not result.model.layout.size or result.method not in {"mml", "mml87"}:
+        return []
+    if precision_of(result) is None:
+        return ["The model's own code sets the precision of the estimates, which their errors do not show."]
+    return [PRECISION]
+
+
+def estimates_of(fit: Fit) -> list[str | Table]:
+    """The table of a successful fit's parameters."""
+    frame, widths, shown = fit.to_frame(), precision_of(fit), _shown(fit)
+    columns = frame[["parameter", "estimate", "stderr", "low", "high"]].iloc[shown].itertuples(index=False)
+    rows = [
+        [name, number(value, error), number(error), number(low, error), number(high, error)]
+        + ([] if widths is None else [number(widths[0, at])])
+        for at, (name, value, error, low, high) in zip(shown, columns, strict=True)
+    ]
+    header = ["parameter", "estimate", "stderr", "2.5%", "97.5%", *["precision"] * (widths is not None)]
+    return [*_parameters(header, rows, len(frame)), *_precision_note(fit)]
+
+
 @page_of.register
 def of_fit(fit: Fit) -> Page:
     blocks: list[str | Table] = [
@@ -179,16 +197,10 @@ def of_fit(fit: Fit) -> Page:
                 ("parameter", "value"), [(names[at], number(values[at])) for at in _shown(fit)], len(values)
             )
         return Page(_verdict(fit), blocks)
-    frame = fit.to_frame()
-    rows = [
-        (name, number(value, error), number(error), number(low, error), number(high, error))
-        for name, value, error, low, high in frame.iloc[_shown(fit)].itertuples(index=False)
-    ]
-    blocks += _parameters(("parameter", "estimate", "stderr", "2.5%", "97.5%"), rows, len(frame))
-    facts = [("log-likelihood", f"{fit.log_likelihood:.3f}"), information(fit), *resolution_of(fit)]
-    blocks += priors(fit)
+    blocks += estimates_of(fit)
+    facts = [information(fit), *resolution_of(fit), ("log-likelihood", f"{fit.log_likelihood:.3f}")]
     if fit.code == "none":
-        return Page(_verdict(fit), [*blocks, Table(None, [*facts, ("length", "none, for this method")])])
+        return Page(_verdict(fit), [*blocks, *priors(fit), Table(None, [*facts, _NO_LENGTH])])
     facts.append(
         ("code", fit.code + (f" (the formula gives {fit.mml87:.3f} nits)" if fit.code == "region" else ""))
     )
@@ -196,8 +208,8 @@ def of_fit(fit: Fit) -> Page:
         facts.append(("Monte Carlo error", f"{fit.length_error:.2g} nits, in the length"))
     if fit.accuracy_cost:
         facts.append(("accuracy", f"{fit.accuracy_cost:.3f} nits of the detail"))
-    blocks += [lengths("message", fit.assertion, fit.detail), Table(None, facts), *_length_notes(fit)]
-    return Page(_verdict(fit), blocks)
+    blocks += [lengths("message", fit.assertion, fit.detail), *priors(fit), Table(None, facts)]
+    return Page(_verdict(fit), [*blocks, *_length_notes(fit)])
 
 
 def _statuses(fits: Fits) -> list[str]:
@@ -226,7 +238,7 @@ def of_fits(fits: Fits) -> Page:
     blocks += [title(fits, counted(len(fits), "dataset")), *missing_cells(fits.missing)]
     if not good:
         return Page(verdict, blocks)
-    rows, angles = [], fits.model.layout.angles()
+    rows, angles, widths = [], fits.model.layout.angles(), precision_of(fits)
     for index in _shown(fits):
         name, angle = names[index], angles[index]
         values, error = estimates.values[ok, index], float(np.median(estimates.stderr[ok, index]))
@@ -235,14 +247,17 @@ def of_fits(fits: Fits) -> Page:
         ranked = middle + wrap(values - middle) if angle else values
         quantiles = np.quantile(ranked, [0.5, 0.025, 0.975])
         cells = (number(value, error) for value in (wrap(quantiles) if angle else quantiles))
-        rows.append((name, *cells, number(error)))
-    blocks += _parameters(("estimates of", "median", "2.5%", "97.5%", "median stderr"), rows, len(names))
+        width = [] if widths is None else [number(float(np.median(widths[ok, index])))]
+        rows.append((name, *cells, number(error), *width))
+    header = ["estimates of", "median", "2.5%", "97.5%", "median stderr"]
+    blocks += _parameters(header + ["median precision"] * (widths is not None), rows, len(names))
+    blocks += _precision_note(fits)
     facts = [information(fits)]
     if np.isnan(fits.length[ok]).all():
-        return Page(verdict, [*blocks, Table(None, [*facts, ("length", "none, for this method")])])
+        return Page(verdict, [*blocks, *priors(fits), Table(None, [*facts, _NO_LENGTH])])
     usual = "mml87" if fits.model.code is None else fits.model.code.name
     facts.append(("code", f"{usual} in {good - regions:,}, region in {regions:,}"))
     if (error := fits.length_error[ok].max()) > 0:
         facts.append(("Monte Carlo error", f"at most {error:.2g} nits, in a length"))
     means = lengths("mean message", fits.assertion[ok].mean(), fits.detail[ok].mean())
-    return Page(verdict, [*blocks, means, Table(None, facts), *_length_notes(fits)])
+    return Page(verdict, [*blocks, means, *priors(fits), Table(None, facts), *_length_notes(fits)])

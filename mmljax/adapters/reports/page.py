@@ -1,11 +1,41 @@
 """A page of paragraphs and tables, which can be set as text or as HTML."""
 
 import textwrap
+import unicodedata
 from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
 WIDTH = 88
+# Controls, halves of surrogate pairs, and the separators of lines and paragraphs.
+_UNPRINTABLE = {"Cc", "Cs", "Zl", "Zp"}
+# These reverse the text that follows them, digits included.
+_REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
+
+
+def visible(text: str) -> str:
+    """The text on one line, with each control character written out as Python would write it."""
+    return "".join(
+        ascii(char)[1:-1]
+        if unicodedata.category(char) in _UNPRINTABLE or unicodedata.bidirectional(char) in _REORDERING
+        else char
+        for char in text
+    )
+
+
+def _width(text: str) -> int:
+    """The columns that it takes in a terminal: none for an accent, and two for an ideograph."""
+    spacing = (char for char in text if unicodedata.category(char) not in {"Mn", "Me", "Cf"})
+    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in spacing)
+
+
+def _padded(cell: str, width: int, right: bool) -> str:
+    gap = " " * (width - _width(cell))
+    return gap + cell if right else cell + gap
+
+
+def _escaped(text: str) -> str:
+    return escape(visible(text))
 
 
 class Table(NamedTuple):
@@ -15,11 +45,10 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[str]]
 
     def text(self) -> str:
-        lines = [self.header, *self.rows] if self.header else self.rows
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        align = [str.ljust, *[str.rjust if self.header else str.ljust] * (len(widths) - 1)]
-        cells = (zip(align, line, widths, strict=True) for line in lines)
-        return "\n".join("  ".join(pad(cell, width) for pad, cell, width in line).rstrip() for line in cells)
+        lines = [list(map(visible, line)) for line in (self.header, *self.rows) if line]
+        widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+        right = [False, *[bool(self.header)] * (len(widths) - 1)]
+        return "\n".join("  ".join(map(_padded, line, widths, right)).rstrip() for line in lines)
 
     def html(self) -> str:
         def row(cells: Sequence[str], tag: str) -> str:
@@ -32,7 +61,7 @@ class Table(NamedTuple):
 
 
 def _cell(tag: str, side: str, content: str) -> str:
-    return f'<{tag} style="text-align:{side}">{escape(content)}</{tag}>'
+    return f'<{tag} style="text-align:{side}">{_escaped(content)}</{tag}>'
 
 
 class Page(NamedTuple):
@@ -43,12 +72,16 @@ class Page(NamedTuple):
 
     def text(self) -> str:
         return "\n\n".join(
-            block.text() if isinstance(block, Table) else textwrap.fill(block, WIDTH, break_on_hyphens=False)
+            block.text()
+            if isinstance(block, Table)
+            else textwrap.fill(visible(block), WIDTH, break_on_hyphens=False)
             for block in (self.verdict, *self.blocks)
         )
 
     def html(self) -> str:
         parts = (
-            block.html() if isinstance(block, Table) else f"<p>{escape(block)}</p>" for block in self.blocks
+            block.html() if isinstance(block, Table) else f"<p>{_escaped(block)}</p>" for block in self.blocks
         )
-        return f"<div><p><strong>{escape(self.verdict)}</strong></p>{''.join(parts)}</div>"
+        # Without these classes, a notebook would set what lies between two dollars as mathematics.
+        opening = '<div class="tex2jax_ignore mathjax_ignore">'
+        return f"{opening}<p><strong>{_escaped(self.verdict)}</strong></p>{''.join(parts)}</div>"

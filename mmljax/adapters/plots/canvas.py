@@ -1,0 +1,95 @@
+"""Axes, and text on them. Users' text is never read as mathematics."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mmljax.adapters.extras import optional
+from mmljax.adapters.reports.page import visible
+
+# The keywords of text that is shown as it is.
+PLAIN = {"parse_math": False, "usetex": False}
+# The data are grey, so that fits can take the colours of the axes' cycle.
+DATA, BARS, INK = "0.45", "0.8", "0.15"
+# More points than this only blot each other out, and make a vector file huge.
+MAX_POINTS = 5000
+# The characters that fit across axes of the default size, in a title and in a label beside them.
+LINE, LABEL = 64, 32
+
+
+def axes(ax: Any) -> Any:
+    """`ax`, or those of a new figure."""
+    if ax is None:
+        return optional("matplotlib.pyplot", "plot", "Plotting").subplots(layout="constrained")[1]
+    if not isinstance(ax, optional("matplotlib.axes", "plot", "Plotting").Axes):
+        raise TypeError(
+            f"`ax` must be one matplotlib Axes, not {type(ax).__name__}. Options go by keyword, as in "
+            'plot(parameter="sd").'
+        )
+    return ax
+
+
+def short(label: Any) -> str:
+    """A label that leaves room for the plot. It loses its middle, since names often differ at the end."""
+    text = visible(str(label))
+    return text if len(text) <= LABEL else f"{text[: LABEL // 2]}…{text[1 - LABEL // 2 :]}"
+
+
+def entry(text: str) -> str:
+    """The label of an artist. A legend drops one that starts with `_`, so that gets an invisible prefix."""
+    return "\N{ZERO WIDTH SPACE}" * text.startswith("_") + visible(text).replace("$", r"\$")
+
+
+def next_colour(ax: Any) -> Any:
+    """The next in the axes' cycle, so that several results can share them."""
+    (line,) = ax.plot([], [])
+    line.remove()
+    return line.get_color()
+
+
+def name_ticks(axis: Any, labels: Sequence[Any], **style: Any) -> None:
+    """Label the places 0, 1, 2, ... of `ax.xaxis` or `ax.yaxis`."""
+    texts = [short(label) for label in labels]
+    if axis.axis_name == "x" and len(texts) * max(map(len, texts), default=0) > LINE * 3 // 4:
+        style |= {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    axis.set_ticks(range(len(texts)), texts, **PLAIN, **style)
+
+
+def whole_ticks(axis: Any) -> None:
+    axis.get_major_locator().set_params(integer=True)
+
+
+def thinned(count: int) -> np.ndarray:
+    """The rows to draw as points: all, or a random sample that is the same each time."""
+    if count <= MAX_POINTS:
+        return np.arange(count)
+    return np.sort(np.random.default_rng(0).choice(count, MAX_POINTS, replace=False))
+
+
+def finish(ax: Any, title: str, x: str | None = None, y: str | None = None) -> Any:
+    """Add the words, and a legend if anything is labelled. Returns the axes."""
+    ax.set_title(textwrap.fill(visible(title), LINE), fontsize="medium", **PLAIN)
+    for setter, label in (ax.set_xlabel, x), (ax.set_ylabel, y):
+        if label is not None:
+            setter(textwrap.fill(visible(label), LINE), **PLAIN)
+    if count := len(ax.get_legend_handles_labels()[0]):
+        for text in ax.legend(fontsize="small", loc="best", ncols=-(-count // 10)).get_texts():
+            text.set(parse_math=True, usetex=False)
+    return ax
+
+
+def nothing(ax: Any, title: str, why: str) -> Any:
+    """Say why there is nothing to draw, so that one failure does not stop a sheet of plots."""
+    ax.text(0.5, 0.5, visible(why), ha="center", va="center", transform=ax.transAxes, **PLAIN)
+    ax.set(xticks=[], yticks=[])
+    return finish(ax, title)
+
+
+def place_of(choice: Any, names: Sequence[Any], option: str) -> int:
+    """Where the value of an option stands among the names that it may take."""
+    if choice not in list(names):
+        listed = ", ".join(map(repr, names[:20])) + ", ..." * (len(names) > 20)
+        raise ValueError(f"There is no {option} {choice!r}. " + (f"Choose from {listed}." * bool(listed)))
+    return list(names).index(choice)

@@ -1,0 +1,94 @@
+"""Two-part lengths, stacked, and the evidence."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mmljax.adapters.plots.canvas import INK, PLAIN, axes, finish, name_ticks, nothing, short
+from mmljax.adapters.plots.estimates import MAX_ROWS, forest
+from mmljax.host.comparison_results import Comparison, Comparisons
+from mmljax.host.evidence import Evidence
+from mmljax.host.presentation import plot_of
+
+# A bar is cut off this many nits beyond the best, or at twice its length, so as not to shrink the rivals.
+HOPELESS = 30.0
+
+
+def _stacked(
+    ax: Any,
+    labels: Sequence[Any],
+    assertion: np.ndarray,
+    detail: np.ndarray,
+    notes: Sequence[str],
+    title: str,
+) -> Any:
+    """Every bar loses the shortest detail, so that it starts at zero and its differences are true.
+
+    The shortest message is at the top, and a model whose fit failed, with NaN, at the bottom.
+    """
+    order = np.argsort(assertion + detail, stable=True)[:MAX_ROWS]
+    title += f" The best {MAX_ROWS} of {len(labels):,} models." * (len(order) < len(labels))
+    base, rows = np.nanmin(detail[order]), np.arange(len(order))
+    first, second = assertion[order], detail[order] - base
+    totals = first + second
+    limit = min(np.nanmax(totals), totals[0] + max(HOPELESS, totals[0]))
+    start, end = np.minimum(first, limit), np.minimum(totals, limit)
+    ax.barh(rows, start, 0.6, label="assertion")
+    # A negative assertion runs to the left, and the detail comes back over it as a thinner bar.
+    ax.barh(rows, end - start, np.where(first < 0, 0.3, 0.6), left=start, label="detail, less the shortest")
+    ax.axvline(totals[0], color=INK, linewidth=0.8, linestyle=":")
+    for row, at in enumerate(order):
+        if np.isnan(totals[row]):
+            words, place = notes[at], 0
+        else:
+            words = f"+{totals[row] - totals[0]:,.2f}" if row else "shortest"
+            words, place = "▸ cut off: " * bool(totals[row] > limit) + words + notes[at], max(end[row], 0)
+        ax.annotate(
+            words, (place, row), (4, 0), textcoords="offset points", va="center", size="small", **PLAIN
+        )
+    left, right = min(0, np.nanmin(first)), max(limit, 0)
+    ax.set_xlim(left, right + (right - left or 1) * (0.65 if any(notes) else 0.45))
+    # The space below the bars is the legend's.
+    ax.set_ylim(len(order) - 0.5 + max(0.5, len(order) / 6), -0.5)
+    name_ticks(ax.yaxis, [labels[at] for at in order])
+    finish(ax, title, f"nits, less the shortest detail of {base:,.2f}")
+    ax.get_legend().set_loc("lower right")
+    return ax
+
+
+@plot_of.register
+def of_comparison(comparison: Comparison, ax: Any) -> Any:
+    ax, fits = axes(ax), comparison.fits
+    title = f"{short(comparison.best)} has the shortest message."
+    title = title if comparison.ok else "A fit FAILED, so no model is chosen."
+    if not any(fit.ok for fit in fits.values()):
+        return nothing(ax, title, "No fit succeeded.")
+    detail = np.array([fit.detail for fit in fits.values()])
+    notes = ["" if fit.ok else f"FAILED ({fit.status})" for fit in fits.values()]
+    return _stacked(
+        ax, list(fits), np.array(list(comparison.lengths.values())) - detail, detail, notes, title
+    )
+
+
+@plot_of.register
+def of_comparisons(comparisons: Comparisons, ax: Any) -> Any:
+    ax, ok, fits = axes(ax), comparisons.ok, comparisons.fits
+    title = f"Mean lengths over {ok.sum():,} datasets." + f" On {(~ok).sum():,} more a fit FAILED." * (
+        not ok.all()
+    )
+    if not ok.any():
+        return nothing(ax, title, "No comparison succeeded.")
+    lengths = np.array(list(comparisons.lengths.values()))[:, ok]
+    detail = np.array([fit.detail[ok].mean() for fit in fits.values()])
+    notes = [f", wins {count:,}" for count in np.bincount(lengths.argmin(0), minlength=len(fits))]
+    return _stacked(ax, list(fits), lengths.mean(1) - detail, detail, notes, title)
+
+
+@plot_of.register
+def of_evidence(result: Evidence, ax: Any) -> Any:
+    ax, length = axes(ax), np.array([result.length])
+    forest(ax, ["I0"], length, length - 2 * result.error, length + 2 * result.error)
+    ax.ticklabel_format(axis="x", useOffset=False)
+    ax.locator_params(axis="x", nbins=5)
+    return finish(ax, f"I0 = {result.length:.3f} nits.", "nits, ± 2 Monte Carlo standard errors")

@@ -1,0 +1,26 @@
+"""Estimates with their intervals."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mmljax.adapters.plots.canvas import name_ticks, next_colour
+
+# More rows than this leave no room for their labels.
+MAX_ROWS = 30
+
+
+def forest(ax: Any, names: Sequence[Any], values: Any, low: Any, high: Any) -> str:
+    """A row for each estimate, the first at the top. Returns words for the title, if some are left out."""
+    shown, colour = min(len(names), MAX_ROWS), next_colour(ax)
+    rows, values, low, high = np.arange(shown), *(np.asarray(part)[:shown] for part in (values, low, high))
+    # An angle's interval that passes through π is drawn in two pieces.
+    split = low > high
+    ax.hlines(rows, low, np.where(split, np.pi, high), color=colour)
+    if split.any():
+        ax.hlines(rows[split], -np.pi, high[split], color=colour)
+    ax.plot(values, rows, "o", color=colour, markersize=4)
+    name_ticks(ax.yaxis, names[:shown], fontsize="small")
+    ax.set_ylim(shown - 0.5, -0.5)
+    return f" The first {shown} of {len(names):,}." * (shown < len(names))

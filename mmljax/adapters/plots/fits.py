@@ -1,0 +1,168 @@
+"""Which plot a fit, a batch of fits or a clustering gets."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from mmljax.adapters.plots import vectors
+from mmljax.adapters.plots.canvas import INK, axes, finish, nothing, place_of, short
+from mmljax.adapters.plots.distributions import angle_ticks, bins, distribution, histogram
+from mmljax.adapters.plots.estimates import MAX_ROWS, forest
+from mmljax.adapters.plots.lengths import along_parameter
+from mmljax.adapters.plots.responses import response, series
+from mmljax.adapters.plots.subject import Subject, subject_of
+from mmljax.adapters.reports.fits import METHODS, counted
+from mmljax.core.inputs import reading_of
+from mmljax.core.layout import element_names
+from mmljax.core.local.whole import Rows
+from mmljax.core.record import Labels, Record
+from mmljax.host.names import display_names
+from mmljax.host.presentation import plot_of
+from mmljax.host.results import Fit, Fits
+from mmljax.models.factors import FactorModel
+from mmljax.searches.clusters.clustering import Clustering
+
+
+def _title(result: Fit | Fits) -> str:
+    return f"{short(result.model.name or 'Model')}, by {METHODS.get(result.method, result.method)}."
+
+
+def _element(result: Fit | Fits, parameter: Any) -> tuple[int, str]:
+    """The place among the flattened values, and the name in reports, of the one that a user names."""
+    names, plain = display_names(result.model, result.example_x), result.model.layout.element_names()
+    wanted = parameter
+    if isinstance(parameter, str) and parameter not in names:
+        space = result.model.params.get(parameter)
+        elements = [parameter.replace(", ", ",")] if space is None else element_names(parameter, space.shape)
+        if len(elements) > 1:
+            example = names[plain.index(elements[0])]
+            raise ValueError(f"{parameter!r} is an array. Name one element, such as {example!r}.")
+        wanted = names[plain.index(elements[0])] if elements and elements[0] in plain else parameter
+    index = place_of(wanted, names, "parameter")
+    return index, names[index]
+
+
+def _places(column: Any, names: Sequence[Any]) -> list[int]:
+    """The one or two columns that a user names, or gives the positions of."""
+    chosen = list(column) if isinstance(column, list | tuple) else [column]
+    places = [
+        int(one)
+        if isinstance(one, int | np.integer) and one not in names and 0 <= one < len(names)
+        else place_of(one, names, "column")
+        for one in chosen
+    ]
+    if not len(set(places)) == len(places) in {1, 2}:
+        raise ValueError(f"`column` must be one column, or two different ones, not {column!r}.")
+    return places
+
+
+def _default_places(subject: Subject) -> list[int]:
+    """The two columns that best separate the classes, if there are any; else the first."""
+    if subject.classes is None or len(subject.shares) == 1:
+        return [0] if subject.model.columns or subject.y.shape[1] == 1 else [0, 1]
+    order, spaces = np.argsort(-vectors.separation(subject), stable=True).tolist(), vectors.spaces_of(subject)
+    return sorted(sorted(order, key=lambda at: isinstance(spaces[at], Labels))[:2])
+
+
+def _over_data(ax: Any, subject: Subject, column: Any, names: Sequence[Any] | None, title: str) -> Any | None:
+    """None if there is nothing to draw over the data."""
+    model, (x, width) = subject.model, (subject.rows.x, subject.y.shape[1])
+    if isinstance(record := reading_of(model, x), Record):
+        names = record.columns
+    names = names or element_names(subject.name, subject.rows.y.shape[1:])
+    places = None if column is None else _places(column, names)
+    if width == 1 and not model.columns:
+        subject = subject._replace(name=str(names[0]))
+        if not model.independent and not isinstance(model, Rows) and x is None:
+            return series(ax, subject, title)
+        return (distribution if model.independent and x is None else response)(ax, subject, title)
+    if not model.columns and (x is not None or not model.independent):
+        if places is not None:
+            raise ValueError("`column` is for tables, and for independent rows without covariates.")
+        return response(ax, subject, title)
+    if places is None and isinstance(model, FactorModel) and len(subject.shares) == 1 and width > 2:
+        moments = vectors.normal_moments(subject)
+        assert moments is not None
+        return vectors.correlations(ax, subject, moments[0][1], title)
+    if places is None:
+        places = _default_places(subject)
+        title += f" {len(places)} of {width} columns." * (len(places) < width)
+    for at, own in enumerate(model.columns):
+        if all(own.at.start <= place < own.at.stop for place in places):
+            inner = names[own.at]
+            return _over_data(ax, subject.column(at), [names[place] for place in places], inner, title)
+    if len(places) == 2:
+        return vectors.pair(ax, subject, places, names, title)
+    return vectors.marginal(ax, subject, places[0], names[places[0]], title)
+
+
+def _estimates(ax: Any, fit: Fit, title: str) -> Any:
+    frame = fit.to_frame()
+    if frame.empty:
+        return nothing(ax, title, "No parameters, and no data to draw.")
+    title += forest(ax, list(frame["parameter"]), frame["estimate"], frame["low"], frame["high"])
+    return finish(ax, title, "estimate, with its 95% interval")
+
+
+@plot_of.register
+def of_fit(fit: Fit, ax: Any, *, parameter: str | None = None, column: Any = None) -> Any:
+    if parameter is not None and column is not None:
+        raise ValueError("Pass `parameter` or `column`, not both.")
+    if fit.data is None and not (parameter is None and column is None):
+        raise ValueError(
+            "A fit from a batch does not keep its data. Call `fit` on that dataset, and plot that."
+        )
+    element, title = None if parameter is None else _element(fit, parameter), _title(fit)
+    ax = axes(ax)
+    if not fit.ok:
+        if not fit.is_partial or np.isnan(fit.estimates.values).any() or fit.data is None:
+            return nothing(ax, title, f"FAILED ({fit.status})")
+        title = f"FAILED ({fit.status}): the last point reached, which is not an estimate."
+    if element is not None:
+        return along_parameter(ax, fit, *element, title)
+    drawn = None if fit.data is None else _over_data(ax, subject_of(fit), column, None, title)
+    return drawn or _estimates(ax, fit, title)
+
+
+@plot_of.register
+def of_clustering(clustering: Clustering, ax: Any, *, column: Any = None) -> Any:
+    ax, fit = axes(ax), clustering.fit
+    subject = subject_of(fit)
+    subject = subject._replace(classes=_likeliest(clustering)[clustering._rows.weights > 0])
+    title = f"{clustering.k} class{'es' * (clustering.k > 1)} of {short(subject.model.name or 'the model')}."
+    return _over_data(ax, subject, column, clustering._columns, title) or _estimates(ax, fit, title)
+
+
+def _likeliest(clustering: Clustering) -> np.ndarray:
+    """The likeliest class of each of the rows that its `fit` holds, which are sorted and merged."""
+    classes, order = clustering._settled.last.classes, clustering._order
+    with jax.enable_x64():
+        logs = clustering._bench.log_joint(clustering._rows, classes)
+    return (logs[order] - classes.charge[order, None]).argmax(0)
+
+
+@plot_of.register
+def of_fits(fits: Fits, ax: Any, *, parameter: str | None = None) -> Any:
+    names, ok = display_names(fits.model, fits.example_x), fits.ok
+    index, name = (
+        _element(fits, names[0] if parameter is None else parameter) if names or parameter else (0, "")
+    )
+    ax, title = axes(ax), f"{_title(fits)} {counted(len(fits), 'dataset')}"
+    title += "." if ok.all() else f", of which {(~ok).sum():,} FAILED."
+    if not ok.any():
+        return nothing(ax, title, "No fit succeeded.")
+    angle = bool(names) and fits.model.layout.angles()[index]
+    if angle:
+        angle_ticks(ax.xaxis)
+    if names and len(fits) <= MAX_ROWS:
+        pairs = zip(range(len(fits)) if fits.keys is None else fits.keys, ok, strict=True)
+        keys = [f"{key}{' (FAILED)' * (not good)}" for key, good in pairs]
+        forest(ax, keys, *(part[:, index] for part in (fits._values, *fits._ends(0.95))))
+        return finish(ax, title, f"{name}, with its 95% interval", "dataset")
+    values, ones = (fits.estimates.values[:, index] if names else -fits.log_likelihood)[ok], np.ones(ok.sum())
+    histogram(ax, values, ones, bins(values, ones, angle=angle), len(values), "datasets")
+    if not angle:
+        ax.axvline(np.median(values), color=INK, linewidth=1, label=f"median, {np.median(values):.4g}")
+    return finish(ax, title, f"estimate of {name}" if names else "−log-likelihood (nits)", "density")

@@ -1,0 +1,149 @@
+"""The message length along one parameter."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from mmljax.adapters.plots.canvas import INK, finish, next_colour
+from mmljax.adapters.reports.fits import number
+from mmljax.adapters.reports.precision import precision_of
+from mmljax.core.formula import _length
+from mmljax.core.layout import Theta
+from mmljax.core.local.whole import Rows
+from mmljax.core.model import Model
+from mmljax.core.rows import Data
+from mmljax.core.spaces import Covariance, Simplex, Sphere
+from mmljax.core.stacked import unit_of
+from mmljax.host.results import Fit
+
+# The points on each side of the estimate, and how many standard errors they reach.
+SIDE, REACH = 40, 3.5
+# The curve is cut off this many nits above the estimate. A parabola reaches 6 at `REACH`.
+RISE = 12.0
+# The second curve is drawn if it is shorter than the first by this many nits somewhere.
+APART = 0.5
+# The formula forms the whole Fisher matrix at each point, which for a model of many rows takes too long.
+DENSE = 200
+
+
+def _formula(model: Model, theta: Theta, data: Data) -> Array:
+    return _length(model, theta, data, 0)[0]
+
+
+def _likelihood(model: Model, theta: Theta, data: Data) -> Array:
+    return -model.total_log_likelihood(theta, data)
+
+
+def _posterior(model: Model, theta: Theta, data: Data) -> Array:
+    return _likelihood(model, theta, data) - model.log_prior_at(theta, model.scales_of(data))
+
+
+def _objective(fit: Fit) -> tuple[Callable[..., Array], str, str]:
+    """The function to draw, its name, and why it is not the length if it is not."""
+    model, posterior = fit.model, "−log prior − log-likelihood (nits)"
+    if fit.method == "ml":
+        return _likelihood, "−log-likelihood (nits)", "This method has no message length."
+    if fit.method not in {"mml", "mml87"}:
+        return _posterior, posterior, "This method has no message length."
+    if model.code is not None and not (isinstance(model, Rows) and model.layout.size <= DENSE):
+        return (
+            _posterior,
+            posterior,
+            "This is not the length, which the model's code gives only at the estimate.",
+        )
+    if fit.code == "region":
+        return _formula, "MML87 formula (nits)", "The formula does not hold for this fit."
+    return _formula, "message length (nits)", ""
+
+
+def _set(model: Model, values: np.ndarray, index: int, value: float) -> np.ndarray:
+    """The flattened values with one changed, and the rest of a simplex, sphere or covariance adjusted."""
+    values, layout = values.copy(), model.layout
+    space, at = next(
+        (s, at) for s, at in zip(layout.spaces.values(), layout.elements, strict=True) if index < at.stop
+    )
+    unit = unit_of(space)
+    which, place = divmod(index - at.start, int(np.prod(unit.shape)))
+    own = values[at].reshape(-1, int(np.prod(unit.shape)))[which]
+    if isinstance(unit, Simplex | Sphere):
+        power, own[place] = 1 if isinstance(unit, Simplex) else 2, 0
+        with np.errstate(all="ignore"):
+            own *= ((1 - np.float64(value) ** power) / (own**power).sum()) ** (1 / power)
+    if isinstance(unit, Covariance):
+        own.reshape(unit.shape).T.flat[place] = value
+    own[place] = value
+    return values
+
+
+def _grid(fit: Fit, index: int) -> np.ndarray:
+    """Values on both sides of the estimate, short of the edges of its space."""
+    layout, value, error = fit.model.layout, fit.estimates.values[0, index], fit.estimates.stderr[0, index]
+    reach = REACH * error if 0 < error < np.inf else abs(value) / 2 or 1.0
+    if layout.angles()[index]:
+        return value + min(reach, np.pi) * np.linspace(-1, 1, 2 * SIDE + 1)
+    box = layout.envelope()
+    low, high = max(value - reach, box.low[index]), min(value + reach, box.high[index])
+    return np.concatenate([np.linspace(low, value, SIDE + 2)[1:-1], np.linspace(value, high, SIDE + 2)[:-1]])
+
+
+def _following(fit: Fit, index: int) -> np.ndarray | None:
+    """How each flattened value moves with this one, along the valley of the normal approximation."""
+    if fit.model.code is not None or fit.model.layout.size < 2:
+        return None
+    layout = fit.model.layout
+    embedding = np.asarray(layout.embedding(jax.device_put(layout.unflatten(fit.estimates.values[0]))))
+    column = embedding @ fit.covariance @ embedding[index]
+    return column / column[index] if column[index] > 0 else None
+
+
+def _curves(fit: Fit, index: int, grid: np.ndarray, objective: Callable[..., Array]) -> list[np.ndarray]:
+    """With the other parameters held, and then with them following, if they can."""
+    model, layout, estimate = fit.model, fit.model.layout, fit.estimates.values[0]
+
+    def inside(values: Array, data: Data) -> tuple[Array, list[Array]]:
+        theta = layout.unflatten(values)
+        return objective(model, theta, data), [s.contains(theta[name]) for name, s in layout.spaces.items()]
+
+    def at(start: np.ndarray, value: float) -> float:
+        length, flags = compiled(_set(model, start, index, value), data)
+        return float(length) if all(flags) and np.isfinite(length) else np.nan
+
+    compiled, data = model.cache.setdefault((_curves, objective), jax.jit(inside)), jax.device_put(fit.data)
+    curves = [np.array(list(map(partial(at, estimate), grid)))]
+    if (slope := _following(fit, index)) is not None:
+        curves.append(np.array([at(estimate + slope * (value - estimate[index]), value) for value in grid]))
+    return [curve + fit.accuracy_cost * (objective is _formula) for curve in curves]
+
+
+def along_parameter(ax: Any, fit: Fit, index: int, name: str, title: str) -> Any:
+    """`index` is that of one of the flattened values."""
+    objective, quantity, caveat = _objective(fit)
+    grid, colour = _grid(fit, index), next_colour(ax)
+    with jax.enable_x64():
+        held, *others = _curves(fit, index, grid, objective)
+    alone = fit.model.layout.size == 1
+    ax.plot(grid, held, color=colour, label=None if alone else "the others held at their estimates")
+    others = [curve for curve in others if np.any(held - curve > APART)]
+    for curve in others:
+        ax.plot(grid, curve, color=colour, linestyle="--", label="the others following it")
+    value, error = fit.estimates.values[0, index], fit.estimates.stderr[0, index]
+    ax.axvline(value, color=INK, linewidth=1, label=f"estimate, {number(value, error)}")
+    band = {"color": colour, "alpha": 0.15, "linewidth": 0}
+    if (widths := precision_of(fit)) is not None and np.isfinite(width := widths[0, index]):
+        ends = np.clip([value - width / 2, value + width / 2], grid[0], grid[-1])
+        ax.axvspan(*ends, label=f"precision, {width:.3g}", **band)
+    elif error > 0:
+        ax.axvspan(*np.clip([value - error, value + error], grid[0], grid[-1]), label="± stderr", **band)
+    marks = [held[SIDE]]
+    if fit.code == "region" and objective is _formula:
+        ax.axhline(fit.length, color=INK, linestyle=":", label="length of the region code")
+        marks.append(fit.length)
+    drawn = np.concatenate([held, *others, marks])
+    if np.isfinite(held[SIDE]) and np.nanmax(drawn) > max(marks) + RISE:
+        ax.set_ylim(np.nanmin(drawn) - RISE / 20, max(marks) + RISE)
+    ax.ticklabel_format(axis="y", useOffset=False)
+    return finish(ax, f"{title} {caveat}".strip(), name, quantity)

@@ -1,0 +1,203 @@
+"""Observations beside their fitted means: against a covariate, against time, or against each other."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from mmljax.adapters.plots.canvas import (
+    DATA,
+    INK,
+    entry,
+    finish,
+    name_ticks,
+    next_colour,
+    short,
+    thinned,
+    whole_ticks,
+)
+from mmljax.adapters.plots.distributions import angle_ticks
+from mmljax.adapters.plots.subject import Covariate, Subject, covariates_of, weighted_quantiles
+from mmljax.core.rows import map_in_order
+from mmljax.core.series.autoregression import Autoregression
+from mmljax.core.spaces import Categories
+
+# The points on a curve of means, each of which may cost an integral.
+CURVE = 128
+# Outcomes that are 0 or 1 show nothing one at a time, so they are averaged in so many groups.
+GROUPS = 10
+# The most labels whose probabilities are drawn: the length of the default cycle of colours.
+MAX_LABELS = 10
+
+
+def points(ax: Any, subject: Subject, x: np.ndarray, y: np.ndarray) -> list[Any]:
+    """A point for each row, coloured by its class, with an area that grows with its weight.
+
+    Returns the colour of each class. Its entry in the legend is left to the caller.
+    """
+    colours, shown = [next_colour(ax) for _ in subject.shares], thinned(len(y))
+    weights = subject.rows.weights[shown]
+    area = float(np.clip(4000 / len(shown), 4, 20))
+    # `cluster` merges repeated rows into weights, which should not make the others vanish.
+    areas = area * weights / max(np.median(weights), weights.max() / 16)
+    if subject.classes is None or len(colours) == 1:
+        label = "data" + f" ({len(shown):,} of {len(y):,}, at random)" * (len(shown) < len(y))
+        ax.scatter(x[shown], y[shown], areas, color=DATA, alpha=0.5, linewidths=0, label=label)
+        return colours
+    sample = f"{len(shown):,} of {len(y):,} rows, at random" if len(shown) < len(y) else None
+    own = [colours[at] for at in subject.classes[shown]]
+    ax.scatter(x[shown], y[shown], areas, color=own, alpha=0.5, linewidths=0, label=sample)
+    return colours
+
+
+def _group_means(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
+    groups = np.searchsorted(weighted_quantiles(x, weights, np.arange(1, GROUPS) / GROUPS), x)
+    totals = np.bincount(groups, weights)
+    return [np.bincount(groups, weights * part)[totals > 0] / totals[totals > 0] for part in (x, y)]
+
+
+def _marks(ax: Any, subject: Subject, x: np.ndarray, y: np.ndarray) -> None:
+    """What the points alone do not show."""
+    rows = subject.rows
+    if np.isin(y, (0, 1)).all():
+        ax.plot(*_group_means(x, y, rows.weights), "s", color=INK, markersize=4, label="means of groups")
+    elif subject.support.censored and rows.y.ndim == 1:
+        at = np.flatnonzero(subject.support.at_censoring_point(rows.y[None], rows.x, True)[0])
+        at = at[thinned(len(at))]
+        ax.plot(x[at], y[at], "x", color=INK, markersize=4, label="censored")
+    if subject.is_angle:
+        angle_ticks(ax.yaxis)
+
+
+def _along(subject: Subject, covariate: Covariate) -> tuple[np.ndarray, Any]:
+    """Values of the only covariate at which to draw a curve, and the same in the form of `x`."""
+    grid = np.unique(covariate.values)
+    # Whole numbers may be indices or counts, which have no values between them.
+    if covariate.levels is None and np.any(grid != np.floor(grid)):
+        grid = np.linspace(grid[0], grid[-1], CURVE)
+    elif len(grid) > CURVE:
+        grid = grid[np.linspace(0, len(grid) - 1, CURVE).astype(int)]
+    return grid, map_in_order(
+        lambda leaf: np.multiply.outer(grid.astype(leaf.dtype), np.ones_like(leaf[0])), subject.rows.x
+    )
+
+
+def _curve(ax: Any, subject: Subject, covariate: Covariate, at: np.ndarray, y: Any, **style: Any) -> None:
+    if covariate.levels is not None:
+        name_ticks(ax.xaxis, covariate.levels)
+        style |= {"linestyle": "", "marker": "_", "markersize": 30, "markeredgewidth": 2}
+    if subject.is_angle:
+        jumps = np.flatnonzero(np.abs(np.diff(y)) > np.pi) + 1
+        at, y = np.insert(at, jumps, at[jumps]), np.insert(y, jumps, np.nan)
+    ax.plot(at, y, **style)
+
+
+def _against_covariate(ax: Any, subject: Subject, covariate: Covariate, title: str) -> Any:
+    y = subject.y[:, 0]
+    colours = points(ax, subject, covariate.values, y)
+    _marks(ax, subject, covariate.values, y)
+    if subject.model.independent:
+        grid, x = _along(subject, covariate)
+        means = subject.means(x)
+    else:
+        order, means = np.argsort(covariate.values), subject.means(subject.rows.x)
+        grid, means = covariate.values[order], None if means is None else means[:, order]
+    if means is None:
+        return finish(ax, f"{title} The model gives no mean to draw.", covariate.name, subject.name)
+    for own, colour, label in zip(means, colours, subject.legend(), strict=True):
+        _curve(ax, subject, covariate, grid, own.ravel(), color=colour, label=label)
+    return finish(ax, title, covariate.name, subject.name)
+
+
+def _diagonal(ax: Any, values: np.ndarray, **style: Any) -> None:
+    ends = [np.nanmin(values), np.nanmax(values)]
+    ax.plot(ends, ends, linewidth=1, label="observed = fitted", **style)
+
+
+def _against_fitted(ax: Any, subject: Subject, title: str) -> Any | None:
+    count = len(subject.y)
+    if subject.model.independent:
+        subject = subject.kept(thinned(count))
+        title += f" {len(subject.y):,} rows at random." * (len(subject.y) < count)
+    if (means := subject.means(subject.rows.x)) is None:
+        return None
+    y = subject.y
+    means = means.reshape(len(means), len(y), -1)
+    if subject.classes is not None:
+        fitted = means[subject.classes, np.arange(len(y))]
+    elif subject.is_angle:
+        fitted = np.angle(np.tensordot(subject.shares, np.exp(1j * means), 1))
+    else:
+        fitted = np.tensordot(subject.shares, means, 1)
+    cells, fitted = subject.kept(np.repeat(np.arange(len(y)), y.shape[1])), np.broadcast_to(fitted, y.shape)
+    colours = points(ax, cells, fitted.ravel(), y.ravel())
+    by_class = subject.classes is not None and len(colours) > 1
+    for colour, label in zip(colours, subject.legend(), strict=True) if by_class else ():
+        ax.plot([], [], "o", color=colour, label=label)
+    _marks(ax, cells, fitted.ravel(), y.ravel())
+    _diagonal(ax, fitted, color=INK if by_class else colours[0])
+    return finish(ax, title, "fitted mean" + " in the row's class" * by_class, f"observed {subject.name}")
+
+
+def _labels(ax: Any, subject: Subject, covariates: list[Covariate], title: str) -> Any:
+    """Labels have no mean, so each one's probability is drawn beside its frequency in groups of rows."""
+    single, count = len(covariates) == 1, len(subject.y)
+    if not single:
+        subject = subject.kept(thinned(count))
+        title += f" {len(subject.y):,} rows at random." * (len(subject.y) < count)
+    y, weights = subject.y[:, 0].astype(int), subject.rows.weights
+    totals = np.bincount(y, weights)
+    title += f" The {MAX_LABELS} commonest labels." * (len(totals) > MAX_LABELS)
+    grid, x = _along(subject, covariates[0]) if single else (y, subject.rows.x)
+    for code in np.sort(np.argsort(-totals)[:MAX_LABELS]):
+        colour, label = (
+            next_colour(ax),
+            entry(short(code if subject.labels is None else subject.labels[code])),
+        )
+        chances = subject.densities(np.full(len(grid), float(code)), x).sum(0)
+        across = covariates[0].values if single else chances
+        ax.plot(*_group_means(across, y == code, weights), "o", color=colour, label=label)
+        if single:
+            _curve(ax, subject, covariates[0], grid, chances, color=colour)
+    if single:
+        return finish(ax, title, covariates[0].name, "fitted probability (lines) and frequency (points)")
+    _diagonal(ax, np.array([0, 1]), color=INK)
+    return finish(ax, title, "fitted probability", "frequency, in groups of rows")
+
+
+def response(ax: Any, subject: Subject, title: str) -> Any | None:
+    """Rows with covariates, or with parameters of their own. None if the model gives nothing to draw."""
+    covariates, kind = covariates_of(subject.rows.x), subject.support.kind
+    if subject.model.independent and kind is not None and issubclass(kind, Categories):
+        return _labels(ax, subject, covariates, title)
+    if len(covariates) == subject.y.shape[1] == 1:
+        return _against_covariate(ax, subject, covariates[0], title)
+    return _against_fitted(ax, subject, title)
+
+
+def _one_step(subject: Subject) -> np.ndarray | None:
+    """For an autoregression, the mean of each value given those before it, once there are enough of them."""
+    model, y = subject.model, subject.y[:, 0]
+    if model.likelihood is None:
+        return None
+    with jax.enable_x64():
+        series = model.distribution(jax.device_put(model.layout.unflatten(subject.values[0])), subject.rows.x)
+    if not isinstance(series, Autoregression):
+        return None
+    mean, lags = np.asarray(series.loc), np.append(0, np.asarray(series.coefficients))
+    predicted = mean + np.convolve(y - mean, lags)[: len(y)]
+    return np.where(np.arange(len(y)) < len(lags) - 1, np.nan, predicted)
+
+
+def series(ax: Any, subject: Subject, title: str) -> Any:
+    """Dependent scalars, in their order."""
+    ax.plot(subject.y[:, 0], color=DATA, linewidth=0.8, label="data")
+    if (predicted := _one_step(subject)) is not None:
+        ax.plot(predicted, linewidth=1, label=entry(f"{subject.label}, one step ahead"))
+    elif (means := subject.means(subject.rows.x)) is not None:
+        means = np.broadcast_to(means.ravel(), len(subject.y))
+        ax.plot(means, label=entry(f"{subject.label}, mean"))
+    else:
+        title += " The model gives no mean to draw."
+    whole_ticks(ax.xaxis)
+    return finish(ax, title, "position in the series", subject.name)

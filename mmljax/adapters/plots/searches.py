@@ -1,0 +1,45 @@
+"""The terms that a search chose, and a strict code."""
+
+from typing import Any
+
+import numpy as np
+
+from mmljax.adapters.plots.canvas import INK, axes, entry, finish, next_colour, nothing, short, whole_ticks
+from mmljax.adapters.plots.estimates import forest
+from mmljax.core.layout import element_names
+from mmljax.host.presentation import plot_of
+from mmljax.searches.strict import StrictMML
+from mmljax.searches.terms import Terms
+
+
+@plot_of.register
+def of_terms(result: Terms, ax: Any) -> Any:
+    ax, title = axes(ax), f"{len(result.terms)} of {result.candidates:,} terms."
+    if not result.terms:
+        return nothing(ax, title, "No term shortens the message.")
+    # Terms have units of their own, so only their ratios to their errors can share an axis.
+    ratios = result.coefficients / result.stderr[1:]
+    names = [f"{name}: {value:.3g}" for name, value in zip(result.names, result.coefficients, strict=True)]
+    title += forest(ax, names, ratios, ratios - 2, ratios + 2)
+    ax.axvline(0, color=INK, linewidth=0.8)
+    return finish(ax, f"{title} The errors ignore the search.", "coefficient, in standard errors (± 2)")
+
+
+@plot_of.register
+def of_strict(result: StrictMML, ax: Any) -> Any:
+    ax, (low, high) = axes(ax), np.array(result.groups).T
+    names = element_names(result.parameter, result.estimates.shape[1:])
+    for name, values in zip(names, result.estimates.reshape(len(low), -1).T, strict=True):
+        colour, finite = next_colour(ax), np.isfinite(values)
+        label = entry(short(name)) if len(names) > 1 else None
+        ax.hlines(
+            values[finite], low[finite] - 0.5, high[finite] + 0.5, color=colour, linewidth=2, label=label
+        )
+        for at in np.flatnonzero(~finite):
+            marker, edge = ("^", 0.98) if values[at] > 0 else ("v", 0.02)
+            middle, transform = (low[at] + high[at]) / 2, ax.get_xaxis_transform()
+            ax.plot(middle, edge, marker, color=colour, transform=transform, label=f"{values[at]:+}")
+    ax.set_xlim(low[0] - 1, high[-1] + 1)
+    whole_ticks(ax.xaxis)
+    title = f"Strict MML: {len(low):,} group{'s' * (len(low) > 1)} of outcomes, each with one estimate."
+    return finish(ax, title, "outcome", f"estimate of {result.parameter}")

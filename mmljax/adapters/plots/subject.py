@@ -1,0 +1,144 @@
+"""What a plot of a fit shows: some rows, and the classes that were fitted to them."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+
+from mmljax.adapters.plots.canvas import entry, short
+from mmljax.core.candidates import takes_covariates
+from mmljax.core.errors import ModelError
+from mmljax.core.inputs import reading_of
+from mmljax.core.mixture.model import Mixture
+from mmljax.core.model import Model
+from mmljax.core.record import Labels
+from mmljax.core.rows import Data, Frame, map_in_order, padded_size
+from mmljax.core.spaces import Circle, wrap
+from mmljax.host import prediction
+from mmljax.host.data.support import Support, support_for
+from mmljax.host.results import Fit
+
+# The points on a curve. One number for every curve lets them share a compilation.
+GRID = 512
+
+
+class Covariate(NamedTuple):
+    """One column of `x`. A categorical one holds the place of each row's level."""
+
+    name: str
+    values: np.ndarray
+    levels: Sequence[Any] | None = None
+
+
+def covariates_of(x: Any, name: str = "x") -> list[Covariate]:
+    if x is None:
+        return []
+    if isinstance(x, dict):
+        return [column for key, part in x.items() for column in covariates_of(part, str(key))]
+    if isinstance(x, Frame):
+        used = ((at, x.levels(at)) for at in range(len(x.columns)) if at not in x.withheld)
+        return [Covariate(str(x.columns[at]), x.cells[:, at], own and own.labels) for at, own in used]
+    table = x.reshape(len(x), -1).T
+    return [Covariate(name + f"[{at}]" * (len(table) > 1), values) for at, values in enumerate(table)]
+
+
+class Subject(NamedTuple):
+    """A fit, or one column of it. A model that is no mixture is one class.
+
+    Attributes:
+        model, values, shares: The model of one class, and each class's flattened values and proportion.
+        rows: Those that count, without padding.
+        name, label: What to call the observations, and the fit.
+        classes: The class of each row, where that is known.
+    """
+
+    model: Model
+    values: np.ndarray
+    shares: np.ndarray
+    rows: Data
+    name: str
+    label: str
+    classes: np.ndarray | None = None
+
+    @property
+    def support(self) -> Support:
+        return support_for(self.model, self.rows.y, self.rows.x)
+
+    @property
+    def is_angle(self) -> bool:
+        return self.support.kind is Circle
+
+    @property
+    def y(self) -> np.ndarray:
+        """The observations, with a column for each of their elements."""
+        y = self.rows.y.reshape(len(self.rows.y), -1)
+        return wrap(y) if self.is_angle else y
+
+    @property
+    def labels(self) -> Sequence[Hashable] | None:
+        space = reading_of(self.model, self.rows.x)
+        return space.labels if isinstance(space, Labels) else None
+
+    def legend(self) -> list[str]:
+        """An entry for each class."""
+        if len(self.shares) == 1:
+            return [entry(self.label)]
+        return [f"class {at} ({share:.0%})" for at, share in enumerate(self.shares)]
+
+    def kept(self, rows: np.ndarray) -> "Subject":
+        data = Data(*(map_in_order(lambda leaf: leaf[rows], part) for part in self.rows))
+        return self._replace(rows=data, classes=None if self.classes is None else self.classes[rows])
+
+    def column(self, place: int) -> "Subject":
+        """One of a table's models, on the rows in which its cells are not missing."""
+        columns = self.model.columns
+        own, start = columns[place], sum(len(column.model.layout.angles()) for column in columns[:place])
+        cells = self.rows.y[:, own.at]
+        return self._replace(
+            model=own.model,
+            values=self.values[:, start : start + len(own.model.layout.angles())],
+            rows=Data(cells.reshape(len(cells), *own.shape), own.x(self.rows.x), self.rows.weights),
+            name=str(own.key),
+        ).kept(~np.isnan(cells).all(1))
+
+    def densities(self, y: np.ndarray, x: Any = None) -> np.ndarray:
+        """Each class's density at these scalars, times its share. It is zero outside the support."""
+        model, count = self.model, len(y)
+        rows = np.minimum(np.arange(max(GRID, padded_size(count))), count - 1)
+        y, x = y[rows].reshape(-1, *self.rows.y.shape[1:]), map_in_order(lambda leaf: leaf[rows], x)
+        compiled = model.cache.setdefault(Subject, jax.jit(jax.vmap(model.log_density, (None, 0, 0))))
+        with jax.enable_x64():
+            logs = np.array([compiled(model.layout.unflatten(own), y, x) for own in self.values])
+        possible = self.support.contains(y[None], x, True)[0]
+        return self.shares[:, None] * np.exp(np.where(possible, logs, -np.inf))[:, :count]
+
+    def means(self, x: Any) -> np.ndarray | None:
+        """Each class's mean of `y` at `x`, or None if there is none or the model cannot give it."""
+        n = None if self.model.independent or x is not None else len(self.rows.y)
+        try:
+            means = prediction.predict(self.model, self.values, x, self.rows.x, n, 0)
+        except ModelError:
+            return None
+        return means if np.isfinite(means).any() else None
+
+
+def subject_of(fit: Fit, classes: np.ndarray | None = None) -> Subject:
+    """`classes` has one for each of the padded rows of `fit.data`."""
+    assert fit.data is not None
+    model, values, shares, data = fit.model, fit.estimates.values, np.ones(1), fit.data
+    if isinstance(model, Mixture):
+        shares, thetas = map(jax.device_get, model.split(model.layout.unflatten(values[0])))
+        values = np.hstack([theta.reshape(model.k, -1) for theta in thetas.values()])
+        model = model.component
+        data = data if takes_covariates(model) else data._replace(x=None)
+    subject = Subject(model, values, shares, data, "y", short(fit.model.name or "fit"), classes)
+    return subject.kept(data.weights > 0)
+
+
+def weighted_quantiles(values: np.ndarray, weights: np.ndarray, levels: Any) -> np.ndarray:
+    """The least values at which the weight so far reaches each level."""
+    totals = pd.Series(weights).groupby(values).sum().cumsum()
+    places = np.searchsorted(totals.to_numpy(), np.multiply(levels, totals.iloc[-1]))
+    return totals.index.to_numpy()[np.minimum(places, len(totals) - 1)]

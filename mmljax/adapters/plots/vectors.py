@@ -1,0 +1,157 @@
+"""Rows of several columns: two of them at a time, one alone, or all their correlations."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+from scipy import stats
+
+from mmljax.adapters.plots.canvas import INK, entry, finish, name_ticks, thinned
+from mmljax.adapters.plots.distributions import angle_ticks, bins, curves, histogram
+from mmljax.adapters.plots.responses import points
+from mmljax.adapters.plots.subject import GRID, Subject
+from mmljax.core.distributions import innermost
+from mmljax.core.errors import ModelError
+from mmljax.core.inputs import reading_of
+from mmljax.core.record import Labels, Record
+from mmljax.core.spaces import Circle, wrap
+from mmljax.host.sampling import sample
+
+# The probability inside an ellipse.
+LEVEL = 0.95
+# The draws that stand in for a density that has no marginal formula: in a scatter, and in a histogram.
+SCATTERED, BINNED = 500, 20_000
+
+
+def normal_moments(subject: Subject) -> list[tuple[np.ndarray, np.ndarray]] | None:
+    """Each class's mean and covariance, if the rows are normal."""
+    model, moments, d = subject.model, [], subject.y.shape[1]
+    if model.likelihood is None or subject.rows.x is not None:
+        return None
+    with jax.enable_x64():
+        for values in subject.values:
+            own = innermost(model.distribution(jax.device_put(model.layout.unflatten(values)), None))
+            if isinstance(own, dist.MultivariateNormal) and own.shape() == (d,):
+                root = np.asarray(own.scale_tril)
+            elif isinstance(own, dist.Normal) and subject.rows.y.ndim == 2:
+                root = np.diag(np.broadcast_to(own.scale, d))
+            else:
+                return None
+            moments.append((np.broadcast_to(own.loc, d), root @ root.T))
+    return moments
+
+
+def _draws(subject: Subject, count: int) -> np.ndarray | None:
+    """With the axes (classes, draws, columns), or None if the model cannot draw rows of numbers."""
+    model = subject.model
+    if subject.rows.x is not None or model.columns:
+        return None
+    try:
+        drawn = [sample(model, model.layout.unflatten(values), n=count) for values in subject.values]
+    except ModelError:
+        return None
+    return np.reshape(drawn, (len(drawn), count, -1))
+
+
+def spaces_of(subject: Subject) -> list[Any]:
+    """The space of each column of a table. Other columns have None."""
+    record = reading_of(subject.model, subject.rows.x)
+    if not isinstance(record, Record):
+        return [None] * subject.y.shape[1]
+    return [field.space for field in record.fields for _ in field.columns]
+
+
+def separation(subject: Subject) -> np.ndarray:
+    """For each column, the share of its variance that lies between the classes."""
+    assert subject.classes is not None
+    shares = []
+    for y, space in zip(subject.y.T, spaces_of(subject), strict=True):
+        weights = np.where(np.isnan(y), 0, subject.rows.weights)
+        values = np.exp(1j * np.nan_to_num(y)) if isinstance(space, Circle) else np.nan_to_num(y)
+        values = values - np.average(values, weights=weights)
+        member = (subject.classes == np.unique(subject.classes[weights > 0])[:, None]) * weights
+        between, total = (abs(member @ values) ** 2 / member.sum(1)).sum(), weights @ abs(values) ** 2
+        shares.append(between / total if total else 0)
+    return np.array(shares)
+
+
+def _coordinate(axis: Any, y: np.ndarray, space: Any, seed: int) -> np.ndarray:
+    if isinstance(space, Labels):
+        name_ticks(axis, space.labels)
+        return y + np.random.default_rng(seed).uniform(-0.25, 0.25, len(y))
+    if isinstance(space, Circle):
+        angle_ticks(axis)
+        return wrap(y)
+    return y
+
+
+def pair(ax: Any, subject: Subject, places: Sequence[int], names: Sequence[Any], title: str) -> Any:
+    """Two columns, with an ellipse for each normal class, and else draws from the fit or its means."""
+    at, spaces = list(places), spaces_of(subject)
+    missing = np.isnan(subject.y[:, at]).any(1)
+    if missing.all():
+        raise ValueError(f"No row has both {names[at[0]]!r} and {names[at[1]]!r}. Choose another `column`.")
+    title += f" {subject.rows.weights[missing].sum():,.10g} rows lack one of these." * bool(missing.any())
+    shown = subject.kept(~missing)
+    x, y = (
+        _coordinate(axis, shown.y[:, i], spaces[i], i)
+        for axis, i in zip((ax.xaxis, ax.yaxis), at, strict=True)
+    )
+    styles = [
+        {"color": c, "label": s} for c, s in zip(points(ax, shown, x, y), subject.legend(), strict=True)
+    ]
+    if moments := normal_moments(subject):
+        turn = np.linspace(0, 2 * np.pi, GRID)
+        circle = np.sqrt(stats.chi2.ppf(LEVEL, 2)) * np.array([np.cos(turn), np.sin(turn)])
+        for (mean, covariance), style in zip(moments, styles, strict=True):
+            ax.plot(*(mean[at, None] + np.linalg.cholesky(covariance[np.ix_(at, at)]) @ circle), **style)
+        title += f" Ellipses hold {LEVEL:.0%}." if len(moments) > 1 else f" The ellipse holds {LEVEL:.0%}."
+    elif subject.classes is None and (draws := _draws(subject, SCATTERED)) is not None:
+        for own, share, style in zip(draws, subject.shares, styles, strict=True):
+            ax.plot(*own[: int(np.ceil(share * SCATTERED)), at].T, "+", markersize=3, alpha=0.6, **style)
+        title += " Crosses are draws from the fit."
+    elif subject.rows.x is None and (means := subject.means(None)) is not None:
+        for own, style in zip(means.reshape(len(means), -1), styles, strict=True):
+            ax.plot(*own[at, None], "X", markersize=10, markeredgecolor=INK, **style)
+        title += " Crosses are fitted means." * bool(np.isfinite(means.reshape(len(means), -1)[:, at]).all())
+    elif subject.classes is not None:
+        for style in styles:
+            ax.plot([], [], "o", **style)
+    else:
+        title += " The model gives nothing to draw over the data."
+    return finish(ax, title, *(str(names[i]) for i in at))
+
+
+def marginal(ax: Any, subject: Subject, place: int, name: Any, title: str) -> Any:
+    """One element of vector observations."""
+    y, weights = subject.y[:, place], subject.rows.weights
+    edges = bins(y, weights, k=len(subject.shares))
+    histogram(ax, y, weights, edges, weights.sum())
+    if moments := normal_moments(subject):
+        grid = np.linspace(edges[0], edges[-1], GRID)
+        heights = [stats.norm.pdf(grid, mean[place], own[place, place] ** 0.5) for mean, own in moments]
+        curves(ax, subject, grid, subject.shares[:, None] * heights)
+    elif (draws := _draws(subject, BINNED)) is not None:
+        heights = [np.histogram(own[:, place], edges)[0] / BINNED / np.diff(edges) for own in draws]
+        curves(ax, subject, (edges[1:] + edges[:-1]) / 2, subject.shares[:, None] * heights)
+        title += " The curve is from draws."
+    else:
+        title += " The model gives nothing to draw over the data."
+    return finish(ax, title, str(name), "density")
+
+
+def correlations(ax: Any, subject: Subject, covariance: np.ndarray, title: str) -> Any:
+    """What a factor model is to explain: the correlation of each pair of columns."""
+
+    def above_diagonal(matrix: np.ndarray) -> np.ndarray:
+        scale = np.sqrt(np.diag(matrix))
+        return (matrix / scale / scale[:, None])[np.triu_indices(len(matrix), 1)]
+
+    fitted = above_diagonal(covariance)
+    seen = above_diagonal(np.cov(subject.y.T, aweights=subject.rows.weights, bias=True))
+    shown, ends = thinned(len(seen)), [min(seen.min(), fitted.min()), max(seen.max(), fitted.max())]
+    ax.plot(fitted[shown], seen[shown], "o", markersize=4, label=entry(f"{subject.label}: pairs of columns"))
+    ax.plot(ends, ends, color=INK, linewidth=1, label="observed = fitted")
+    return finish(ax, title, "fitted correlation", "observed correlation")

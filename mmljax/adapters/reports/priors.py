@@ -1,0 +1,60 @@
+"""What a report says of the prior."""
+
+import inspect
+from typing import Any
+
+import jax
+import numpy as np
+
+from mmljax.adapters.reports.page import Table
+from mmljax.core.model import Model
+from mmljax.core.product import factors_by_column
+from mmljax.core.rows import take
+from mmljax.host.results import Fit, Fits
+
+# More lines than this would bury the rest of a report.
+MAX_PRIORS = 40
+
+
+def _plain_function(model: Model) -> str:
+    """A function cannot be described, so it is named, with the first line of its docstring."""
+    if model.parent is not None:
+        return f"{_plain_function(model.parent)}, given the fixed values"
+    function = model.log_prior
+    if not inspect.isfunction(function) or function.__module__.partition(".")[0] == "mmljax":
+        return "the model's own function"
+    named = f" `{function.__name__}`" * function.__name__.isidentifier()
+    summary = (inspect.getdoc(function) or "").partition("\n")[0].rstrip(".")
+    return f"the model's own function{named}" + f" ({summary})" * bool(summary)
+
+
+def prior_rows(model: Model, scales: Any) -> list[tuple[str, str]]:
+    """A line for each factor of the prior. `scales` is None where there is no one dataset to give them."""
+    factors = model.factors or factors_by_column(model.columns)
+    if not factors:
+        return [("prior", _plain_function(model))] if model.params else []
+    unknown = scales is None and model.scales is not None
+    rows = [
+        (
+            f"prior of {name}",
+            "scaled to each dataset"
+            if unknown and callable(prior.description) and not prior.stands_alone
+            else prior.describe(scales),
+        )
+        for name, prior in list(factors.items())[:MAX_PRIORS]
+    ]
+    return rows + [("...", f"and {len(factors) - MAX_PRIORS:,} more")] * (len(factors) > MAX_PRIORS)
+
+
+def priors(result: Fit | Fits) -> list[str | Table]:
+    """The prior of a fit, or of the first fit of a batch that succeeded."""
+    if not result.model.params:
+        return []
+    if result.method == "ml":
+        return [Table(None, [("prior", "not used by maximum likelihood")])]
+    if isinstance(result, Fit):
+        return [Table(None, prior_rows(result.model, result.scales))]
+    first, scales = int(np.argmax(result.ok)), take(result.estimates.scales, result.ok)
+    differ = any((leaf != leaf[0]).any() for leaf in jax.tree.leaves(scales))
+    note = f"The prior takes its scale from each dataset. This is that of the one at position {first}."
+    return [*[note] * differ, Table(None, prior_rows(result.model, result.partial(first).scales))]
