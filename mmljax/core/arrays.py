@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from mmljax.core.errors import DataError
-from mmljax.core.rows import Frame
 
 
 def place(index: tuple[int, ...]) -> str:
@@ -17,6 +16,27 @@ def place(index: tuple[int, ...]) -> str:
     if len(index) > 2:
         return f"row {index[0]}, element {list(map(int, index[1:]))}"
     return f"row {index[0]}" + (f", column {index[1]}" if len(index) == 2 else "")
+
+
+def row_name(given: Any, index: tuple[int, ...]) -> str:
+    """An element's position, with its labels if it has any."""
+    if not isinstance(given, pd.Series | pd.DataFrame):
+        return place(index)
+    label = given.index[[index[0]]].tolist()[0]
+    row = f"row {index[0]}" + ("" if label is not pd.NA and label == index[0] else f" (labelled {label!r})")
+    return row + (f", column {given.columns[index[1]]!r}" if given.ndim == len(index) == 2 else "")
+
+
+def not_finite(name: str, given: Any, values: np.ndarray, faulty: np.ndarray) -> str:
+    """The error for the `faulty` ones among the `values` that were read from `given`."""
+    index = tuple(map(int, np.unravel_index(np.argmax(faulty), faulty.shape)))
+    fault = "a missing value (NaN, NA or masked)" if np.isnan(values[index]) else "an infinite value"
+    others = int(faulty.sum()) - 1
+    return (
+        f"{name} has {fault} at {row_name(given, index)}"
+        + (f", and {others:,} more missing or infinite. " if others else ". ")
+        + "No row is dropped for you: correct such rows, or remove them from all the inputs."
+    )
 
 
 def _from_objects(objects: np.ndarray, name: str) -> np.ndarray:
@@ -65,12 +85,11 @@ def _from_column(column: Any) -> np.ndarray:
     return column.to_numpy(int) if whole else column.to_numpy(float, na_value=np.nan)
 
 
-def from_frame(frame: pd.DataFrame, name: str) -> Frame:
+def _from_table(frame: pd.DataFrame, name: str) -> np.ndarray:
     if all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in frame.dtypes):
-        return Frame(frame.to_numpy(float), tuple(frame.columns), tuple(d.kind in "iu" for d in frame.dtypes))
+        return frame.to_numpy(float)
     columns = [numbers(column, f"Column {label!r} of {name}") for label, column in frame.items()]
-    values = np.stack(columns, axis=1, dtype=float)
-    return Frame(values, tuple(frame.columns), tuple(column.dtype.kind in "iu" for column in columns))
+    return np.stack(columns, axis=1, dtype=float)
 
 
 def is_table(value: Any) -> bool:
@@ -88,7 +107,7 @@ def numbers(value: Any, name: str) -> Any:
     if isinstance(value, list | tuple):
         return _from_sequence(value, name)
     if is_table(value):
-        return from_frame(pd.DataFrame(value), name).values
+        return _from_table(pd.DataFrame(value), name)
     if isinstance(value, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
         value = _from_column(value)
     array = value if isinstance(value, jax.core.Tracer) else np.asarray(value)

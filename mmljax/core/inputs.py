@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from mmljax.core.arrays import from_frame, is_table, numbers
+from mmljax.core.arrays import is_table, numbers
 from mmljax.core.cells import encode, pick
 from mmljax.core.errors import DataError, ModelError
+from mmljax.core.frames import holds_labels, read_frame
 from mmljax.core.model import Model
 from mmljax.core.observed import observed
 from mmljax.core.record import Field, Labels, Record
@@ -18,15 +19,38 @@ from mmljax.core.rows import Data, Frame, map_in_order
 from mmljax.core.user_code import call
 
 
-def covariates(x: Any, name: str = "`x`") -> Any:
-    """`numbers` for covariates, which may be None or a dict. A table becomes a `Frame`."""
+def tabled(x: Any) -> Any:
+    """Covariates as a pandas frame if they are a table, or columns with labels among them."""
+    if isinstance(x, Mapping):
+        if not any(map(holds_labels, x.values())) or any(np.ndim(part) != 1 for part in x.values()):
+            return x
+        common_length(x=x)
+        check_indexes(x=x)
+        return pd.DataFrame(dict(x))
+    if isinstance(x, pd.DataFrame):
+        return x
+    return pd.DataFrame(x) if is_table(x) or (not isinstance(x, Frame) and holds_labels(x)) else x
+
+
+def covariates(x: Any, name: str = "`x`", weights: Any = None) -> Any:
+    """`numbers` for covariates, which may be None or a dict. A table becomes a `Frame`.
+
+    A row that has no weight brings no label to a table, and no fault.
+    """
     if x is None or isinstance(x, Frame):
         return x
+    x = tabled(x)
     if isinstance(x, Mapping):
         if not x:
             raise DataError(f"{name} is an empty dict. Leave it out if there are no covariates.")
-        return {key: covariates(value, f"{name[:-1]}[{key!r}]`") for key, value in x.items()}
-    return from_frame(pd.DataFrame(x), name) if is_table(x) else numbers(x, name)
+        return {key: covariates(value, f"{name[:-1]}[{key!r}]`", weights) for key, value in x.items()}
+    return read_frame(x, name, weights) if isinstance(x, pd.DataFrame) else numbers(x, name)
+
+
+def for_model(model: Model, x: Any) -> Any:
+    """A named Series as a frame, if the model names its parameters after columns. Others get a vector."""
+    by_column = getattr(getattr(model, "component", model), "names_columns", False)
+    return x.to_frame() if by_column and isinstance(x, pd.Series) and x.name is not None else x
 
 
 def named_parts(value: Any, name: str) -> Iterator[tuple[str, Any]]:

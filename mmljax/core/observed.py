@@ -1,6 +1,6 @@
 """What a model is told of `y` when it is built for the data: its shape, and its labels."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sized
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,11 +11,10 @@ import pandas as pd
 from mmljax.core.arrays import is_table, numbers
 from mmljax.core.cells import as_array, distinct, pick
 from mmljax.core.errors import DataError
+from mmljax.core.levels import listed
 
 # The datasets of one call, each with its weights or None.
 Pool = Callable[[], Iterable[tuple[Any, Any]]]
-# An error lists this many labels.
-LISTED = 8
 
 
 class Found(NamedTuple):
@@ -30,11 +29,6 @@ class Found(NamedTuple):
     labels: tuple[Hashable, ...]
     seen: frozenset[Hashable]
     declared: bool
-
-
-def listed(labels: Sequence[Hashable]) -> str:
-    more = f" and {len(labels) - LISTED:,} more" if len(labels) > LISTED else ""
-    return ", ".join(map(repr, labels[:LISTED])) + more
 
 
 def _rank(label: Hashable) -> tuple[Any, ...]:

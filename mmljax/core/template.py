@@ -35,6 +35,8 @@ class Template(Model):
 
     # Whether it is given `x` beside models that take none, in a comparison or a table.
     takes_covariates = True
+    # Whether it is given a named Series as a frame of one column, to name a parameter after.
+    names_columns = False
 
     def __init__(self, build: Callable[..., Model], *, name: str | None = None) -> None:
         if not (callable(build) and (accepts(build, 2) or accepts(build, 2, n=1))):
@@ -69,7 +71,9 @@ class Template(Model):
             return self.build(y, x, **size).fix(**values)
 
         by_size = declares(self.build, "n")
-        return Template((lambda y, x, n: build(y, x, n=n)) if by_size else build, name=self.name)
+        fixed = Template((lambda y, x, n: build(y, x, n=n)) if by_size else build, name=self.name)
+        fixed.names_columns = self.names_columns
+        return fixed
 
     def __repr__(self) -> str:
         return f"Template({self.name or ''})"

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mmljax.host.criteria import Criteria
+from mmljax.host.keyed import ByKey, key_columns, places_of
 from mmljax.host.presentation import Presented
 from mmljax.host.results import Fit, Fits
 
@@ -95,7 +96,7 @@ class _Compared(Presented, Generic[Fitted, Number]):
         first = self._stack("status")[self._stack("ok").argmin(0), np.arange(len(self._ok))]
         return self._out(np.where(self._ok, "ok", first).astype(object))
 
-    def _frame(self) -> pd.DataFrame:
+    def _frame(self, keys: pd.Index | None = None) -> pd.DataFrame:
         scores = [self._criteria.scores[label] for label in self._fits]
         aic, bic, ml_status = (np.array(part)[:, self._positions] for part in zip(*scores, strict=True))
         columns = {
@@ -115,7 +116,12 @@ class _Compared(Presented, Generic[Fitted, Number]):
             "ml_status": ml_status,
         }
         shape = self._lengths.shape
-        return pd.DataFrame({name: np.broadcast_to(c, shape).T.ravel() for name, c in columns.items()})
+        frame = pd.DataFrame({name: np.broadcast_to(c, shape).T.ravel() for name, c in columns.items()})
+        if len(set(map(type, self._fits))) == 1:
+            frame["model"] = frame["model"].infer_objects()
+        for place, (name, column) in enumerate(key_columns(keys, columns).items(), 1):
+            frame.insert(place, name, column.repeat(shape[0]))
+        return frame
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -152,6 +158,20 @@ class Comparisons(_Compared[Fits, np.ndarray]):
     def __len__(self) -> int:
         return len(self._positions)
 
+    @property
+    def keys(self) -> pd.Index | None:
+        """The datasets' keys if `ys` was a groupby or a dict, and otherwise None."""
+        return next(iter(self._fits.values())).keys
+
+    @cached_property
+    def _by_key(self) -> pd.Series:
+        return places_of(self.keys)
+
+    @property
+    def loc(self) -> ByKey:
+        """`loc[key]` is the `Comparison` of that key. A list of keys, or part of one, gives `Comparisons`."""
+        return ByKey(self, self._by_key)
+
     @overload
     def __getitem__(self, index: int | np.integer) -> Comparison: ...
     @overload
@@ -166,8 +186,8 @@ class Comparisons(_Compared[Fits, np.ndarray]):
         return (self[position] for position in range(len(self)))
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each dataset and model: `dataset`, and then the columns of `Comparison.to_frame`."""
-        return self._frame()
+        """A row for each dataset and model: `dataset`, its keys, and the columns of a `Comparison`'s."""
+        return self._frame(self.keys)
 
     def __repr__(self) -> str:
         return f"Comparisons(models={list(self._fits)}, datasets={len(self)}, ok={self.ok.sum()})"

@@ -143,6 +143,7 @@ def fit_datasets(
         accuracy=options.accuracy,
         example_x=datasets.example_x,
         missing=datasets.missing,
+        keys=datasets.keys,
         data=jax.tree.map(np.array, datasets.groups[0].example) if len(datasets) == 1 else None,
     )
 
@@ -217,10 +218,11 @@ def fit_many(
     A dataset that is faulty, or whose fit fails, gets `ok=False`, a `status` that says why, and NaN.
 
     Args:
-        ys: An array with datasets on its first axis, or a list of datasets of any lengths.
-        xs: Covariates for each dataset.
+        ys: An array with datasets on its first axis, or a list of datasets of any lengths. Or a pandas
+            groupby or a dict, whose keys the result keeps.
+        xs: Covariates for each dataset. If `ys` has keys, a groupby or a dict with the same ones.
         x: Covariates that all the datasets share.
-        weights: Frequencies for each dataset, or one vector for all.
+        weights: Frequencies for each dataset, given as `xs` is, or one vector for all.
         chunk_size: The most datasets that one thread holds at a time. It changes no result.
         progress: Whether to show a progress bar. By default, on long work in a terminal or a notebook.
         model, method, accuracy, init, optimizer, max_steps, seed: As for `fit`.

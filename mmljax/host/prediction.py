@@ -1,5 +1,6 @@
 """Means and log-densities of new data, at the estimates of one fit or many."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,20 +10,23 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from mmljax.core.arrays import is_table
+from mmljax.core.arrays import is_table, row_name
+from mmljax.core.cells import as_array
 from mmljax.core.distributions import of_length
 from mmljax.core.draw import expectation
 from mmljax.core.errors import DataError
 from mmljax.core.fisher.families import Family
+from mmljax.core.frames import as_pandas, read_frame
 from mmljax.core.inputs import check_indexes, common_length, covariates, read_observations, reading_of
 from mmljax.core.layout import Theta
+from mmljax.core.levels import Levels, Withheld
 from mmljax.core.local.whole import Rows
 from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
 from mmljax.core.record import Labels, Record
 from mmljax.core.rows import BLOCK_ELEMENTS, Frame, padded_size, take
 from mmljax.core.spaces import Categories, Circle, Sphere, wrap
-from mmljax.host.data.checks import check_finite, row_name, shape_of_rows
+from mmljax.host.data.checks import check_finite, shape_of_rows
 from mmljax.host.data.support import support_for
 from mmljax.host.data.tables import check_values, outside_support
 from mmljax.host.execution.rewriting import rewritten
@@ -46,6 +50,56 @@ def _by_name(x: Any, names: Any, name: str) -> Any:
     return {column: table[column] for column in names}
 
 
+def _as_table(x: Any, fitted: Frame, name: str) -> pd.DataFrame:
+    """New covariates under the fit's names. Those without names are matched by position."""
+    columns = fitted.columns
+    if isinstance(x, Mapping):
+        known = {key: part for key, part in x.items() if key in columns}
+        if scalars := [key for key, part in known.items() if not np.ndim(part)]:
+            raise DataError(f"Column {scalars[0]!r} of {name} is a single value. Put it in a list.")
+        common_length(x=known)
+        held = pd.DataFrame({key: np.ravel(v) if np.shape(v)[1:] == (1,) else v for key, v in known.items()})
+        return held if known else pd.DataFrame(dict(x))
+    if is_table(x) or (isinstance(x, pd.Series) and isinstance(x.name, str)):
+        return pd.DataFrame(x)
+    array = as_array(x, name)
+    _check_rows(array, fitted, name)
+    return pd.DataFrame(array.reshape(len(array), len(columns)), columns=list(columns))
+
+
+def _like_frame(x: Any, fitted: Frame, name: str) -> Frame:
+    """A column that is absent, or has a level that the fit did not, stops only a model that reads it."""
+    table, columns = as_pandas(x) if isinstance(x, Frame) else _as_table(x, fitted, name), fitted.columns
+    withheld = fitted.withheld
+    if tuple(table.columns) != columns:
+        counts = Counter(table.columns)
+        for place, column in enumerate(columns):
+            if counts[column] != 1 or columns.count(column) > 1:
+                fault = "has no one column named" if counts[column] else "lacks"
+                withheld[place] = Withheld(
+                    f"{name} {fault} {column!r}. The model was fitted to {list(columns)}."
+                )
+        table = table.loc[:, ~table.columns.duplicated()].reindex(columns=list(columns))
+    known = {columns[place]: kind for place, kind in enumerate(fitted.kinds) if isinstance(kind, Levels)}
+    read = read_frame(table, name, known=known).without(withheld)
+    kinds, integer = list(read.kinds), []
+    for place, cells in enumerate(read.cells.T):
+        # What was an integer stays one if it can, since the model may index with it.
+        integer.append(fitted.integer[place] and _whole(cells))
+        if isinstance(levels := read.kind(place), Levels):
+            seen = {*levels.seen, *(levels.labels[int(code)] for code in np.unique(cells))}
+            kinds[place] = Levels(levels.labels, tuple(label for label in levels.labels if label in seen))
+    return Frame(read.cells, columns, tuple(integer), tuple(kinds))
+
+
+def _check_rows(values: Any, fitted: Any, name: str) -> None:
+    if values.shape[1:] != fitted.shape[1:] and not {values.shape[1:], fitted.shape[1:]} <= {(), (1,)}:
+        raise DataError(
+            f"The rows of {name} have the shape {values.shape[1:]}, but had the shape {fitted.shape[1:]} in "
+            "the fit. Put the rows on the first axis, even if there is only one."
+        )
+
+
 def like_fitted(x: Any, fitted: Any, name: str = "`x`") -> Any:
     """New covariates, checked, in 64 bits and in the form of `fitted`, if that is known."""
     named = isinstance(x, Mapping) or is_table(x)
@@ -58,27 +112,17 @@ def like_fitted(x: Any, fitted: Any, name: str = "`x`") -> Any:
         return {
             key: like_fitted(part, fitted and fitted[key], f"{name[:-1]}[{key!r}]`") for key, part in parts
         }
-    if isinstance(fitted, Frame) and named and list(getattr(x, "columns", ())) != list(fitted.columns):
-        columns = _by_name(x, fitted.columns, name)
-        common_length(x=covariates(columns))
-        x = pd.DataFrame(columns)
-    elif isinstance(x, Mapping):
+    if isinstance(fitted, Frame):
+        return _like_frame(x, fitted, name)
+    if isinstance(x, Mapping):
         raise DataError(f"{name} must be an array, as it was in the fit, not a dict.")
     read = covariates(x, name)
     check_finite(name, x, read)
     if fitted is None:
         return read if isinstance(read, Frame) else read.astype(int if read.dtype.kind in "iu" else float)
     values = np.asarray(read.values if isinstance(read, Frame) else read)
-    if values.shape[1:] != fitted.shape[1:] and not {values.shape[1:], fitted.shape[1:]} <= {(), (1,)}:
-        raise DataError(
-            f"The rows of {name} have the shape {values.shape[1:]}, but had the shape {fitted.shape[1:]} in "
-            "the fit. Put the rows on the first axis, even if there is only one."
-        )
+    _check_rows(values, fitted, name)
     values = values.reshape(len(values), *fitted.shape[1:])
-    # What was an integer stays one if it can, since the model may index with it.
-    if isinstance(fitted, Frame):
-        integer = tuple(was and _whole(column) for was, column in zip(fitted.integer, values.T, strict=True))
-        return Frame(values.astype(float), fitted.columns, integer)
     return values.astype(int if fitted.dtype.kind in "iu" and _whole(values) else float)
 
 

@@ -19,7 +19,8 @@ from mmljax.core.rows import Data
 from mmljax.core.status import SUCCESSES, Status
 from mmljax.host import prediction
 from mmljax.host.intervals import intervals
-from mmljax.host.names import display_names
+from mmljax.host.keyed import ByKey, key_columns, places_of
+from mmljax.host.names import display_names, labels_of
 from mmljax.host.presentation import Presented
 from mmljax.host.records import Estimates, code_names
 
@@ -94,6 +95,11 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
     def stderr(self) -> dict[str, Any]:
         """Their standard errors, in the same shapes."""
         return self._by_name(self._stderr)
+
+    @property
+    def labels(self) -> dict[str, list[Hashable]]:
+        """For each parameter whose last axis runs over columns of `x` or over categories, their names."""
+        return {name: list(own) for name, own in labels_of(self.model, self.example_x).items()}
 
     @cached_property
     def covariance(self) -> np.ndarray:
@@ -272,7 +278,21 @@ class Fits(_Result[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
     """The result of `fit_many`: what a `Fit` has, with the datasets on a leading axis. Failed fits are NaN.
 
     An integer index gives a `Fit`. A slice, a mask or an array of integers gives a `Fits`.
+
+    Attributes:
+        keys: A pandas Index of the datasets' keys if `ys` was a groupby or a dict, and otherwise None.
     """
+
+    keys: pd.Index | None = None
+
+    @cached_property
+    def _by_key(self) -> pd.Series:
+        return places_of(self.keys)
+
+    @property
+    def loc(self) -> ByKey:
+        """`fits.loc[key]` is the `Fit` of that key. A list of keys, or part of a key, gives a `Fits`."""
+        return ByKey(self, self._by_key)
 
     def _out(self, array: np.ndarray) -> Any:
         return _read_only(array)
@@ -284,6 +304,7 @@ class Fits(_Result[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
         shared = {own.name: getattr(self, own.name) for own in fields(self)}
         own = {name: shared[name] for name in ("estimates", "observations", "accuracy_cost")}
         shared["missing"] = {column: counts[index] for column, counts in self.missing.items()}
+        shared["keys"] = None if self.keys is None else self.keys[index]
         return shared | jax.tree.map(lambda array: array[index], own)
 
     def _one(self, index: SupportsIndex, *, is_partial: bool) -> Fit:
@@ -292,6 +313,7 @@ class Fits(_Result[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
             raise IndexError(f"There is no fit {position}: the batch has {len(self)}.")
         # A list as the index makes copies, so that one fit does not keep the whole batch in memory.
         parts = self._selected([position])
+        del parts["keys"]
         parts |= {name: float(parts[name][0]) for name in ("observations", "accuracy_cost")}
         parts["missing"] = {column: float(counts[0]) for column, counts in parts["missing"].items()}
         return Fit(**parts, is_partial=is_partial)
@@ -321,14 +343,15 @@ class Fits(_Result[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
         return self._one(index, is_partial=True)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each dataset: its status, its lengths, and each scalar parameter with its error."""
+        """A row for each dataset: its keys, status and lengths, and each scalar parameter with its error."""
         names = display_names(self.model, self.example_x)
         outcomes = ("ok", "status", "code", "length", "assertion", "detail", "log_likelihood")
         labels = [*outcomes, *names, *(f"stderr_{name}" for name in names)]
         if clashes := [label for label, count in Counter(labels).items() if count > 1]:
             raise ModelError(f"The frame would have two columns named {clashes[0]!r}. Rename that parameter.")
         columns = [*(getattr(self, name) for name in outcomes), *self._values.T, *self._stderr.T]
-        return pd.DataFrame(dict(zip(labels, columns, strict=True))).rename_axis("dataset")
+        keys = key_columns(self.keys, {"dataset", *labels})
+        return pd.DataFrame(keys | dict(zip(labels, columns, strict=True))).rename_axis("dataset")
 
     def __repr__(self) -> str:
         outcome = f"datasets={len(self)}, ok={self.ok.sum()}"

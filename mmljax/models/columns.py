@@ -1,11 +1,12 @@
 """The columns of the covariates, whether those are an array, a frame or a dict."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmljax.core.errors import DataError, ModelError
+from mmljax.core.levels import listed
 from mmljax.core.rows import Frame
 
 
@@ -56,21 +57,93 @@ def _position(column: Hashable, names: list[Hashable]) -> int:
     raise DataError(f"`columns` asks for {column!r}, but {has}.")
 
 
+class _Source(NamedTuple):
+    """A column of a frame, and the levels of it that have an indicator. Both are None for numbers."""
+
+    name: Hashable
+    place: int
+    levels: tuple[Hashable, ...] | None
+    indicated: tuple[Hashable, ...] | None
+
+
+def _check_labels(source: _Source, x: Frame, place: int) -> None:
+    levels = x.levels(place)
+    if levels is None:
+        raise DataError(f"Column {source.name!r} of `x` holds numbers, but the model was built for labels.")
+    if new := set(levels.seen).difference(source.levels or ()):
+        raise DataError(
+            f"Column {source.name!r} of `x` has the level {min(new, key=levels.codes.__getitem__)!r}, which "
+            f"the fitted data did not have. Its levels are {listed(source.levels or ())}."
+        )
+
+
 class Columns:
     """The columns that a model uses, of covariates whose rows are like `row`.
 
+    A column of labels becomes an indicator for each level that occurs but the first. Without an `intercept`,
+    the first such column keeps all its levels.
+
     Attributes:
-        names: Their names. Those of an array are their positions.
+        names: Their names, such as "dose" and "site=B". Those of an array are their positions.
     """
 
-    def __init__(self, row: Any, wanted: tuple[Hashable, ...] | None = None) -> None:
+    def __init__(self, row: Any, wanted: tuple[Hashable, ...] | None = None, intercept: bool = True) -> None:
         available = _available(row)
         names = [name for name, *_ in available]
         chosen = range(len(names)) if wanted is None else [_position(column, names) for column in wanted]
-        self.names = [names[position] for position in chosen]
         self._keys = [key for position in chosen for key in available[position][1]]
         self._places = np.array([available[position][2] for position in chosen], int)
         self._whole = list(chosen) == list(range(len(names)))
+        self._frame = row.columns if isinstance(row, Frame) else None
+        self._sources: list[_Source] = []
+        self.names: list[Hashable] = []
+        for position in chosen:
+            name, levels = names[position], row.levels(position) if isinstance(row, Frame) else None
+            if levels is None:
+                self._sources.append(_Source(name, position, None, None))
+                self.names.append(name)
+                continue
+            # A single level is kept, to be refused by name as any constant column is.
+            indicated, intercept = levels.seen[intercept and len(levels.seen) > 1 :], True
+            write = str if len(set(map(str, levels.seen))) == len(levels.seen) else repr
+            self._sources.append(_Source(name, position, levels.seen, indicated))
+            self.names += [f"{name}={write(level)}" for level in indicated]
+
+    @property
+    def has_labels(self) -> bool:
+        return any(source.levels is not None for source in self._sources)
+
+    @property
+    def titles(self) -> tuple[str, ...] | None:
+        """The names as text, if they tell the columns apart and are more than positions."""
+        titles = tuple(map(str, self.names))
+        useful = len(set(titles)) == len(titles) and not all(isinstance(name, int) for name in self.names)
+        return titles if useful else None
+
+    def _place(self, source: _Source, x: Frame) -> int:
+        """A fit's model may be given another frame, whose columns are then found by name."""
+        if x.columns == self._frame:
+            return source.place
+        if x.columns.count(source.name) != 1:
+            raise DataError(f"`x` needs one column named {source.name!r}, but has {list(x.columns)}.")
+        return x.columns.index(source.name)
+
+    def _of_frame(self, x: Frame, rows: tuple[int, ...], xp: Any) -> Any:
+        cells = xp.asarray(x.cells, float).reshape(*rows, -1)
+        places = [self._place(source, x) for source in self._sources]
+        x.check_numbers(p for p, source in zip(places, self._sources, strict=True) if source.levels is None)
+        if not self.has_labels:
+            return cells if places == list(range(len(x.columns))) else cells[..., np.array(places)]
+        spread, codes = [], []
+        for source, place in zip(self._sources, places, strict=True):
+            own = [np.nan]
+            if source.indicated is not None:
+                _check_labels(source, x, place)
+                own = [x.kinds[place].codes.get(level, -1) for level in source.indicated]  # type: ignore[union-attr]
+            spread += [place] * len(own)
+            codes += own
+        picked, is_number = cells[..., np.array(spread)], np.isnan(codes)
+        return xp.where(is_number, picked, picked == np.where(is_number, -1, codes))
 
     def table(self, x: Any, rows: tuple[int, ...], xp: Any) -> Any:
         """The values, with the shape `(*rows, k)`. `xp` is NumPy or `jax.numpy`."""
@@ -80,6 +153,12 @@ class Columns:
 
         if not self.names:
             return xp.zeros((*rows, 0))
+        if self._frame is not None and isinstance(x, Frame):
+            return self._of_frame(x, rows, xp)
+        if self.has_labels:
+            raise DataError("The model was built for columns of labels, so `x` must be a frame.")
         if self._keys:
-            return xp.concatenate([flat(x[key]) for key in self._keys], -1)
+            return xp.concatenate(
+                [flat(x[[key]] if isinstance(x, Frame) else x[key]) for key in self._keys], -1
+            )
         return flat(x) if self._whole else flat(x)[..., self._places]

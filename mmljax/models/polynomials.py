@@ -154,6 +154,8 @@ def polynomial(degree: int, *, domain: Any = None, coefficients: Any = None, sd:
 
     def build(y: Any, x: Any) -> Model:
         columns = Columns(x)
+        if columns.has_labels:
+            raise DataError("A polynomial needs numbers, but `x` holds labels. Use `linear_regression`.")
         if len(columns.names) != 1 and (degree or x is not None):
             raise DataError(f"A polynomial needs one column of `x`, but was given {len(columns.names)}.")
 

@@ -24,9 +24,11 @@ class Regression(Model):
 
     Attributes:
         lifted: For a parameter, the requirements that no longer apply once it is fixed.
+        titles: For a parameter, what its elements are called in place of their positions.
     """
 
     lifted: Mapping[str, Collection[str]]
+    titles: Mapping[str, tuple[str, ...]]
 
     def fix(self, /, **values: Any) -> Model:
         model = super().fix(**values)

@@ -31,7 +31,17 @@ def _template(
             f"`intercept` must be True, False or a prior, not {intercept!r}. To hold it at a value, use the "
             "model's `fix`."
         )
-    return Template(lambda y, x: build(Predictor(Columns(x, wanted), intercept, coefficients)), name=name)
+
+    def named(y: Any, x: Any) -> Model:
+        columns = Columns(x, wanted, intercept is not False)
+        model = build(Predictor(columns, intercept, coefficients))
+        assert isinstance(model, Regression)
+        model.titles = {"coefficients": columns.titles} if columns.titles else {}
+        return model
+
+    template = Template(named, name=name)
+    template.names_columns = True
+    return template
 
 
 def linear_regression(
@@ -40,7 +50,8 @@ def linear_regression(
     """`y = intercept + x @ coefficients`, plus normal noise of standard deviation `sd`.
 
     `x` is an array of shape `(n,)` or `(n, k)`, a frame or a dict of columns. With no columns, or no `x`,
-    `coefficients` is empty, and the model is `normal()` under another name.
+    `coefficients` is empty, and the model is `normal()` under another name. A column of text, or a
+    pandas Categorical, has a coefficient for each level but the first. A fit's `labels` name them.
 
     Args:
         columns: The names or positions of the columns to use, in the coefficients' order. All by default.

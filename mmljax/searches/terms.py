@@ -11,7 +11,7 @@ import pandas as pd
 
 from mmljax.core.errors import DataError
 from mmljax.core.inputs import check_indexes, common_length, covariates, numbers
-from mmljax.core.rows import map_in_order
+from mmljax.core.rows import Frame, map_in_order
 from mmljax.host.data.checks import check_finite
 from mmljax.host.fitting import whole_number
 from mmljax.host.prediction import like_fitted
@@ -69,11 +69,11 @@ class Terms(Presented):
         return self.intercept + products(self._columns.table(x, (rows,), np), self.terms) @ self.coefficients
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for the intercept and for each term: its name, columns, estimate and standard error."""
+        """A row for the intercept and for each term: its name, degree, estimate and standard error."""
         return pd.DataFrame(
             {
                 "term": ["intercept", *self.names],
-                "columns": [(), *self.terms],
+                "degree": [0, *map(len, self.terms)],
                 "estimate": np.append(self.intercept, self.coefficients),
                 "stderr": self.stderr,
             }
@@ -136,6 +136,12 @@ def select_terms(y: Any, x: Any, *, degree: int = 2, seed: int = 0) -> Terms:
         raise ValueError(f"`degree` must be at most {MAX_DEGREE}, not {degree}.")
     y, x = _read(y, x)
     n, columns, unit = len(y), Columns(_head(x, 0)), math.ldexp(1, int(np.frexp(np.abs(y).max())[1]))
+    if isinstance(x, Frame) and columns.has_labels:
+        name = next(name for place, name in enumerate(x.columns) if x.levels(place))
+        raise DataError(
+            f"Column {name!r} of `x` holds labels, but terms are products of columns of numbers. Pass "
+            "pandas.get_dummies(x, drop_first=True), whose indicators are then chosen one by one."
+        )
     pool = candidates(y / unit, columns.table(x, (n,), np), degree, columns.names)
     best = Search(pool, n).run(seed)
     exact = bool(best.k and best.unexplained <= best.floor)

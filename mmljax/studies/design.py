@@ -20,6 +20,7 @@ from mmljax.core.solver.objective import METHODS
 from mmljax.core.spaces import wrap
 from mmljax.core.user_code import accepts
 from mmljax.host.fitting import whole_number
+from mmljax.host.names import column_names
 from mmljax.host.sampling import fixed_covariates
 from mmljax.studies.table import Schema
 
@@ -78,7 +79,7 @@ def schema_of(designs: dict[int, Design]) -> Schema:
 
     def names_at(design: Design) -> Counter[str]:
         # Models share a column by name. A name that one model has twice is left for the schema to refuse.
-        return reduce(or_, (Counter(model.layout.element_names()) for model in design.all_models))
+        return reduce(or_, (Counter(column_names(model)) for model in design.all_models))
 
     own, design = {n: names_at(design) for n, design in designs.items()}, designs[max(designs)]
     names = list(reduce(or_, (own[n] for n in sorted(own, reverse=True))).elements())
@@ -86,7 +87,7 @@ def schema_of(designs: dict[int, Design]) -> Schema:
         name: bool(angle)
         for at_size in designs.values()
         for model in at_size.all_models[::-1]
-        for name, angle in zip(model.layout.element_names(), model.layout.angles(), strict=True)
+        for name, angle in zip(column_names(model), model.layout.angles(), strict=True)
     }
     unstated = "generate" if design.source is None else "prior"
     return Schema(

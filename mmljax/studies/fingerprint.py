@@ -9,8 +9,9 @@ import jax
 import numpy as np
 import numpyro
 
+from mmljax.core.levels import Levels
 from mmljax.core.model import Model
-from mmljax.core.rows import take
+from mmljax.core.rows import Frame, take
 from mmljax.studies import behaviour
 from mmljax.studies.behaviour import Probe
 from mmljax.studies.job import Job
@@ -92,6 +93,8 @@ def fingerprint(job: Job, *, probed: bool = True) -> dict[str, Any]:
         digest.update(repr(([getattr(step, "key", None) for step in path], leaf.shape)).encode())
         digest.update(np.ascontiguousarray(leaf, "<f8").data)
     digest.update(repr([str(name) for name in getattr(design.x, "columns", ())]).encode())
+    for kind in design.x.kinds if isinstance(design.x, Frame) else ():
+        digest.update(repr(kind.labels if isinstance(kind, Levels) else None).encode())
     return {
         "exact": {
             "seed": design.seed,

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from mmljax.core.frames import as_pandas
 from mmljax.core.inputs import reading_of
 from mmljax.core.rows import Frame, take
 from mmljax.host.fitting import whole_number
@@ -27,8 +28,7 @@ BLOCK_NUMBERS = 2**21
 
 def _as_given(x: Any) -> Any:
     if isinstance(x, Frame):
-        types = {name: int for name, whole in zip(x.columns, x.integer, strict=True) if whole}
-        return pd.DataFrame(np.array(x.values), columns=list(x.columns)).astype(types)
+        return as_pandas(x)
     if isinstance(x, dict):
         return {name: _as_given(part) for name, part in x.items()}
     return None if x is None else np.array(x)

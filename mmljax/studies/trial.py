@@ -14,6 +14,7 @@ from mmljax.core.spaces import wrap
 from mmljax.core.status import SUCCESSES, Status
 from mmljax.host.fitting import WITNESSES, options_for
 from mmljax.host.intervals import intervals
+from mmljax.host.names import column_names
 from mmljax.host.records import Chunk, Estimates, blank_estimates, code_names
 from mmljax.host.stages.pipeline import fit_chunk
 from mmljax.studies import divergence, user_rules
@@ -230,7 +231,7 @@ class _Trial:
             self.fits[place, name],
             self.design.models[place],
         )
-        numbers, names = np.full((len(rows), len(schema.numbers)), np.nan), model.layout.element_names()
+        numbers, names = np.full((len(rows), len(schema.numbers)), np.nan), column_names(model)
         numbers[:, schema.places(names)] = fit.values[rows]
         numbers[:, schema.places(names, "stderr_")] = fit.stderr[rows]
         if design.metrics:
@@ -259,7 +260,7 @@ class _Trial:
                 numbers = self._report(place, name, needed)[np.searchsorted(needed, replicates)]
                 rows.numbers[replicates, columns, 1:] = numbers[:, 1:]
         if design.source is not None:
-            places = self.job.schema.places(design.source.layout.element_names(), "true_")
+            places = self.job.schema.places(column_names(design.source), "true_")
             rows.numbers[:, :, places] = self._true_values[:, None]
         evidence = {}
         for key, fit in self.fits.items():

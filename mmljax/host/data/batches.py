@@ -1,7 +1,9 @@
 """Reading a batch of datasets, in which a bad one gets a status and harms no other."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import jax
@@ -12,19 +14,23 @@ from mmljax.core.arrays import is_table, numbers
 from mmljax.core.cells import encode, names_in
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.fisher.routes import Route, route_of
+from mmljax.core.frames import holds_labels, levels_of, read_frame
 from mmljax.core.inputs import (
     check_indexes,
     common_length,
     covariates,
+    for_model,
     may_name,
     named_parts,
     reading_of,
     sized_for,
+    tabled,
 )
+from mmljax.core.levels import Levels, Withheld
 from mmljax.core.model import Model
 from mmljax.core.observed import Observed
 from mmljax.core.record import Record
-from mmljax.core.rows import Data, padded_size, take
+from mmljax.core.rows import Data, Frame, padded_size, take
 from mmljax.core.status import Status
 from mmljax.host.data.checks import (
     check_finite,
@@ -84,6 +90,62 @@ def _first_columns(collection: Any) -> tuple[Any, ...] | None:
     return next(map(column_names, tables), None)
 
 
+def _shared_levels(tables: list[Any], weights_of: Callable[[int], Any]) -> dict[Hashable, Levels]:
+    """The labels of each column that holds labels in most of the datasets, from all of those."""
+    holders: dict[Hashable, list[tuple[Any, Any]]] = defaultdict(list)
+    others: Counter[Hashable] = Counter()
+    frames = [(place, table) for place, table in enumerate(tables) if isinstance(table, pd.DataFrame)]
+    if not any(dtype.kind == "O" for _, table in frames for dtype in table.dtypes):
+        return {}
+    for place, table in frames:
+        for name, column in table.items():
+            if holds_labels(column):
+                holders[name].append((column, weights_of(place)))
+            elif column.notna().any():
+                others[name] += 1
+    levels = {}
+    for name, columns in holders.items():
+        if len(columns) > others[name]:
+            # Without levels the column is read as numbers, and so refused if a model uses it.
+            with suppress(DataError):
+                levels[name] = levels_of(columns)
+    return levels
+
+
+class _Covariates:
+    """Each dataset's covariates. Tables have the columns of the first, and share their labels' codes."""
+
+    def __init__(self, model: Model, xs: Any, x: Any, weights_of: Callable[[int], Any]) -> None:
+        self._xs, self._x, self._weights_of = xs, x, weights_of
+        if isinstance(xs, list | tuple):
+            self._xs = [_tabled(for_model(model, own)) for own in xs]
+        self._columns = _first_columns(self._xs)
+        self._levels = _shared_levels(self._xs, weights_of) if isinstance(self._xs, list) else {}
+
+    def __getitem__(self, position: int) -> tuple[Any, Any]:
+        """As the user holds them, and as they are read."""
+        if self._xs is None:
+            return self._x
+        own, weights = in_order(_member(self._xs, position), self._columns), self._weights_of(position)
+        if isinstance(own, pd.DataFrame):
+            return own, read_frame(own, "`x`", weights, self._levels)
+        read = covariates(own, weights=weights)
+        if read is not own and any(isinstance(k, Levels) for frame in _frames(read) for k in frame.kinds):
+            raise DataError("Its covariates hold labels. Pass `xs` as a list of frames, or as a groupby.")
+        return own, read
+
+
+def _tabled(x: Any) -> Any:
+    try:
+        return tabled(x)
+    except DataError:
+        return x  # It fails again when it is read, as the fault of its own dataset.
+
+
+def _frames(x: Any) -> list[Frame]:
+    return [part for _, part in named_parts(x, "``") if isinstance(part, Frame)]
+
+
 def _stacked(model: Model, ys: np.ndarray, xs: Any, x: Any, weights: Any) -> Batch:
     count, n = ys.shape[:2]
     if not ys.size:
@@ -115,6 +177,16 @@ def _totals(weights: Any) -> np.ndarray:
         return weights.sum(-1, dtype=float)
 
 
+def _form(x: Any) -> tuple[Any, ...]:
+    leaves, structure = jax.tree.flatten(x)
+    return structure, *((leaf.shape[1:], leaf.dtype.kind in "iu") for leaf in leaves)
+
+
+def _has_missing(x: Any) -> bool:
+    withheld = any(kind.missing for frame in _frames(x) for kind in frame.withheld.values())
+    return withheld or any(np.isnan(leaf).any() for leaf in jax.tree.leaves(x))
+
+
 class _Reader:
     """Reads the members of a list one by one, and sorts them by form: all but their number of rows."""
 
@@ -124,16 +196,15 @@ class _Reader:
         self.faults: dict[int, Status] = {}
         self._shapes: dict[Any, tuple[int, ...] | None] = {}
 
-    def add(self, position: int, y: Any, x: Any, weights: Any) -> None:
-        data = read_dataset(self.model, y, x, weights)
+    def add(self, position: int, y: Any, x: Any, weights: Any, read: Any) -> None:
+        data = read_dataset(self.model, y, x, weights, read)
         if not data.y.size:
             raise DataError("The dataset is empty.")
-        leaves, structure = jax.tree.flatten(data.x)
-        form = (structure, *((leaf.shape[1:], leaf.dtype.kind in "iu") for leaf in leaves))
+        form = _form(data.x)
         # A model of dependent data may suit only some lengths.
         key = data.y.shape[self.model.independent :], form
         # A missing value turns integers into floats, which the model may not be able to take.
-        missing = self._shapes.get(key) is None and any(np.isnan(leaf).any() for leaf in leaves)
+        missing = self._shapes.get(key) is None and _has_missing(data.x)
         self.faults[position] = Status.MISSING_DATA if missing else Status.UNREADABLE
         if key not in self._shapes:
             self._shapes[key] = None  # It stays so if the model cannot take data of this form.
@@ -155,6 +226,18 @@ class _Reader:
                 lambda data: model.total_log_likelihood(model.example_theta(), Data(*data)), example
             )
         return shape
+
+    def merge(self) -> None:
+        """A column that the model did without in one dataset is withheld in all, to share a compilation."""
+        examples = [next(iter(members.values())).x for members in self.forms.values()]
+        if len(examples) < 2 or not all(isinstance(x, Frame) for x in examples):
+            return
+        unused = {place: Withheld(kind.reason) for x in examples for place, kind in x.withheld.items()}
+        forms, self.forms = self.forms, defaultdict(dict)
+        for (shape, _, unweighted), members in forms.items():
+            for position, data in members.items():
+                x = data.x.without(unused)
+                self.forms[shape, _form(x), unweighted][position] = data._replace(x=x)
 
     def _sizes(self) -> dict[int, int]:
         """The rows to which each length is padded. A few short datasets join longer ones."""
@@ -195,18 +278,16 @@ class _Reader:
         return groups
 
 
-def _listed(model: Model, ys: Any, xs: Any, x: Any, weights: Any, shared_weights: bool) -> Batch:
-    reader, y_columns, x_columns = _Reader(model), _first_columns(ys), _first_columns(xs)
+def _listed(
+    model: Model, ys: Any, xs: _Covariates, weights_of: Callable[[int], Any], shared_x: bool
+) -> Batch:
+    reader, y_columns = _Reader(model), _first_columns(ys)
     errors: dict[tuple[bool, bool], ValueError] = {}
     for position, y in enumerate(ys):
         try:
-            own = x if xs is None else in_order(_member(xs, position), x_columns)
-            reader.add(
-                position,
-                y if y_columns is None or _is_read_by_name(model, own) else in_order(y, y_columns),
-                own,
-                weights if shared_weights else weights[position],
-            )
+            own, read = xs[position]
+            by_name = y_columns is None or _is_read_by_name(model, read)
+            reader.add(position, y if by_name else in_order(y, y_columns), own, weights_of(position), read)
         except (DataError, ModelError) as error:
             reader.faults.setdefault(position, Status.EMPTY if _is_empty(y) else Status.UNREADABLE)
             summary = type(error)(f"No dataset can be fitted. In dataset {position}: {error}")
@@ -218,14 +299,15 @@ def _listed(model: Model, ys: Any, xs: Any, x: Any, weights: Any, shared_weights
     for members in reader.forms.values():
         totals = [len(data.y) if data.weights is None else _totals(data.weights) for data in members.values()]
         observations[list(members)] = totals
-    groups = reader.groups(shared_x=x is not None)
+    reader.merge()
+    groups = reader.groups(shared_x=shared_x)
     if groups[0].support.record is not None:
         y_columns = names_in(ys[int(groups[0].positions[0])])
     return groups, observations, y_columns
 
 
 def _is_read_by_name(model: Model, x: Any) -> bool:
-    return may_name(model) and isinstance(reading_of(model, covariates(x)), Record)
+    return may_name(model) and isinstance(reading_of(model, x), Record)
 
 
 def _is_empty(y: Any) -> bool:
@@ -234,7 +316,7 @@ def _is_empty(y: Any) -> bool:
     return len(y) == 0 if isinstance(y, list | tuple) else getattr(y, "size", 1) == 0
 
 
-def _sized(model: Model, ys: Any, xs: Any, x: Any, weights: Any, shared_weights: bool) -> Model:
+def _sized(model: Model, ys: Any, xs: _Covariates, weights: Any, shared_weights: bool) -> Model:
     def pool() -> Iterator[tuple[Any, Any]]:
         """Labels are those of all the datasets. An array of them is searched at once."""
         if isinstance(ys, np.ndarray) and weights is None:
@@ -244,23 +326,29 @@ def _sized(model: Model, ys: Any, xs: Any, x: Any, weights: Any, shared_weights:
 
     votes: Counter[Model] = Counter()
     batch = Observed(None, pool)
-    errors, x_columns = [], _first_columns(xs)
-    for position in np.unique(np.linspace(0, len(ys) - 1, POLLED).astype(int)):
+    errors: list[ValueError] = []
+    polled = np.unique(np.linspace(0, len(ys) - 1, POLLED).astype(int))
+    # If none of those can be read, the first that can will do.
+    for turn, position in enumerate(chain(polled, range(len(ys)))):
+        if votes and turn >= len(polled):
+            break
         try:
-            own = x if xs is None else in_order(_member(xs, position), x_columns)
-            votes[sized_for(model, batch.like(ys[position]), own)] += 1
+            votes[sized_for(model, batch.like(ys[position]), xs[position][1])] += 1
         except (DataError, ModelError) as error:
-            errors.append(error)
+            errors = errors or [error]
     if not votes:
         raise errors[0]
     return votes.most_common(1)[0][0]
 
 
+def _any_weight(weights: Any) -> Any:
+    """For each row of shared covariates, whether some dataset gives it a weight, if that is known."""
+    return (weights != 0).any(0) if isinstance(weights, np.ndarray) else None
+
+
 def read_batch(model: Model, ys: Any, xs: Any, x: Any, weights: Any) -> Batch:
     if xs is not None and x is not None:
         raise DataError("Pass `xs` or `x`, not both. Repeat the shared covariates in each dataset's `xs`.")
-    if isinstance(ys, Mapping):
-        raise DataError("`ys` is a dict, but results are indexed by position. Pass list(ys.values()).")
     check_indexes(ys=ys, xs=xs)
     ys, xs = _collection(ys, "`ys`"), None if xs is None else _collection(xs, "`xs`")
     if not len(ys):
@@ -275,8 +363,17 @@ def read_batch(model: Model, ys: Any, xs: Any, x: Any, weights: Any) -> Batch:
                 f"The lengths differ: `ys` holds {len(ys)} datasets, but {name} holds {len(part)}. "
                 + ("Pass one vector, or one for each." if part is each else "Pass shared covariates as `x=`.")
             )
-    common = covariates(x)
-    model = _sized(model, ys, xs, common, each, shared_weights)
+    common = covariates(x, weights=weights if shared_weights else _any_weight(each))
+    # What is shared is converted once, unless its index has to be checked against each dataset's.
+    indexed = not isinstance(ys, np.ndarray) and any(isinstance(y, pd.Series | pd.DataFrame) for y in ys)
+    shared = numbers(weights, "`weights`") if weights is not None and shared_weights else None
+    shared = weights if indexed else shared
+
+    def weights_of(position: int) -> Any:
+        return shared if each is None or shared_weights else each[position]
+
+    own = _Covariates(model, xs, (x if indexed else common, common), weights_of)
+    model = _sized(model, ys, own, each, shared_weights)
     if weights is not None:
         refuse_dependent_weights(model)
     # What all datasets share is checked at once, since a fault in it is a fault of the whole call.
@@ -291,7 +388,4 @@ def read_batch(model: Model, ys: Any, xs: Any, x: Any, weights: Any) -> Batch:
     ]
     if all(isinstance(part, np.ndarray) for part in parts):
         return _stacked(model, ys, xs, common, vector if shared_weights else each)
-    # A shared table is converted once, unless its index has to be checked against each dataset's.
-    indexed = any(isinstance(y, pd.Series | pd.DataFrame) for y in ys)
-    shared = (x, weights) if indexed else (common, vector)
-    return _listed(model, ys, xs, shared[0], shared[1] if shared_weights else each, shared_weights)
+    return _listed(model, ys, own, weights_of, x is not None)

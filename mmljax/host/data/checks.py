@@ -6,13 +6,11 @@ import jax
 import numpy as np
 import pandas as pd
 
-from mmljax.core.arrays import is_table, numbers, place
+from mmljax.core.arrays import is_table, not_finite, numbers, row_name
 from mmljax.core.errors import DataError
 from mmljax.core.inputs import (
     check_indexes,
     common_length,
-    covariates,
-    named_parts,
     observation_shape,
     read_observations,
 )
@@ -52,15 +50,6 @@ def refuse_dependent_weights(model: Model) -> None:
         )
 
 
-def row_name(given: Any, index: tuple[int, ...]) -> str:
-    """An element's position, with its labels if it has any."""
-    if not isinstance(given, pd.Series | pd.DataFrame):
-        return place(index)
-    label = given.index[[index[0]]].tolist()[0]
-    row = f"row {index[0]}" + ("" if label is not pd.NA and label == index[0] else f" (labelled {label!r})")
-    return row + (f", column {given.columns[index[1]]!r}" if given.ndim == len(index) == 2 else "")
-
-
 def check_weights(given: Any, weights: np.ndarray) -> None:
     if not valid_weights(weights).all():
         row = int(np.argmin(valid_weights(weights)))
@@ -73,24 +62,22 @@ def check_weights(given: Any, weights: np.ndarray) -> None:
 
 
 def check_finite(name: str, given: Any, read: Any, counted: np.ndarray | bool = True) -> None:
-    """Refuse a missing or infinite value in a row that counts. `read` is `covariates(given)`."""
-    for (label, part), (_, array) in zip(named_parts(given, name), named_parts(read, name), strict=True):
-        values = array.values if isinstance(array, Frame) else array
-        faulty = (~np.isfinite(values).T & counted).T
-        if faulty.any():
-            index = tuple(map(int, np.unravel_index(np.argmax(faulty), faulty.shape)))
-            fault = "a missing value (NaN, NA or masked)" if np.isnan(values[index]) else "an infinite value"
-            others = int(faulty.sum()) - 1
-            raise DataError(
-                f"{label} has {fault} at {row_name(part, index)}"
-                + (f", and {others:,} more missing or infinite. " if others else ". ")
-                + "No row is dropped for you: correct such rows, or remove them from all the inputs."
-            )
+    """Refuse a missing or infinite value in a row that counts. `read` is `covariates(given)`.
+
+    A frame has withheld such columns, and refuses only the model that asks for one.
+    """
+    if isinstance(read, dict):
+        for key, part in read.items():
+            check_finite(f"{name[:-1]}[{key!r}]`", given[key], part, counted)
+    elif not isinstance(read, Frame | None) and (faulty := (~np.isfinite(read).T & counted).T).any():
+        raise DataError(not_finite(name, given, read, faulty))
 
 
-def read_dataset(model: Model, y: Any, x: Any, weights: Any) -> Data:
-    """One dataset as NumPy arrays of equal length, in their own types. Its values are not checked."""
-    read = covariates(x)
+def read_dataset(model: Model, y: Any, x: Any, weights: Any, read: Any) -> Data:
+    """One dataset as NumPy arrays of equal length, in their own types. Its values are not checked.
+
+    `read` is `covariates(x)`.
+    """
     values, used = read_observations(model, y, read)
     data = Data(values, read, read_weights(model, weights))
     if x is not None or weights is not None:

@@ -6,10 +6,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from mmljax.core.arrays import row_name
 from mmljax.core.cells import names_in
 from mmljax.core.errors import DataError
-from mmljax.core.inputs import sized_for
+from mmljax.core.inputs import covariates, for_model, sized_for
 from mmljax.core.model import Model
 from mmljax.core.observed import Observed
 from mmljax.core.record import Record
@@ -22,10 +24,10 @@ from mmljax.host.data.checks import (
     check_finite,
     check_weights,
     read_dataset,
-    row_name,
     shape_of_rows,
 )
 from mmljax.host.data.groups import Group, Listed, widen
+from mmljax.host.data.keys import without_keys
 from mmljax.host.data.tables import check_observed, check_values, outside_support
 
 
@@ -37,11 +39,13 @@ class Datasets:
         groups: Between them they hold every dataset once.
         observations: The sum of each dataset's weights.
         columns: The names of the columns of `y`, if it has any.
+        keys: Those of the datasets, if they came as a groupby or a dict.
     """
 
     groups: list[Group]
     observations: np.ndarray
     columns: tuple[Any, ...] | None = None
+    keys: pd.Index | None = None
 
     def __len__(self) -> int:
         return len(self.observations)
@@ -86,8 +90,9 @@ class Datasets:
 
 def one_dataset(model: Model, y: Any, x: Any = None, weights: Any = None) -> Datasets:
     """One dataset, padded. Anything wrong with it is a `DataError` that names the row or column."""
-    model = sized_for(model, Observed(y, lambda: [(y, weights)]), x)
-    data = read_dataset(model, y, x, weights)
+    read = covariates(for_model(model, x), weights=weights)
+    model = sized_for(model, Observed(y, lambda: [(y, weights)]), read)
+    data = read_dataset(model, y, x, weights, read)
     if not data.y.size:
         raise DataError("The dataset is empty. At least one observation is needed.")
     n = len(data.y)
@@ -125,9 +130,10 @@ def many_datasets(model: Model, ys: Any, xs: Any = None, x: Any = None, weights:
     """A batch. Only a fault of the whole call is a `DataError`: that of one dataset is its status in a chunk.
 
     Args:
-        ys: An array with the datasets on its first axis, or a list of datasets.
-        xs: Each dataset's covariates: an array, a list, or a dict of either.
+        ys: An array with the datasets on its first axis, a list of datasets, a groupby or a dict.
+        xs: Each dataset's covariates: an array, a list, or a dict of either; or else keyed as `ys` is.
         x: Covariates that all datasets share.
         weights: One vector that all datasets share, or an array or a list with one for each.
     """
-    return Datasets(*read_batch(model, ys, xs, x, weights))
+    keys, ys, xs, weights = without_keys(model, ys, xs, weights)
+    return Datasets(*read_batch(model, ys, xs, for_model(model, x), weights), keys)

@@ -6,14 +6,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from mmljax.core.arrays import row_name
 from mmljax.core.cells import UNKNOWN, distinct, pick
 from mmljax.core.errors import DataError
 from mmljax.core.inputs import reading_of
+from mmljax.core.levels import listed
 from mmljax.core.model import Model
-from mmljax.core.observed import listed
 from mmljax.core.record import Labels, Record
 from mmljax.core.rows import take
-from mmljax.host.data.checks import check_finite, row_name
+from mmljax.host.data.checks import check_finite
 
 
 def _row(given: Any, row: int) -> str:

@@ -151,7 +151,7 @@ def test_the_rows_of_a_frame_are_datasets():
         ([], {}, "no datasets"),
         (np.ones((3, 0)), {}, "Every dataset is empty"),
         ([1.0, 2.0], {}, "Use `fit`"),
-        ({"a": [1.0]}, {}, "dict"),
+        ({}, {}, "no datasets"),
         ([["a"], ["b"]], {}, "No dataset can be fitted.*text 'a'"),
         (np.ones((3, 2, 2)), {}, "support has the shape"),
         (np.ones((3, 2)), {"xs": np.ones((2, 2))}, "3 datasets, but `xs` holds 2"),

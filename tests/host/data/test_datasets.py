@@ -42,8 +42,6 @@ SERIES = pd.Series([1.0, 2.0, 3.0], index=list("abc"))
         ([1, 2], {"a": [1, 2], "b": [1]}, None, r"`x\['b'\]` has 1"),
         ([1, 2], {"a": [1, 2], "b": 1}, None, r"`x\['b'\]` must be an array"),
         ([1, 2], [[1, 2], [3, np.nan]], None, "`x` has a missing .* row 1, column 1"),
-        ([1, 2], pd.DataFrame({"a": [1, 2], "b": pd.array([1, None])}), None, "row 1, column 'b'"),
-        ([1, 2], pd.DataFrame({"a": [1, 2], "sex": ["f", "m"]}), None, "Column 'sex' .* text 'f' at row 0"),
         (SERIES, SERIES[["a", "c", "b"]].to_frame(), None, "disagree: row 1 is labelled 'b' .* 'c'"),
         (SERIES, {"a": SERIES[::-1]}, None, r"indexes of `y` and `x\['a'\]`"),
         (SERIES, None, SERIES.reset_index(drop=True), "indexes of `y` and `weights`"),

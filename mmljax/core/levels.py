@@ -1,0 +1,118 @@
+"""What a frame of covariates knows of a column that does not hold plain numbers."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+
+from mmljax.core.errors import DataError
+
+# An error lists this many labels.
+LISTED = 8
+
+
+def listed(labels: Sequence[Hashable]) -> str:
+    more = f" and {len(labels) - LISTED:,} more" if len(labels) > LISTED else ""
+    return ", ".join(map(repr, labels[:LISTED])) + more
+
+
+@dataclass(frozen=True, eq=False)
+class Levels:
+    """The labels of a column, whose cells hold their places.
+
+    Attributes:
+        labels: In the order of their codes.
+        seen: Those that occur, in the same order. Only a pandas Categorical has others.
+    """
+
+    labels: tuple[Hashable, ...]
+    seen: tuple[Hashable, ...]
+
+    @cached_property
+    def codes(self) -> dict[Hashable, int]:
+        return {label: code for code, label in enumerate(self.labels)}
+
+    @cached_property
+    def _written(self) -> str:
+        """False equals 0, but names a coefficient differently. Text also keeps its hash."""
+        return repr((self.labels, self.seen))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Levels) and self._written == other._written
+
+    def __hash__(self) -> int:
+        return hash(self._written)
+
+
+@dataclass(frozen=True)
+class Withheld:
+    """A column that cannot be used, and whose cells are zero. Only a model that reads it is stopped.
+
+    Attributes:
+        reason: The error for such a model. Code that was compiled never read the column, so it serves
+            whatever the reason.
+        missing: Whether the fault is a missing or infinite value.
+    """
+
+    reason: str = field(compare=False)
+    missing: bool = False
+
+
+class Label(tuple[Any, ...]):
+    """What `x["site"]` gives for a column of labels. It can index an array, and be compared with a label.
+
+    JAX takes a tuple as an index and as nothing else, so the codes cannot slip into arithmetic.
+
+    Attributes:
+        codes: The labels' places, as integers.
+        labels: The labels, in the order of their codes.
+    """
+
+    def __new__(cls, codes: Any, name: Hashable, levels: Levels) -> "Label":
+        return super().__new__(cls, (codes,))
+
+    def __init__(self, codes: Any, name: Hashable, levels: Levels) -> None:
+        self.codes, self.labels, self._name, self._levels = codes, levels.labels, name, levels
+
+    def _code(self, label: Any) -> int:
+        if not isinstance(label, Hashable) or isinstance(label, Label | jax.Array):
+            self._refuse()
+        if label not in self._levels.codes:
+            raise DataError(
+                f"x[{self._name!r}] is compared with {label!r}, but its labels are {listed(self.labels)}. "
+                "To allow for a label that the data lack, declare it in a pandas Categorical."
+            )
+        return self._levels.codes[label]
+
+    def __eq__(self, label: object) -> Any:
+        return jnp.equal(self.codes, self._code(label))
+
+    def __ne__(self, label: object) -> Any:
+        return jnp.not_equal(self.codes, self._code(label))
+
+    def isin(self, labels: Iterable[Hashable]) -> Any:
+        """Whether it is one of `labels`."""
+        return jnp.isin(self.codes, jnp.array([self._code(label) for label in labels], int))
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        own = f"x[{self._name!r}]"
+        raise DataError(
+            f"{own} holds labels, not numbers. It can be the only index of an array, as in a[{own}], or be "
+            f"compared with a label by ==. For anything else use {own}.codes, the labels' places from 0."
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name in {"astype", "sum", "mean", "reshape"}:
+            self._refuse()
+        raise AttributeError(f"A column of labels has `codes`, `labels` and `isin`, but no {name!r}.")
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
+    setattr(Label, f"__{_name}__", Label._refuse)
+    setattr(Label, f"__r{_name}__", Label._refuse)
+for _name in ("neg", "abs", "lt", "le", "gt", "ge", "bool", "array", "hash", "contains"):
+    setattr(Label, f"__{_name}__", Label._refuse)
+jax.tree_util.register_pytree_node(Label, Label._refuse, Label._refuse)
