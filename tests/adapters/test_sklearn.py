@@ -1,4 +1,7 @@
-"""The scikit-learn estimators. Each number of columns is a compilation, so the mixtures here have two."""
+"""The scikit-learn estimators. Each number of columns is a compilation, so mixtures keep to two or three.
+
+The checks that need other numbers of columns, and the other tests marked `slow`, run with `MMLJAX_SLOW=1`.
+"""
 
 import importlib
 import os
@@ -186,6 +189,7 @@ def test_accuracy_follows_the_columns_that_are_kept(mixture, accuracy):
         ({}, BLOBS[:1], "1 sample"),
         ({}, BLOBS[:2], "too few rows"),
         ({}, np.ones((9, 2)), "Every column"),
+        ({}, BLOBS * 1e170, "Rescale"),
         ({"component": 3}, BLOBS, "max_components"),
         ({"max_components": 0}, BLOBS, "max_components"),
         ({"accuracy": [1, 1, 1]}, BLOBS, "2 columns"),

@@ -84,7 +84,7 @@ class MMLMixture(DensityMixin, Estimator):
             found = self._cluster(self.component, self._as_given(X, reset=True), self.accuracy)
             self._normals, shares = None, found.responsibilities
             for name in ("means_", "covariances_", "support_"):
-                vars(self).pop(name, None)
+                self.__dict__.pop(name, None)
         else:
             raise ValueError(
                 f"`component` must be a model, such as models.poisson(), or None, not {self.component!r}. "

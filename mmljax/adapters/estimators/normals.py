@@ -10,12 +10,17 @@ from mmljax.adapters.estimators.base import varies
 from mmljax.core.errors import DataError
 from mmljax.models.location_scale import COLLINEAR
 
+# Beyond this, or below its reciprocal, a variance is at the edge of what float64 holds.
+LARGEST_SPREAD = 1e150
+
 
 def _standardised(table: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The columns in units of their spreads about their means; the means; and the spreads."""
     # Measured from one of its own values, a column far from zero is centred without rounding its mean.
     offsets = table - table[0]
-    spreads = np.where(varies(table), offsets.std(0), 0)
+    # In units of its range, its squares cannot overflow.
+    ranges = np.where(varies(table), np.ptp(table, axis=0), 0)
+    spreads = ranges * (offsets / np.where(ranges > 0, ranges, np.inf)).std(0)
     standard = (offsets - offsets.mean(0)) / np.where(spreads > 0, spreads, np.inf)
     return standard, table[0] + offsets.mean(0), spreads
 
@@ -25,7 +30,9 @@ def free_columns(table: np.ndarray) -> np.ndarray:
     varying, (n, d) = np.flatnonzero(varies(table)), table.shape
     if not len(varying):
         raise DataError("Every column of `X` is constant, so there is nothing to cluster.")
-    standard, free = _standardised(table)[0], np.zeros(d, bool)
+    (standard, _, spreads), free = _standardised(table), np.zeros(d, bool)
+    if np.abs(np.log(spreads[varying])).max() > math.log(LARGEST_SPREAD):
+        raise DataError("The variances of `X` are too large or too small for float64. Rescale its columns.")
     correlation = standard.T @ standard / n
     for column in varying:
         free[column] = True
