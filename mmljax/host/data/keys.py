@@ -1,5 +1,6 @@
 """Batches whose datasets have keys: a pandas groupby, or a dict."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -40,12 +41,16 @@ def _comparable(keys: pd.Index) -> Iterator[tuple[Any, ...]]:
     return zip(*(np.where(level.isna(), None, level.to_numpy(object)) for level in levels), strict=True)  # type: ignore[call-overload]
 
 
+def _places(keys: pd.Index, among: pd.Index) -> np.ndarray:
+    known = {key: place for place, key in enumerate(_comparable(among))}
+    return np.array([known.get(key, -1) for key in _comparable(keys)], int)
+
+
 def _order(keys: pd.Index, own: pd.Index, name: str) -> np.ndarray:
     """Where each key of `ys` stands among those of another input."""
     if own.equals(keys):
         return np.arange(len(keys))
-    known = {key: place for place, key in enumerate(_comparable(own))}
-    places = np.array([known.get(key, -1) for key in _comparable(keys)], int)
+    places = _places(keys, own)
     if (places < 0).any():
         fault = f"lacks the key {keys[places < 0].tolist()[0]!r} of `ys`"
     elif len(own) > len(keys):
@@ -55,18 +60,30 @@ def _order(keys: pd.Index, own: pd.Index, name: str) -> np.ndarray:
     raise DataError(f"{name} {fault}. Group both in the same way, or give both dicts the same keys.")
 
 
+def _sizes(groups: Any) -> pd.Series:
+    """The number of rows of each key, which as_index=False would give as a frame."""
+    sizes = groups.size()
+    return sizes.set_index(list(sizes.columns[:-1])).iloc[:, 0] if sizes.ndim == 2 else sizes
+
+
 def _grouped(groups: Any, name: str, keys: pd.Index | None = None) -> _Grouped:
     """With `keys`, the groups are put in their order."""
-    numbers, sizes = groups.ngroup().to_numpy(float), groups.size()
+    numbers, sizes = groups.ngroup().to_numpy(float), _sizes(groups)
     if lost := int(np.isnan(numbers).sum()):
         raise DataError(
             f"{name} is grouped by a key that is missing in {lost:,} row(s), which pandas would drop. Remove "
             "them, or pass dropna=False to groupby to make them a dataset."
         )
-    if isinstance(sizes, pd.DataFrame):
-        sizes = sizes.set_index(list(sizes.columns[:-1])).iloc[:, 0]
-    # pandas may or may not spend a number on a category that does not occur.
-    places = np.flatnonzero(sizes)[np.unique(numbers, return_inverse=True)[1]]
+    # With observed=False, pandas 2 lists the groups in another order than it numbers them in.
+    bare = copy.copy(groups)
+    bare.observed = True
+    numbered = _sizes(bare)
+    places = np.flatnonzero(numbered)
+    if not numbered.index.equals(sizes.index):
+        places = _places(numbered.index, sizes.index)[places]
+    places = places[np.unique(numbers, return_inverse=True)[1]]
+    if (places < 0).any() or not np.array_equal(np.bincount(places, minlength=len(sizes)), sizes):
+        raise DataError(f"The groups of {name} cannot be matched to their keys. Pass dict(list(groups)).")
     if keys is not None:
         order = _order(keys, sizes.index, name)
         places, sizes = np.argsort(order)[places], sizes.iloc[order]
