@@ -7,12 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.scipy import stats as jax_stats
+from matplotlib.figure import Figure
 from scipy import special, stats
 
 import mmljax as mml
+from mmljax.adapters.reports.precision import class_precision
 
 # Each component takes seconds to compile, so the tests share a few.
 NORMAL, PLANE = mml.models.normal(), mml.models.multivariate_normal(2)
+LINE = mml.models.linear_regression()
 NOISE = np.random.default_rng(0).normal(size=1000)
 
 
@@ -65,6 +68,16 @@ def test_the_fit_the_report_and_the_frame(three):
     assert str(found).startswith("3 classes") and "inferred from the data" in str(found)
 
 
+def test_the_precisions_and_the_plot(three):
+    found, ax = three[1], Figure().subplots()
+    # Eight parameters are stated on the lattice E8.
+    errors = each(found, "sd")[:, None] / np.sqrt(found.sizes[:, None] * [1, 2])
+    np.testing.assert_allclose(class_precision(found)[:, 1:], errors / np.sqrt(929 / 12960), rtol=1e-3)
+    at, total = found.plot(ax).lines[-1].get_data()
+    densities = stats.norm.pdf(at[:, None], each(found, "mean"), each(found, "sd"))
+    np.testing.assert_allclose(total, densities @ found.weights)
+
+
 @settings(max_examples=8, deadline=None, derandomize=True)
 @given(st.sampled_from([1e-6, 1e6]), st.integers(0, 100))
 def test_units_and_order_change_nothing(three, unit, seed):
@@ -96,7 +109,22 @@ def test_one_class_has_the_components_own_length():
 def test_a_repeated_value_is_no_narrower_than_half_the_accuracy():
     assert mml.cluster(NORMAL, np.append(NOISE[:200], [0.5] * 5)).k == 1
     found = mml.cluster(NORMAL, np.append(np.round(NOISE[:200], 1), [7.0] * 100), accuracy=0.1)
-    assert found.k == 2 and 0.05 <= found.components[1]["sd"] < 0.06
+    assert found.k == 2 and 0.05 <= found.components[1]["sd"] < 0.06 and found.limited == [1]
+
+
+def test_a_grid_shows_through_finer_values_and_through_subtraction():
+    mixed = np.where(np.arange(1000) < 100, np.round(2 * NOISE, 1), np.round(2 * NOISE))
+    mixed[:50] = 2 * NOISE[:50]
+    before = np.round(70 + 15 * NOISE[::-1], 1)
+    after = np.round(before + 0.3 * NOISE, 1)
+    for y, step in ((mixed, 1), (after - before, 0.1), (np.float32(after) - np.float32(before), 0.1)):
+        found = mml.cluster(NORMAL, y)
+        assert found.k == 1 and found.resolution == pytest.approx(step, rel=1e-3)
+
+
+def test_a_small_tight_class_of_unrounded_data_keeps_its_width():
+    found = mml.cluster(NORMAL, np.append(NOISE[:100], 9 + 1e-4 * NOISE[100:108]))
+    assert found.components[-1]["sd"] == pytest.approx(1e-4 * NOISE[100:108].std(ddof=1), rel=0.1)
 
 
 def test_a_tight_class_is_not_mistaken_for_rounding():
@@ -123,6 +151,10 @@ def test_faithful(data_dir):
     np.testing.assert_allclose(each(found, "mean"), [[2.04, 54.5], [4.29, 80.0]], rtol=0.01)
     np.testing.assert_allclose(found.resolution, [1 / 60, 1], rtol=0.03)
     np.testing.assert_allclose(found.assign(frame[["waiting", "eruptions"]]), found.responsibilities)
+    ax = found.plot(Figure().subplots())
+    points = ax.collections[0]
+    pairs = zip(points.get_facecolors()[:, 0], found.assign(points.get_offsets().data).argmax(1), strict=True)
+    assert len(set(pairs)) == len(ax.lines) == 2 and ax.get_ylabel() == "waiting"
 
 
 def test_a_component_from_no_catalogue():
@@ -133,13 +165,20 @@ def test_a_component_from_no_catalogue():
     np.testing.assert_allclose(each(found, "scale"), scales, rtol=0.15)
 
 
+def test_steep_lines_keep_their_width_though_rows_repeat():
+    x, upper = np.linspace(0, 10, 60), np.arange(60) % 2
+    again = np.append(np.arange(60), np.arange(0, 60, 3))
+    found = mml.cluster(LINE, (2 * x + 0.3 * upper + 0.02 * NOISE[:60])[again], x[again])
+    np.testing.assert_allclose(each(found, "sd"), [0.02, 0.02], rtol=0.25)
+
+
 def test_two_crossing_lines():
     x, upper = np.random.default_rng(2).uniform(-2, 2, 300), np.arange(300) % 2 == 0
-    found = mml.cluster(
-        mml.models.linear_regression(), np.where(upper, 1 + 2 * x, 1.5 - x) + 0.3 * NOISE[:300], x
-    )
+    found = mml.cluster(LINE, np.where(upper, 1 + 2 * x, 1.5 - x) + 0.3 * NOISE[:300], x)
     np.testing.assert_allclose(each(found, "coefficients")[:, 0], [2, -1], atol=0.07)
     assert found.assign([4.0, 0.0], [1.5, 1.5]).argmax(1).tolist() == [0, 1]
+    slopes = [np.polyfit(*line.get_data(), 1)[0] for line in found.plot(Figure().subplots()).lines]
+    np.testing.assert_allclose(slopes, each(found, "coefficients")[:, 0])
 
 
 def test_a_table_with_angles_across_the_cut_labels_and_missing_cells():
@@ -164,7 +203,7 @@ def test_a_table_with_angles_across_the_cut_labels_and_missing_cells():
     [
         (NORMAL, [1.0], "a single value"),
         (NORMAL, [1.0] * 9, "constant"),
-        (GUMBEL, [1.0] * 9, "constant.*accuracy"),
+        (GUMBEL, [1.0] * 9, "is constant"),
         (PLANE, np.column_stack([NOISE, np.ones(1000)]), "a column is constant"),
         (NORMAL, [1, np.nan, 2], "missing value"),
     ],

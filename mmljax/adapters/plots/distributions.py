@@ -29,7 +29,7 @@ def _edges(y: np.ndarray, weights: np.ndarray, whole: bool, least: int) -> np.nd
     if np.ptp(y) <= STRETCH * span or not span:
         low, high = y.min(), y.max()
     else:
-        low, high = max(y.min(), low - span / 4), min(y.max(), high + span / 4)
+        low, high = y[y >= low - span].min(), y[y <= high + span].max()
     if low == high:
         return low + np.array([-0.5, 0.5]) * (1 if whole else abs(low) / 10 or 1)
     size = weights.sum()

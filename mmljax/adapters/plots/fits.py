@@ -73,14 +73,17 @@ def _over_data(ax: Any, subject: Subject, column: Any, names: Sequence[Any] | No
         names = record.columns
     names = names or element_names(subject.name, subject.rows.y.shape[1:])
     places = None if column is None else _places(column, names)
+    if not model.independent and not isinstance(model, Rows) and x is None:
+        (place, *more) = places or [0]
+        if more:
+            raise ValueError("A series is drawn one `column` at a time.")
+        return series(ax, subject._replace(name=str(names[place])), place, title)
     if width == 1 and not model.columns:
         subject = subject._replace(name=str(names[0]))
-        if not model.independent and not isinstance(model, Rows) and x is None:
-            return series(ax, subject, title)
         return (distribution if model.independent and x is None else response)(ax, subject, title)
     if not model.columns and (x is not None or not model.independent):
         if places is not None:
-            raise ValueError("`column` is for tables, and for independent rows without covariates.")
+            raise ValueError("This plot shows every column against its fitted mean. Leave `column` out.")
         return response(ax, subject, title)
     if places is None and isinstance(model, FactorModel) and len(subject.shares) == 1 and width > 2:
         moments = vectors.normal_moments(subject)
@@ -91,8 +94,8 @@ def _over_data(ax: Any, subject: Subject, column: Any, names: Sequence[Any] | No
         title += f" {len(places)} of {width} columns." * (len(places) < width)
     for at, own in enumerate(model.columns):
         if all(own.at.start <= place < own.at.stop for place in places):
-            inner = names[own.at]
-            return _over_data(ax, subject.column(at), [names[place] for place in places], inner, title)
+            chosen = None if own.x(x) is not None else [names[place] for place in places]
+            return _over_data(ax, subject.column(at), chosen, names[own.at], title)
     if len(places) == 2:
         return vectors.pair(ax, subject, places, names, title)
     return vectors.marginal(ax, subject, places[0], names[places[0]], title)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -31,7 +32,7 @@ DENSE = 200
 
 
 def _formula(model: Model, theta: Theta, data: Data) -> Array:
-    return _length(model, theta, data, 0)[0]
+    return _length(model, theta, data, jnp.asarray(0))[0]
 
 
 def _likelihood(model: Model, theta: Theta, data: Data) -> Array:
@@ -127,7 +128,7 @@ def along_parameter(ax: Any, fit: Fit, index: int, name: str, title: str) -> Any
         held, *others = _curves(fit, index, grid, objective)
     alone = fit.model.layout.size == 1
     ax.plot(grid, held, color=colour, label=None if alone else "the others held at their estimates")
-    others = [curve for curve in others if np.any(held - curve > APART)]
+    others = [curve for curve in others if np.any(np.where(np.isnan(held), np.inf, held) - curve > APART)]
     for curve in others:
         ax.plot(grid, curve, color=colour, linestyle="--", label="the others following it")
     value, error = fit.estimates.values[0, index], fit.estimates.stderr[0, index]
@@ -142,6 +143,7 @@ def along_parameter(ax: Any, fit: Fit, index: int, name: str, title: str) -> Any
     if fit.code == "region" and objective is _formula:
         ax.axhline(fit.length, color=INK, linestyle=":", label="length of the region code")
         marks.append(fit.length)
+    ax.set_xlim(grid[0], grid[-1])
     drawn = np.concatenate([held, *others, marks])
     if np.isfinite(held[SIDE]) and np.nanmax(drawn) > max(marks) + RISE:
         ax.set_ylim(np.nanmin(drawn) - RISE / 20, max(marks) + RISE)

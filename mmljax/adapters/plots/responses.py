@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from mmljax.adapters.plots.canvas import (
@@ -85,7 +84,8 @@ def _along(subject: Subject, covariate: Covariate) -> tuple[np.ndarray, Any]:
 def _curve(ax: Any, subject: Subject, covariate: Covariate, at: np.ndarray, y: Any, **style: Any) -> None:
     if covariate.levels is not None:
         name_ticks(ax.xaxis, covariate.levels)
-        style |= {"linestyle": "", "marker": "_", "markersize": 30, "markeredgewidth": 2}
+        ax.set_xlim(-0.5, len(covariate.levels) - 0.5)
+        style |= {"linestyle": "", "marker": "_", "markersize": 18, "markeredgewidth": 2}
     if subject.is_angle:
         jumps = np.flatnonzero(np.abs(np.diff(y)) > np.pi) + 1
         at, y = np.insert(at, jumps, at[jumps]), np.insert(y, jumps, np.nan)
@@ -177,25 +177,23 @@ def response(ax: Any, subject: Subject, title: str) -> Any | None:
 
 def _one_step(subject: Subject) -> np.ndarray | None:
     """For an autoregression, the mean of each value given those before it, once there are enough of them."""
-    model, y = subject.model, subject.y[:, 0]
-    if model.likelihood is None:
+    found = subject.of_distribution(
+        lambda own: (own.loc, own.coefficients) if isinstance(own, Autoregression) else None
+    )
+    if found is None:
         return None
-    with jax.enable_x64():
-        series = model.distribution(jax.device_put(model.layout.unflatten(subject.values[0])), subject.rows.x)
-    if not isinstance(series, Autoregression):
-        return None
-    mean, lags = np.asarray(series.loc), np.append(0, np.asarray(series.coefficients))
+    y, mean, lags = subject.y[:, 0], found[0][0], np.append(0, found[1][0])
     predicted = mean + np.convolve(y - mean, lags)[: len(y)]
     return np.where(np.arange(len(y)) < len(lags) - 1, np.nan, predicted)
 
 
-def series(ax: Any, subject: Subject, title: str) -> Any:
-    """Dependent scalars, in their order."""
-    ax.plot(subject.y[:, 0], color=DATA, linewidth=0.8, label="data")
+def series(ax: Any, subject: Subject, place: int, title: str) -> Any:
+    """One column of dependent rows, in their order."""
+    ax.plot(subject.y[:, place], color=DATA, linewidth=0.8, label="data")
     if (predicted := _one_step(subject)) is not None:
         ax.plot(predicted, linewidth=1, label=entry(f"{subject.label}, one step ahead"))
     elif (means := subject.means(subject.rows.x)) is not None:
-        means = np.broadcast_to(means.ravel(), len(subject.y))
+        means = np.broadcast_to(means[0], subject.rows.y.shape).reshape(subject.y.shape)[:, place]
         ax.plot(means, label=entry(f"{subject.label}, mean"))
     else:
         title += " The model gives no mean to draw."

@@ -34,6 +34,8 @@ _WORDS = {
     "failure_rate": "rate of failure",
 }
 _STYLES = (("-", "o"), ("--", "s"), (":", "^"), ("-.", "D"), ("-", "v"), ("--", "P"), (":", "X"), ("-.", "*"))
+# Methods often agree exactly, and open markers show through each other.
+_MARKERS = {"markersize": 6, "fillstyle": "none"}
 # Bars reach this many Monte Carlo standard errors each way.
 ERROR_BAR = 2
 # Sizes are labelled one by one up to this many.
@@ -85,14 +87,14 @@ def _lines(ax: Any, table: pd.DataFrame, across: str, names: dict[str, list[str]
         label = entry(names[keys[0]][first]) if len(keys) == 1 and across != "method" else None
         values = own["value"].where(np.isfinite(own["value"]))
         errors = ERROR_BAR * own["error"].where(np.isfinite(own["error"]), 0)
-        ax.errorbar(own[across] + shift, values, errors, markersize=4, label=label, **style)
+        ax.errorbar(own[across] + shift, values, errors, **_MARKERS, label=label, **style)
     if len(keys) > 1:
         for at, colour in colours.items():
             ax.plot([], [], color=colour, linewidth=4, label=entry(names[keys[0]][at]))
         for places, (line, marker) in styles.items():
             label = entry(", ".join(names[key][at] for key, at in zip(keys[1:], places, strict=True)))
             ax.plot(
-                [], [], color=INK, marker=marker, markersize=4, linestyle=line * (across == "n"), label=label
+                [], [], color=INK, marker=marker, **_MARKERS, linestyle=line * (across == "n"), label=label
             )
 
 

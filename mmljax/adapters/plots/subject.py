@@ -1,6 +1,6 @@
 """What a plot of a fit shows: some rows, and the classes that were fitted to them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -39,7 +39,9 @@ def covariates_of(x: Any, name: str = "x") -> list[Covariate]:
         return [column for key, part in x.items() for column in covariates_of(part, str(key))]
     if isinstance(x, Frame):
         used = ((at, x.levels(at)) for at in range(len(x.columns)) if at not in x.withheld)
-        return [Covariate(str(x.columns[at]), x.cells[:, at], own and own.labels) for at, own in used]
+        return [
+            Covariate(str(x.columns[at]), x.cells[:, at], getattr(own, "labels", None)) for at, own in used
+        ]
     table = x.reshape(len(x), -1).T
     return [Covariate(name + f"[{at}]" * (len(table) > 1), values) for at, values in enumerate(table)]
 
@@ -114,6 +116,18 @@ class Subject(NamedTuple):
         possible = self.support.contains(y[None], x, True)[0]
         return self.shares[:, None] * np.exp(np.where(possible, logs, -np.inf))[:, :count]
 
+    def of_distribution(self, read: Callable[[Any], Any]) -> Any:
+        """The arrays that `read` takes from each class's NumPyro distribution. None if there is no one such.
+
+        It is traced, because NumPyro would refuse a concrete covariance that rounding has left asymmetric.
+        """
+        model = self.model
+        if model.likelihood is None or self.rows.x is not None:
+            return None
+        each = jax.vmap(lambda values: read(model.distribution(model.layout.unflatten(values), None)))
+        with jax.enable_x64():
+            return jax.device_get(jax.jit(each)(self.values))
+
     def means(self, x: Any) -> np.ndarray | None:
         """Each class's mean of `y` at `x`, or None if there is none or the model cannot give it."""
         n = None if self.model.independent or x is not None else len(self.rows.y)
@@ -127,9 +141,10 @@ class Subject(NamedTuple):
 def subject_of(fit: Fit, classes: np.ndarray | None = None) -> Subject:
     """`classes` has one for each of the padded rows of `fit.data`."""
     assert fit.data is not None
-    model, values, shares, data = fit.model, fit.estimates.values, np.ones(1), fit.data
+    shares: Any = np.ones(1)
+    model, values, data = fit.model, fit.estimates.values, fit.data
     if isinstance(model, Mixture):
-        shares, thetas = map(jax.device_get, model.split(model.layout.unflatten(values[0])))
+        shares, thetas = model.split(model.layout.unflatten(values[0]))
         values = np.hstack([theta.reshape(model.k, -1) for theta in thetas.values()])
         model = model.component
         data = data if takes_covariates(model) else data._replace(x=None)

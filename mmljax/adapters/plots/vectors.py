@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from scipy import stats
@@ -12,6 +12,7 @@ from mmljax.adapters.plots.canvas import INK, entry, finish, name_ticks, thinned
 from mmljax.adapters.plots.distributions import angle_ticks, bins, curves, histogram
 from mmljax.adapters.plots.responses import points
 from mmljax.adapters.plots.subject import GRID, Subject
+from mmljax.adapters.reports.fits import counted
 from mmljax.core.distributions import innermost
 from mmljax.core.errors import ModelError
 from mmljax.core.inputs import reading_of
@@ -21,26 +22,26 @@ from mmljax.host.sampling import sample
 
 # The probability inside an ellipse.
 LEVEL = 0.95
+# Enough for an ellipse to look smooth. With many more, the legend avoids them and covers the data.
+CORNERS = 73
 # The draws that stand in for a density that has no marginal formula: in a scatter, and in a histogram.
 SCATTERED, BINNED = 500, 20_000
 
 
 def normal_moments(subject: Subject) -> list[tuple[np.ndarray, np.ndarray]] | None:
     """Each class's mean and covariance, if the rows are normal."""
-    model, moments, d = subject.model, [], subject.y.shape[1]
-    if model.likelihood is None or subject.rows.x is not None:
+    d = subject.y.shape[1]
+
+    def read(distribution: Any) -> Any:
+        own = innermost(distribution)
+        if isinstance(own, dist.MultivariateNormal) and own.shape() == (d,):
+            return jnp.broadcast_to(own.loc, d), own.scale_tril @ own.scale_tril.T
+        if isinstance(own, dist.Normal) and subject.rows.y.ndim == 2:
+            return jnp.broadcast_to(own.loc, d), jnp.diag(jnp.broadcast_to(own.scale**2, d))
         return None
-    with jax.enable_x64():
-        for values in subject.values:
-            own = innermost(model.distribution(jax.device_put(model.layout.unflatten(values)), None))
-            if isinstance(own, dist.MultivariateNormal) and own.shape() == (d,):
-                root = np.asarray(own.scale_tril)
-            elif isinstance(own, dist.Normal) and subject.rows.y.ndim == 2:
-                root = np.diag(np.broadcast_to(own.scale, d))
-            else:
-                return None
-            moments.append((np.broadcast_to(own.loc, d), root @ root.T))
-    return moments
+
+    moments = subject.of_distribution(read)
+    return None if moments is None else list(zip(*moments, strict=True))
 
 
 def _draws(subject: Subject, count: int) -> np.ndarray | None:
@@ -53,6 +54,14 @@ def _draws(subject: Subject, count: int) -> np.ndarray | None:
     except ModelError:
         return None
     return np.reshape(drawn, (len(drawn), count, -1))
+
+
+def _centres(subject: Subject, places: list[int]) -> np.ndarray | None:
+    """Each class's means of these columns, if it has them all. Labels have none."""
+    if subject.rows.x is not None or (means := subject.means(None)) is None:
+        return None
+    means = means.reshape(len(means), -1)[:, places]
+    return means if np.isfinite(means).all() else None
 
 
 def spaces_of(subject: Subject) -> list[Any]:
@@ -93,7 +102,7 @@ def pair(ax: Any, subject: Subject, places: Sequence[int], names: Sequence[Any],
     missing = np.isnan(subject.y[:, at]).any(1)
     if missing.all():
         raise ValueError(f"No row has both {names[at[0]]!r} and {names[at[1]]!r}. Choose another `column`.")
-    title += f" {subject.rows.weights[missing].sum():,.10g} rows lack one of these." * bool(missing.any())
+    title += f" Missing: {counted(subject.rows.weights[missing].sum(), 'row')}." * bool(missing.any())
     shown = subject.kept(~missing)
     x, y = (
         _coordinate(axis, shown.y[:, i], spaces[i], i)
@@ -103,24 +112,26 @@ def pair(ax: Any, subject: Subject, places: Sequence[int], names: Sequence[Any],
         {"color": c, "label": s} for c, s in zip(points(ax, shown, x, y), subject.legend(), strict=True)
     ]
     if moments := normal_moments(subject):
-        turn = np.linspace(0, 2 * np.pi, GRID)
+        turn = np.linspace(0, 2 * np.pi, CORNERS)
         circle = np.sqrt(stats.chi2.ppf(LEVEL, 2)) * np.array([np.cos(turn), np.sin(turn)])
         for (mean, covariance), style in zip(moments, styles, strict=True):
             ax.plot(*(mean[at, None] + np.linalg.cholesky(covariance[np.ix_(at, at)]) @ circle), **style)
         title += f" Ellipses hold {LEVEL:.0%}." if len(moments) > 1 else f" The ellipse holds {LEVEL:.0%}."
     elif subject.classes is None and (draws := _draws(subject, SCATTERED)) is not None:
         for own, share, style in zip(draws, subject.shares, styles, strict=True):
-            ax.plot(*own[: int(np.ceil(share * SCATTERED)), at].T, "+", markersize=3, alpha=0.6, **style)
+            some = own[: int(np.ceil(share * np.clip(len(x), SCATTERED / 5, SCATTERED))), at]
+            ax.plot(*some.T, "+", markersize=4, alpha=0.5, **style)
         title += " Crosses are draws from the fit."
-    elif subject.rows.x is None and (means := subject.means(None)) is not None:
-        for own, style in zip(means.reshape(len(means), -1), styles, strict=True):
-            ax.plot(*own[at, None], "X", markersize=10, markeredgecolor=INK, **style)
-        title += " Crosses are fitted means." * bool(np.isfinite(means.reshape(len(means), -1)[:, at]).all())
+    elif (centres := _centres(subject, at)) is not None:
+        for centre, style in zip(centres, styles, strict=True):
+            ax.plot(*centre[:, None], "X", markersize=10, markeredgecolor=INK, **style)
+        title += " Crosses are fitted means."
     elif subject.classes is not None:
         for style in styles:
             ax.plot([], [], "o", **style)
     else:
-        title += " The model gives nothing to draw over the data."
+        title += " Only the data are drawn."
+    ax.margins(y=0.15)
     return finish(ax, title, *(str(names[i]) for i in at))
 
 

@@ -7,7 +7,9 @@ import jax
 import numpy as np
 
 from mmljax.adapters.reports.page import Table
+from mmljax.core.errors import ModelError
 from mmljax.core.model import Model
+from mmljax.core.prior.factors import Prior
 from mmljax.core.product import factors_by_column
 from mmljax.core.rows import take
 from mmljax.host.results import Fit, Fits
@@ -28,21 +30,21 @@ def _plain_function(model: Model) -> str:
     return f"the model's own function{named}" + f" ({summary})" * bool(summary)
 
 
+def _described(prior: Prior, scales: Any) -> str:
+    try:
+        return prior.describe(scales)
+    except ModelError:
+        if scales is not None:
+            raise
+        return "scaled to each dataset"
+
+
 def prior_rows(model: Model, scales: Any) -> list[tuple[str, str]]:
     """A line for each factor of the prior. `scales` is None where there is no one dataset to give them."""
     factors = model.factors or factors_by_column(model.columns)
     if not factors:
         return [("prior", _plain_function(model))] if model.params else []
-    unknown = scales is None and model.scales is not None
-    rows = [
-        (
-            f"prior of {name}",
-            "scaled to each dataset"
-            if unknown and callable(prior.description) and not prior.stands_alone
-            else prior.describe(scales),
-        )
-        for name, prior in list(factors.items())[:MAX_PRIORS]
-    ]
+    rows = [(f"prior of {name}", _described(factors[name], scales)) for name in list(factors)[:MAX_PRIORS]]
     return rows + [("...", f"and {len(factors) - MAX_PRIORS:,} more")] * (len(factors) > MAX_PRIORS)
 
 

@@ -73,6 +73,8 @@ def of_study(result: Study) -> Page:
     )
     keys = [name for name in ("setting", "n", "method", "parameter", "failures") if name in summary]
     hidden = {"failure_rate", "mae", *["mean"] * schema.has_truth}
+    # A user's estimator gives no intervals.
+    hidden |= {name for name in summary.columns.intersection(["coverage"]) if summary[name].isna().all()}
     means = [name for name in summary if f"{name}_mcse" in summary and name not in hidden]
     lines = [
         [
