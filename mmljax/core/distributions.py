@@ -64,20 +64,20 @@ def innermost(distribution: Any) -> Any:
     return distribution
 
 
-def _elementwise(constraint: Any) -> Any:
+def elementwise(constraint: Any) -> Any:
     while isinstance(constraint, constraints.independent):
         constraint = constraint.base_constraint
     return constraint
 
 
 def bounds_of(distribution: Any) -> tuple[Any, Any]:
-    constraint = _elementwise(distribution.support)
+    constraint = elementwise(distribution.support)
     return getattr(constraint, "lower_bound", -np.inf), getattr(constraint, "upper_bound", np.inf)
 
 
 def space_of(distribution: Any, low: Any = None, high: Any = None) -> Space | None:
     """The space of one draw, or None if none of ours describes it. `low` and `high` are untraced bounds."""
-    constraint, shape = _elementwise(distribution.support), distribution.shape()
+    constraint, shape = elementwise(distribution.support), distribution.shape()
     low, high = (
         own if end is None else end for end, own in zip((low, high), bounds_of(distribution), strict=True)
     )
@@ -107,18 +107,18 @@ def space_of(distribution: Any, low: Any = None, high: Any = None) -> Space | No
     return None
 
 
-def _unmasked(distribution: Any) -> Any:
+def unmasked(distribution: Any) -> Any:
     """A copy that does not replace its log-density with `-inf` outside NumPyro's idea of its support."""
     own = copy.copy(distribution)
     own._validate_args = False
     if own is not innermost(own):
-        own.base_dist = _unmasked(own.base_dist)
+        own.base_dist = unmasked(own.base_dist)
     return own
 
 
 def admits(distribution: Any, value: Array) -> Array:
     """Whether values are in the support. Unlike NumPyro's, ours has zero in `positive`, and every angle."""
-    constraint = _elementwise(distribution.support)
+    constraint = elementwise(distribution.support)
     if constraint is constraints.positive:
         return value >= 0
     if constraint is constraints.circular:
@@ -136,7 +136,9 @@ def magnitude(logits: Array) -> Array:
 def _log_trials(logits: Array, successes: Array, failures: Array) -> Array:
     """`successes log p + failures log(1 - p)`, from one exponential, which the Fisher information shares."""
     against, size = jnp.where(logits > 0, failures, successes), magnitude(logits)
-    return -against * jnp.where(against == 0, 0, size) - (successes + failures) * jnp.log1p(jnp.exp(-size))
+    # Only `0 · inf` is masked, so that the derivative in the counts is right at zero too.
+    finite = jnp.where((against == 0) & (size == jnp.inf), 0, size)
+    return -against * finite - (successes + failures) * jnp.log1p(jnp.exp(-size))
 
 
 def log_prob(distribution: Any, value: Array) -> Array:
@@ -171,7 +173,7 @@ def prior_density(prior: Any, space: Space) -> Callable[[Array], Array]:
 
     def log_density(value: Array) -> Array:
         own = widen(prior)
-        if not walled or _elementwise(own.support) is constraints.circular:
+        if not walled or elementwise(own.support) is constraints.circular:
             return log_prob(own, value)
         low, high = bounds_of(own)
         if isinstance(space, spaces.Circle):
@@ -245,12 +247,12 @@ def observe(distribution: Any, y: Array) -> Array:
             f"`likelihood` describes values of shape {distribution.shape()}, but is given one of shape "
             f"{y.shape}. Check the shapes of `y` and `x`, or use the distribution's .expand(shape)."
         )
-    y, constraint = y.reshape(distribution.shape()), _elementwise(distribution.support)
+    y, constraint = y.reshape(distribution.shape()), elementwise(distribution.support)
     if all(
         constraint is not own for own in (constraints.positive, constraints.circular, constraints.simplex)
     ):
         return log_prob(distribution, y)
-    total = log_prob(_unmasked(distribution), y)
+    total = log_prob(unmasked(distribution), y)
     # Where a density vanishes at zero, as the log-normal's does, its formula may be NaN there.
     vanishes = jnp.isnan(total) & jnp.any(y == 0)
     return jnp.where(admits(distribution, y).all() & ~vanishes, total, -jnp.inf)

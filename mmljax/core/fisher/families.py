@@ -37,6 +37,10 @@ class Family(dist.Distribution):
     Beside NumPyro's `support`, `log_prob`, `sample` and `mean`, a subclass defines `fisher_terms`.
     """
 
+    # For counts: whether `log_prob` has the right derivative in the count at zero, where formulas often
+    # switch. Unless it does, `solve` has no derivative in such a count.
+    smooth_at_zero = False
+
     def fisher_terms(self) -> list[tuple[Any, ...]]:
         """Pairs `(weight, value)` of functions of the arguments, such that `F = Σ weight · ∇value ∇valueᵀ`.
 

@@ -221,7 +221,8 @@ def explore(log_prior: Callable[[Theta], Array], layout: Layout) -> Reach:
     with jax.core.eval_context(), jax.enable_x64():
         program = trace(log_prior, layout)
         varying = program.downstream(program.arguments[0])
-        if any(isinstance(value, jax.core.Tracer) for value in program.constants.values()) or not any(
+        ends = [end for space in layout.spaces.values() for end in vars(space).values()]
+        if any(isinstance(v, jax.core.Tracer) for v in (*program.constants.values(), *ends)) or not any(
             operation.name in _WALL_BUILDERS and varying.intersection(operation.inputs)
             for operation in program.operations
         ):

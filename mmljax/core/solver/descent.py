@@ -107,7 +107,7 @@ def is_sampled(problem: Problem, data: Data) -> bool:
     return problem.has_length and route_for(problem.model, data.x) is Route.MONTE_CARLO
 
 
-def _askew(p: int) -> np.ndarray:
+def askew(p: int) -> np.ndarray:
     """A unit vector along which no ordinary pair of parameters cancels."""
     direction = np.sqrt(np.arange(2, p + 2))
     return direction / np.linalg.norm(direction)
@@ -216,7 +216,7 @@ def descend(
         # On a plateau the gradient rounds to zero. Only a real step shows that `F` has not settled there.
         motionless = flat & (((z - best_z) * matmul(best.curvature, z - best_z)).sum() < (nudge / 5) ** 2)
         z = jnp.where(
-            motionless, best_z + nudge * jnp.asarray(_askew(p), dtype) / jnp.sqrt(diagonal(best.curvature)), z
+            motionless, best_z + nudge * jnp.asarray(askew(p), dtype) / jnp.sqrt(diagonal(best.curvature)), z
         )
         fault = jnp.where(state.steps == 0, now.fisher.fault, state.first_fault)
         return _State(

@@ -1,6 +1,7 @@
 """`solve`: the minimum of the bare MML87 formula, as one traceable call."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ from mmljax.core.solver.descent import (
     descend,
     is_sampled,
 )
+from mmljax.core.solver.implicit import Minimum, differentiable
 from mmljax.core.solver.objective import Problem, plain_chart
 from mmljax.core.solver.scoring import scoring
 from mmljax.core.solver.starts import first_start
@@ -37,7 +39,7 @@ class Solution(NamedTuple):
     ok: Array
 
 
-def _solve(problem: Problem, optimizer: Any, data: Data, key: Array, init: Theta) -> Solution:
+def _search(problem: Problem, optimizer: Any, data: Data, key: Array, init: Theta) -> Minimum:
     problem = problem.given(data)
     chart = plain_chart(first_start(problem, data, key, init), problem.layout.size)
     limit, yes, no = (
@@ -75,7 +77,14 @@ def _solve(problem: Problem, optimizer: Any, data: Data, key: Array, init: Theta
         ok &= ~unmet(problem.model.requires, problem.scales).any()
     found = (problem.layout.theta(outcome.chart.anchor), outcome.value)
     params, length = jax.tree.map(lambda leaf: jnp.where(ok, leaf, jnp.nan), found)
-    return Solution(params, length, ok)
+    interior = ok & (outcome.status == Status.OK.value)
+    return Minimum(params, length, outcome.chart.anchor, outcome.chart.basis, ok, interior)
+
+
+def _solve(problem: Problem, optimizer: Any, data: Data, key: Array, init: Theta) -> Solution:
+    found, holds_tracers = differentiable(partial(_search, problem, optimizer), problem, data, key, init)
+    problem.model.cache[differentiable] = holds_tracers
+    return Solution(found.params, found.length, found.ok)
 
 
 def solve(
@@ -92,6 +101,9 @@ def solve(
     It works under `jax.jit` and `jax.vmap`. It has none of the safeguards of `fit`: the formula can have a
     minimum that no code reaches, so compare models by the lengths from `fit`.
 
+    `params` and `mml87` can be differentiated, forwards or in reverse, with respect to `y`, `x` and any value
+    that the model closes over. The derivatives are NaN unless the solve ends at a smooth interior minimum.
+
     Example:
         >>> import jax, jax.numpy as jnp, mmljax as mml, numpyro.distributions as dist
         >>> coin = mml.Model.from_distributions({"p": dist.Beta(1, 1)}, lambda t: dist.Bernoulli(t["p"]))
@@ -101,10 +113,16 @@ def solve(
     """
     optimizer = None if optimizer is scoring() else optimizer
     with up_to_date(model):
-        model = sized_for(model, y, x)
-        check_size(model.params)
-        problem, name = Problem(model, "mml87", careful=True), (_solve, optimizer)
-        values = model.layout.check({} if init is None else init, "init", partial=True)
-        if name not in model.cache:
-            model.cache[name] = jax.jit(lambda *arguments: _solve(problem, optimizer, *arguments))
-        return model.cache[name](as_data(model, y, x), jax.random.key(seed), values)
+        built = sized_for(model, y, x)
+        check_size(built.params)
+        problem, name = Problem(built, "mml87", careful=True), (_solve, optimizer)
+        values = built.layout.check({} if init is None else init, "init", partial=True)
+        if name not in built.cache:
+            built.cache[name] = jax.jit(lambda *arguments: _solve(problem, optimizer, *arguments))
+        solution = built.cache[name](as_data(built, y, x), jax.random.key(seed), values)
+    if built.cache.get(differentiable):
+        # The model may outlive the trace whose values it has read.
+        for own in (model, built):
+            own.cache.clear()
+            vars(own).pop("reach", None)
+    return solution
