@@ -208,6 +208,33 @@ class Model:
         model.likelihood = likelihood
         return model
 
+    @staticmethod
+    def from_numpyro(program: Callable[..., Any], *, observed: str = "y") -> "Model":
+        """A model from a NumPyro program, whose latent sites become the parameters.
+
+        The result is a `Template`: the program is read when it meets data, and a fit's `model` is what was
+        built. Rows are taken as independent only where the program's operations show that they are.
+
+        Args:
+            program: A function that takes the whole dataset as `y`, and the covariates, if any, as `x`.
+            observed: The name of the site that has `obs=y`.
+
+        Raises:
+            ModelError: On first use, naming the site, if the program cannot be converted.
+
+        Example:
+            >>> import mmljax as mml, numpyro, numpyro.distributions as dist
+            >>> def program(x=None, y=None):
+            ...     rate = numpyro.sample("rate", dist.Exponential(0.1))
+            ...     numpyro.sample("y", dist.Poisson(rate), obs=y)
+            >>> print(mml.fit(mml.Model.from_numpyro(program), [2, 0, 3, 1]).params["rate"].round(3))
+            1.585
+        """
+        # The conversion is an adapter, which core may not need in order to be imported.
+        from mmljax.adapters.programs.conversion import Converted
+
+        return Converted(program, observed)
+
     def fix(self, /, **values: Any) -> "Model":
         """The model with some parameters held at known values, and so no longer parameters.
 

@@ -1,0 +1,197 @@
+"""`Model.from_numpyro`: a template that builds a program's model for each form of data."""
+
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mmljax.adapters.programs.one_row import only_row
+from mmljax.adapters.programs.reading import MARKERS, Reading, blank, outline, over_rows, single_row
+from mmljax.adapters.programs.sites import Sites, Source
+from mmljax.core.distributions import as_written, prior_density, spaces_of
+from mmljax.core.errors import DataError, ModelError
+from mmljax.core.inputs import example_row
+from mmljax.core.layout import Theta
+from mmljax.core.model import Model
+from mmljax.core.prior.factors import Prior
+from mmljax.core.program import Program, run
+from mmljax.core.rows import take
+from mmljax.core.spaces import Space
+from mmljax.core.template import Template
+
+
+class _Parts:
+    """The functions of a model, each of which runs the program on `n` rows like `x` and `y`."""
+
+    def __init__(self, source: Source, x: Any, y: Any, n: int, params: Mapping[str, Space]) -> None:
+        self.source, self.x, self.y, self.n, self.params = source, x, y, n, params
+
+    def _without_data(self, function: Callable[[Any, Any, Any], list[Array]], given: Any) -> list[Array]:
+        """`function(given, x, y)`, whose results read no data. Only the steps that they need are run."""
+        program = Program(function, given, blank(self.x, self.n), blank(self.y, self.n))
+        known = program.constants | dict(zip(program.arguments[0], jax.tree.leaves(given), strict=True))
+        values = run(program.operations, known)
+        return [jnp.asarray(values[value]) for value in program.results]
+
+    def _density(self, sites: Sites, name: str, theta: Theta) -> Array:
+        return prior_density(as_written(sites.latent[name]), self.params[name])(theta[name])
+
+    def log_prior(self, theta: Theta) -> Array:
+        def total(theta: Theta, x: Any, y: Any) -> list[Array]:
+            sites = self.source.run(lambda name, _: theta[name], x, y)
+            terms = [self._density(sites, name, theta) for name in theta]
+            return [sum([*terms, *sites.factors.values()], jnp.zeros(()))]
+
+        return self._without_data(total, theta)[0]
+
+    def log_factor(self, name: str, value: Array, scales: Any, theta: Theta) -> Array:
+        """One site's density, given the others."""
+
+        def own(theta: Theta, x: Any, y: Any) -> list[Array]:
+            return [self._density(self.source.run(lambda name, _: theta[name], x, y), name, theta)]
+
+        return self._without_data(own, theta)[0]
+
+    def sample_prior(self, fixed: Mapping[str, Any], key: Array) -> Theta:
+        free = [name for name in self.params if name not in fixed]
+
+        def ancestral(key: Array, x: Any, y: Any) -> list[Array]:
+            keys, theta = dict(zip(free, jax.random.split(key, len(free)), strict=True)), {}
+
+            def choose(name: str, prior: Any) -> Array:
+                value = prior.sample(keys[name]) if name in keys else jnp.asarray(fixed[name], float)
+                theta[name] = jnp.broadcast_to(value, prior.shape())
+                return theta[name]
+
+            self.source.run(choose, x, y)
+            return [theta[name] for name in free]
+
+        return dict(zip(free, self._without_data(ancestral, key), strict=True))
+
+    def _observed(self, theta: Theta, x: Any, n: int) -> tuple[Any, tuple[int, ...]]:
+        y = jnp.zeros((n, *self.y.shape))
+        return over_rows(self.source, self.source.run(lambda name, _: theta[name], x, y), y.shape)
+
+    def of_row(self, theta: Theta, x: Any) -> Any:
+        inner, batch = self._observed(theta, take(jax.tree.map(jnp.asarray, x), None), 1)
+        return (only_row(inner) if len(inner.batch_shape) == len(batch) else inner).expand(batch[1:])
+
+    def of_dataset(self, theta: Theta, x: Any) -> Any:
+        n = self.n if x is None else len(jax.tree.leaves(x)[0])
+        if n != self.n:
+            with jax.enable_x64():
+                own, other = (Reading(self.source, self.x, self.y, rows) for rows in (self.n, n))
+            if not own.has_prior_of(other):
+                raise DataError(
+                    f"The program's latent sites change with the number of rows, so its model for {self.n} "
+                    f"rows does not describe {n}. Fit each size by itself."
+                )
+        inner, batch = self._observed(theta, x, n)
+        return inner.expand(batch)
+
+
+def _assemble(reading: Reading, x: Any, y: Any, independent: bool, fixed: Mapping[str, Any]) -> Model:
+    params, parents = {name: reading.space(name) for name in reading.shapes}, reading.parents
+    priors = {name: None if parents[name] else reading.constant("prior", name) for name in params}
+    for name, prior in priors.items():
+        # A bound written in float32 is read as it is for any other model.
+        with suppress(ModelError):
+            params |= spaces_of({name: prior}, {})
+    parts = _Parts(reading.source, x, y, reading.n, params)
+    # `fix` drops the factors of a dict, which conditions on the fixed sites only if they have no free parent.
+    drops = fixed and all(parents.get(name, set()) <= fixed.keys() for name in fixed)
+    factors = {
+        name: Prior(partial(parts.log_factor, name), "as in the program") if prior is None else prior
+        for name, prior in priors.items()
+    }
+    likelihood = parts.of_row if independent else parts.of_dataset
+    model = Model.from_distributions(
+        factors if not reading.factors and (drops or not any(parents.values())) else parts.log_prior,
+        (lambda theta: likelihood(theta, None)) if x is None else likelihood,
+        params=params,
+        independent=independent,
+    )
+    drawable = not (reading.factors or reading.flat)
+    model.sample_prior = partial(parts.sample_prior, {}) if drawable else None
+    if fixed:
+        model = model.fix(**fixed)
+        if drops:
+            model.sample_prior = partial(parts.sample_prior, fixed) if drawable else None
+    return model
+
+
+class Converted(Template):
+    """A NumPyro program. Independent rows share one model, and coupled ones get a model for each number."""
+
+    def __init__(self, program: Callable[..., Any], observed: str) -> None:
+        self.source, self.fixed = Source(program, observed), dict[str, Any]()
+        name = getattr(program, "__name__", "")
+        self.name, self.takes_covariates = name if name.isidentifier() else None, self.source.takes_x
+
+    def _once(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key not in self.cache:
+            self.cache[key] = make()
+        return self.cache[key]
+
+    def _row_shapes(self, x: Any, n: int) -> list[tuple[int, ...]]:
+        """The shapes that an observation may have, when there is no `y` to show it."""
+        shapes: list[tuple[int, ...]] = [()]
+        for y in (None, blank(np.zeros(()), n)):
+            with suppress(ModelError):
+                _, shape, plated = outline(self.source, blank(x, n), y)
+                shapes += [shape[1:]] if plated else [shape[1:], shape]
+        return list(dict.fromkeys(shapes))
+
+    def _model(self, form: Any, x: Any, shapes: list[tuple[int, ...]], n: int | None) -> Model:
+        """The model for the first of these shapes of observation that the program describes."""
+        errors = []
+        singles = {
+            shape: self._once((single_row, form, shape), partial(single_row, self.source, x, np.zeros(shape)))
+            for shape in shapes
+        }
+        for shape in sorted(shapes, key=lambda shape: singles[shape] is None):
+            y, single = np.zeros(shape), singles[shape]
+            try:
+                reading = Reading(self.source, x, y, n or 1)
+            except (DataError, ModelError) as error:
+                errors.append(error)
+                continue
+            if single is not None and reading.repeats(single):
+                return self._once(
+                    (_assemble, form, shape), partial(_assemble, single, x, y, True, self.fixed)
+                )
+            return _assemble(reading, x, y, False, self.fixed)
+        raise errors[0]
+
+    def sized(self, y: Any, x: Any, n: int | None = None) -> Model:
+        leaves = jax.tree.leaves((y, x))
+        n = leaves[0].shape[0] if leaves else int(n) if isinstance(n, Integral) else None
+        shape, x = None if y is None else tuple(y.shape[1:]), example_row(x)
+        rows, structure = jax.tree.flatten(x)
+        form = (structure, *((row.shape, row.dtype) for row in rows))
+
+        def build() -> Model:
+            with jax.core.eval_context(), jax.enable_x64():
+                if shape is None:
+                    shapes = self._row_shapes(x, n or MARKERS[0])
+                else:
+                    shapes = [(), shape] if shape == (1,) else [shape]
+                model = self._model(form, x, shapes, n)
+            model.name = self.name
+            return model
+
+        return self._once((Converted, form, shape, n), build)
+
+    def fix(self, /, **values: Any) -> Model:
+        if again := values.keys() & self.fixed.keys():
+            raise ModelError(f"{sorted(again)} are fixed already.")
+        other = copy.copy(self)
+        other.fixed = self.fixed | values
+        return other

@@ -1,0 +1,171 @@
+"""Running a NumPyro program, to collect its sites and to refuse those that no model can stand for."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.primitives import Messenger
+
+from mmljax.core.distributions import innermost
+from mmljax.core.errors import ModelError
+from mmljax.core.user_code import accepts, call, declares
+
+# From a latent site's name and distribution to its value.
+Choice = Callable[[str, Any], Array]
+
+
+class Refusal(ModelError):
+    """A statement that cannot be converted, whatever the shapes of the data."""
+
+
+class Sites(NamedTuple):
+    """One run of a program.
+
+    Attributes:
+        latent: The distribution of each latent site, in order.
+        factors: The log-density that each `factor` adds.
+        likelihood, value: The observed site's distribution, and its `obs`.
+        plated: Whether that site is in a plate.
+    """
+
+    latent: dict[str, Any]
+    factors: dict[str, Array]
+    likelihood: Any
+    value: Any
+    plated: bool
+
+
+def is_flat(distribution: Any) -> bool:
+    """Whether it is one of NumPyro's two ways to write a flat prior."""
+    inner = innermost(distribution)
+    masked = isinstance(inner, dist.MaskedDistribution) and inner._mask is False
+    return masked or isinstance(inner, dist.ImproperUniform)
+
+
+def _names_within(result: Any) -> list[str]:
+    """The sample sites in the result of NumPyro's `scan` or `cond`."""
+    parts = jax.tree.leaves(result, is_leaf=lambda part: isinstance(getattr(part, "trace", None), dict))
+    traces = [part.trace for part in parts if isinstance(getattr(part, "trace", None), dict)]
+    return [name for trace in traces for name, site in trace.items() if site["type"] == "sample"]
+
+
+class _Collector(Messenger):
+    def __init__(self, observed: str, choose: Choice) -> None:
+        super().__init__()
+        self.observed, self.choose = observed, choose
+        self.latent: dict[str, Any] = {}
+        self.factors: dict[str, Array] = {}
+        self.data: dict[str, tuple[Any, Any, bool]] = {}
+
+    def process_message(self, msg: Any) -> None:
+        # The program is not a part of any other that happens to be running.
+        msg["stop"] = True
+        kind, name = msg["type"], msg.get("name")
+        if kind in {"param", "mutable"}:
+            raise Refusal(
+                f"The site {name!r} is a numpyro.{kind}, which has no prior, so no message can state it. "
+                "Make it a numpyro.sample with a prior, or a constant."
+            )
+        if kind == "plate" and msg["args"][1] not in {None, msg["args"][0]}:
+            raise Refusal(
+                f"The plate {name!r} subsamples, but a message codes every row. Remove its `subsample_size`."
+            )
+        if kind == "control_flow":
+            msg["kwargs"]["rng_key"] = jax.random.key(0)
+        if kind == "sample":
+            self._sample(name, msg)
+
+    def postprocess_message(self, msg: Any) -> None:
+        if msg["type"] == "control_flow" and (names := _names_within(msg["value"])):
+            raise Refusal(
+                f"The sites {names} are inside NumPyro's `scan` or `cond`, which cannot be converted. Sample "
+                "them outside it, as arrays. For a series, see mml.Autoregression or independent=False."
+            )
+
+    def _sample(self, name: str, msg: Any) -> None:
+        distribution, scale = msg["fn"], msg["scale"]
+        if name in {*self.latent, *self.factors, *self.data}:
+            raise Refusal(f"The program has two sites named {name!r}. Rename one.")
+        if not isinstance(distribution, dist.Distribution):
+            raise Refusal(f"The site {name!r} needs a NumPyro distribution.")
+        inner = innermost(distribution)
+        is_data = msg["is_observed"] or name == self.observed
+        scaled = scale is not None and (isinstance(scale, jax.core.Tracer) or np.any(np.asarray(scale) != 1))
+        if scaled or (isinstance(inner, dist.MaskedDistribution) and (is_data or not is_flat(inner))):
+            raise Refusal(
+                f"The site {name!r} is {'scaled' if scaled else 'masked'}, so its density is not that of a "
+                "code. Remove the handler. To repeat or leave out rows, pass `weights` to `fit`."
+            )
+        if isinstance(inner, dist.Unit):
+            self.factors[name] = distribution.log_prob(msg["value"]).sum()
+            return
+        distribution = distribution.expand_by(msg["kwargs"].get("sample_shape", ()))
+        if is_data:
+            self.data[name] = distribution, msg["value"], bool(msg["cond_indep_stack"])
+            msg["value"] = jax.numpy.zeros(distribution.shape()) if msg["value"] is None else msg["value"]
+            return
+        if msg["value"] is not None or isinstance(inner, dist.Delta):
+            raise Refusal(
+                f"The latent site {name!r} is held at a value, by a handler or a Delta. Use "
+                "numpyro.deterministic, or give it a prior and use the model's `fix`."
+            )
+        if getattr(distribution.support, "is_discrete", False):
+            raise Refusal(
+                f"The latent site {name!r} is discrete, and MML87 needs continuous parameters. Sum it out, "
+                "as dist.MixtureSameFamily and mml.mixture do, or `compare` a model for each of its values."
+            )
+        self.latent[name], msg["value"] = distribution, self.choose(name, distribution)
+
+
+class Source:
+    """A user's program, and how it is called."""
+
+    def __init__(self, program: Callable[..., Any], observed: str) -> None:
+        if not callable(program):
+            raise ModelError(f"`program` must be a function, not {type(program).__name__}.")
+        if not isinstance(observed, str):
+            raise ModelError(f"`observed` must be the name of one site, not {observed!r}.")
+        self.program, self.observed = program, observed
+        self.keyword = observed if declares(program, observed) and not declares(program, "y") else "y"
+        self.takes_x = accepts(program, 0, **{"x": None, self.keyword: None})
+        if not (self.takes_x or accepts(program, 0, **{self.keyword: None})):
+            raise ModelError(
+                "The program must take the data as `y` and any covariates as `x`, and need no other "
+                "argument. Wrap it, as in: lambda x=None, y=None: program(x['dose'], 3, obs=y)."
+            )
+
+    def run(self, choose: Choice, x: Any, y: Any) -> Sites:
+        if x is not None and not self.takes_x:
+            raise ModelError("`x` was given, but the program does not take it. Write it as (x=None, y=None).")
+
+        def program(x: Any, y: Any) -> None:
+            self.program(**{self.keyword: y}, **({"x": x} if self.takes_x else {}))
+
+        try:
+            with (collector := _Collector(self.observed, choose)):
+                call("program", program, x, y)
+        except (ModelError, AttributeError, AssertionError, NotImplementedError) as error:
+            if isinstance(error, Refusal):
+                raise
+            last = [*collector.latent][-1:]
+            where = f"after the site {last[0]!r}" if last else "before its first latent site"
+            advice = " No `x` was given." if x is None and "NoneType" in str(error) else ""
+            if isinstance(error.__cause__, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+                advice = " Sizes, such as a number of groups, must be constants or come from shapes."
+            raise ModelError(f"The program stopped {where}. {error}{advice}") from error
+        others = [name for name in collector.data if name != self.observed]
+        if self.observed not in collector.data:
+            advice = f"Pass observed={others[0]!r}." if others else "Give the data's site `obs=y`."
+            raise Refusal(
+                f"The program has no observed site {self.observed!r}. Its sites are "
+                f"{[*collector.latent, *collector.factors, *others]}. {advice}"
+            )
+        if others:
+            raise Refusal(
+                f"The site {others[0]!r} is observed as well as {self.observed!r}, but a model has one `y`. "
+                "Observe them in one site, or fit a model to each."
+            )
+        return Sites(collector.latent, collector.factors, *collector.data[self.observed])
