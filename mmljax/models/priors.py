@@ -22,6 +22,10 @@ ROUNDING = 4 * 2.0**-52
 # The width of the prior on the log of a relative spread. Half of its mass lies between 0.2 and 5.
 SHAPE_WIDTH = 2.0
 
+# A class that is hard to tell from its neighbours has about this share of the data's spread, to within a
+# factor of exp(width). The last is the prior probability that a class is any other width at all.
+CLASS_SPREAD, CLASS_SPREAD_WIDTH, UNUSUAL = 0.4, 0.6, 0.2
+
 CONSTANT = "they are constant, or a single value, so they have no spread to estimate"
 VARYING = {CONSTANT: lambda scales: scales["spread"] > 0}
 
@@ -50,6 +54,12 @@ def among_several(scales: Any, alone: Array, several: Callable[[], Array]) -> Ar
 def log_lomax(value: Array, mean: Array) -> Array:
     """The log-density of a positive value of about this mean or less, with a tail that allows far more."""
     return jnp.log(1.5 / mean) - 4 * jnp.log1p(value / (2 * mean))
+
+
+def _log_prior_of_class_spread(value: Array, spread: Array) -> Array:
+    z = jnp.log(value / (CLASS_SPREAD * spread)) / CLASS_SPREAD_WIDTH
+    usual = -(z**2) / 2 - jnp.log(value * CLASS_SPREAD_WIDTH * math.sqrt(2 * math.pi))
+    return jnp.logaddexp(math.log(1 - UNUSUAL) + usual, math.log(UNUSUAL) + log_lomax(value, spread))
 
 
 def _log_student(value: Array, centre: Array, spread: Array) -> Array:
@@ -99,12 +109,14 @@ def scale(size: str = "spread") -> Prior:
     def describe(scales: Any) -> str:
         middle = "each column's own" if jnp.ndim(scales[size]) else f"{scales[size]:.3g}"
         if scales.get("several"):
-            return f"Lomax(3), of mean {middle}"
+            usual = f"{1 - UNUSUAL:.0%} log-normal about {CLASS_SPREAD:g} of {middle}, and the rest "
+            return usual * (size == "spread") + f"Lomax(3), of mean {middle}"
         return f"flat in the log, within a factor of {SCALE_RANGE:.0e} of {middle}"
 
     def log_density(value: Array, scales: Any) -> Array:
         flat = flat_between(jnp.log(value / scales[size]), -reach, reach) - jnp.log(value)
-        return among_several(scales, flat, lambda: log_lomax(value, scales[size]))
+        several = _log_prior_of_class_spread if size == "spread" else log_lomax
+        return among_several(scales, flat, lambda: several(value, scales[size]))
 
     return Prior(log_density, describe, normalised=True)
 

@@ -107,8 +107,9 @@ def test_draws_have_the_mixtures_distribution():
     assert stats.chi2.sf(((np.bincount(y)[:15] - expected) ** 2 / expected).sum(), 15) > 0.01
 
 
-def test_the_default_prior_of_several_components_integrates_to_one():
-    model, scales = mml.mixture(mml.models.exponential(), 2), {"centre": 3.0, "several": 1.0}
+@pytest.mark.parametrize("component", [mml.models.exponential(), mml.models.laplace().fix(loc=0)])
+def test_the_default_prior_of_several_components_integrates_to_one(component):
+    model, scales = mml.mixture(component, 2), {"centre": 3.0, "spread": 3.0, "several": 1.0}
     logs = np.linspace(-40, 40, 801) + np.log(3)
     with jax.enable_x64():
         grid = np.exp(np.stack(np.meshgrid(logs, logs), -1).reshape(-1, 2))

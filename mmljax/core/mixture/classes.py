@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from mmljax.core.layout import Theta
-from mmljax.core.mixture.resolution import Probe, narrowness, probe_for, typical_row
+from mmljax.core.mixture.narrowness import narrowness, probe_for, typical_row
+from mmljax.core.mixture.resolution import Resolution
 from mmljax.core.model import Model
 from mmljax.core.rows import Data, take
 from mmljax.core.solver.objective import Chart, Problem
@@ -75,7 +76,7 @@ class Task(NamedTuple):
     problem: Problem
     data: Data
     key: Array
-    resolution: Array
+    resolution: Resolution
 
     def log_densities(self, anchor: Array) -> Array:
         theta, data = self.problem.layout.theta(anchor), self.data
@@ -87,7 +88,7 @@ class Task(NamedTuple):
         problem, data, counted = self.problem, self.data, shares > NO_SHARE
         data = data._replace(weights=jnp.where(counted, shares * data.weights, 0))
         row = typical_row(data, logs)
-        probe: Probe = probe_for(problem.model, problem.layout.theta(anchor), data, row, self.resolution)
+        probe = probe_for(problem.model, problem.layout.theta(anchor), data, logs, row, self.resolution)
         y, x = jax.tree.map(
             lambda rows, one: jnp.where(counted.reshape(-1, *[1] * one.ndim), rows, one), data[:2], row[:2]
         )

@@ -18,7 +18,7 @@ from mmljax.core.layout import Theta
 from mmljax.core.mixture.classes import Task, with_several
 from mmljax.core.mixture.code import classes_at, described, finished, searched
 from mmljax.core.mixture.length import log_prior_of_first
-from mmljax.core.mixture.resolution import continuous_cells, inferred_resolution
+from mmljax.core.mixture.resolution import Resolution, continuous_cells, inferred_resolution
 from mmljax.core.mixture.settling import Settled
 from mmljax.core.model import Model, check_size
 from mmljax.core.prior.factors import Prior
@@ -60,14 +60,16 @@ def task_for(
 ) -> Task:
     """`scales` are the mixture's. `accuracy` is the user's, for each element of an observation, or None."""
     cells = continuous_cells(component, data).reshape(data.y.shape[1:])
-    resolution = scales["resolution"] if accuracy is None else jnp.where(cells, accuracy, 0)
+    inferred = Resolution(scales["resolution"], scales["on_grid"])
+    resolution = inferred if accuracy is None else Resolution(jnp.where(cells, accuracy, 0), cells)
     return Task(
         Problem(component, method, careful, with_several(component, scales, 0)), data, key, resolution
     )
 
 
 def scales_for(component: Model, data: Data) -> dict[str, Any]:
-    own = {"resolution": inferred_resolution(component, data), "observations": data.weights.sum()}
+    width, on_grid = inferred_resolution(component, data)
+    own = {"resolution": width, "on_grid": on_grid, "observations": data.weights.sum()}
     return (component.scales_of(data) or {}) | own
 
 

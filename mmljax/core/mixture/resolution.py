@@ -1,9 +1,4 @@
-"""The resolution to which data were recorded, and the limit that it sets on how narrow a component can be.
-
-A density stands for the probability of a recording cell only while it changes little across the cell. A
-narrower component would be credited with probabilities above 1, and would collapse onto a repeated value.
-The limit is read from the likelihood itself, so it needs no word on which parameter is a width.
-"""
+"""The resolution to which data were recorded, as far as their repeated values show it."""
 
 from typing import Any, NamedTuple
 
@@ -13,24 +8,27 @@ import numpy as np
 from jax import Array
 
 from mmljax.core.inputs import example_draw
-from mmljax.core.layout import Theta
 from mmljax.core.model import Model
 from mmljax.core.rows import Data, take
-from mmljax.core.spaces import Censored
 
-# Values that differ by less than this share of their size differ only by rounding.
-ROUNDING = 16 * 2.0**-52
+# Values that differ by less than the first share of their size, or the second of the range, are one value.
+ROUNDING, NOISE = 16 * 2.0**-52, 1e-12
+# A difference of recorded values is off by a few units in their last binary place. Such a gap has at most so
+# many binary digits, is below this size, and is below this share of the gaps around it.
+FUZZ_DIGITS, FUZZ, FUZZ_SHARE = 4, 2.0**-12, 1e-3
 # A run of this many gaps is seldom shorter than the median gap, unless it is a tight class of its own.
 RUN = 8
-# With this power the charge just covers what a normal density overstates on a grid, and is nil above a cell.
-SHARPNESS = 10
+# A value is common if it repeats at least this share as often as that of a typical row does.
+COMMON = 0.2
+# Values are on a grid if most gaps, and at least so many, agree to within this share.
+LEAST_STEPS, EVEN = 2, 0.01
 
 
-class Probe(NamedTuple):
-    """A typical row of a component, and then the two edges of its cell in each continuous column."""
+class Resolution(NamedTuple):
+    """For each element of an observation: the width of a cell, and whether the data were rounded to it."""
 
-    y: Array
-    x: Any
+    width: Any
+    on_grid: Any
 
 
 def continuous_cells(model: Model, data: Data) -> np.ndarray:
@@ -44,59 +42,58 @@ def continuous_cells(model: Model, data: Data) -> np.ndarray:
     return np.full(size, not whole)
 
 
-def _typical_gap(column: Array, weights: Array) -> Array:
-    values = jnp.sort(jnp.where((weights > 0) & ~jnp.isnan(column), column, jnp.inf))
-    new = jnp.append(True, jnp.diff(values) > ROUNDING * jnp.abs(values[1:]))
-    places = jnp.where(new, jnp.cumsum(new) - 1, len(values))
-    distinct = jnp.full(len(values) + RUN, jnp.inf).at[places].set(jnp.where(new, values, jnp.inf))
-    gaps, runs = (jnp.nan_to_num(distinct[k:] - distinct[:-k], nan=jnp.inf, posinf=jnp.inf) for k in (1, RUN))
-    median = jnp.sort(gaps)[jnp.maximum(new.sum() - 2, 0) // 2]
-    return jnp.where(jnp.isfinite(median), jnp.minimum(median, runs.min()), 0)
+def _distinct(column: Array, weights: Array) -> tuple[Array, Array]:
+    """The distinct values in order, and then infinities; and the weight of each."""
+    counted = (weights > 0) & ~jnp.isnan(column)
+    values, weights = jax.lax.sort((jnp.where(counted, column, jnp.inf), counted * weights), num_keys=1)
+    gaps = jnp.where(jnp.isfinite(values[1:]), jnp.diff(values), 0)
+    apart = gaps > jnp.maximum(ROUNDING * jnp.abs(values[1:]), NOISE * gaps.sum())
+    # The largest gap nearby, among as many distinct values on either side as make a run.
+    places = jnp.cumsum(apart)
+    compact = jnp.zeros(len(values)).at[places].max(gaps)
+    around = jax.lax.reduce_window(compact, 0.0, jax.lax.max, (2 * RUN + 1,), (1,), "SAME")[places]
+    short = jnp.frexp(gaps)[0] * 2**FUZZ_DIGITS % 1 == 0
+    places = jnp.append(0, jnp.cumsum(apart & ~(short & (gaps < FUZZ) & (gaps < FUZZ_SHARE * around))))
+    return jnp.full(len(values), jnp.inf).at[places].min(values), jnp.zeros(len(values)).at[places].add(
+        weights
+    )
 
 
-def inferred_resolution(model: Model, data: Data) -> Array:
-    """For each element of an observation, the median gap between its distinct values; 0 if it is discrete.
+def _spans(values: Array, count: int) -> Array:
+    later = jnp.pad(values, (0, count), constant_values=jnp.inf)[count:]
+    return jnp.where(jnp.isfinite(later), later - values, jnp.inf)
 
-    For rounded data that is the step. For others it is too fine to bind, except on a repeated value.
+
+def _median_gap(values: Array) -> Resolution:
+    gaps = _spans(values, 1)
+    count = jnp.isfinite(gaps).sum()
+    median = jnp.sort(gaps)[jnp.maximum(count - 1, 0) // 2]
+    even = (jnp.abs(gaps - median) < EVEN * median).sum()
+    return Resolution(median, (even >= LEAST_STEPS) & (2 * even > count))
+
+
+def _of_column(column: Array, weights: Array) -> Resolution:
+    values, counts = _distinct(column, weights)
+    # A few values that were recorded more finely, or filled in, do not hide the grid of the common ones.
+    common = counts >= jnp.maximum(2, COMMON * counts @ counts / counts.sum())
+    chosen = (
+        jnp.full(len(values), jnp.inf).at[jnp.cumsum(common) - common].min(jnp.where(common, values, jnp.inf))
+    )
+    (coarse, fine), (is_coarse, is_fine) = jax.lax.map(_median_gap, jnp.stack([chosen, values]))
+    is_coarse &= (2 * counts @ common > counts.sum()) & (common.sum() > LEAST_STEPS + 1)
+    repeats = counts.max() >= 2
+    fine = jnp.where(repeats, jnp.minimum(fine, _spans(values, RUN).min()), _spans(values, 1).min())
+    width = jnp.where(is_coarse, coarse, fine)
+    return Resolution(jnp.where(jnp.isfinite(width), width, 0), is_coarse | (is_fine & repeats))
+
+
+def inferred_resolution(model: Model, data: Data) -> Resolution:
+    """The step of a grid; or else the median gap if any value repeats, and the least gap if none does.
+
+    A discrete or constant element has the width 0.
     """
     cells, columns = np.flatnonzero(continuous_cells(model, data)), data.y.reshape(len(data.y), -1).T
-    gaps = jax.lax.map(lambda column: _typical_gap(column, data.weights), columns[cells])
-    return jnp.zeros(len(columns)).at[cells].set(gaps).reshape(data.y.shape[1:])
-
-
-def typical_row(data: Data, log_densities: Array) -> Data:
-    """The row whose log-density is nearest the mean."""
-    counted = data.weights > 0
-    mean = jnp.where(counted, data.weights * log_densities, 0).sum() / data.weights.sum()
-    distance = jnp.nan_to_num(jnp.abs(log_densities - mean), nan=0)
-    return take(data, jnp.argmin(jnp.where(counted, distance, jnp.inf)))
-
-
-def probe_for(model: Model, theta: Theta, data: Data, row: Data, resolution: Array) -> Probe:
-    cells, space, y = np.flatnonzero(continuous_cells(model, data)), model.support_at(row.x), row.y
-    if hasattr(space, "continuous"):
-        fullest = jnp.argmax(jnp.where(jnp.isnan(data.y), -1, data.weights[:, None]), axis=0)
-        y = jnp.where(jnp.isnan(y), data.y[fullest, np.arange(len(y))], y)
-    halves = np.eye(y.size)[cells].reshape(-1, *y.shape) * resolution / 2
-    if isinstance(space, Censored):
-        halves *= (y > space.low) & (y < space.high)
-
-    def edge(half: Array) -> Array:
-        there = y + half if space is None else space.project(y + half)
-        allowed = jnp.isfinite(model.log_density(theta, there, row.x))
-        return jnp.where(allowed & (space is None or space.contains(there)), there, y)
-
-    return Probe(jnp.concatenate([y[None], jax.vmap(edge)(jnp.concatenate([halves, -halves]))]), row.x)
-
-
-def narrowness(model: Model, theta: Theta, probe: Probe) -> Array:
-    """The nits that each row of a component is charged for being narrow.
-
-    `drop` is 1 for a normal whose standard deviation is half a cell. There the charge rises as fast as the
-    log-density of a repeated value does, so no component is narrower.
-    """
-    if len(probe.y) == 1:
-        return jnp.zeros(())
-    logs = jax.vmap(model.log_density, (None, 0, None))(theta, probe.y, probe.x)
-    drop = jnp.maximum(2 * logs[0] - logs[1:].reshape(2, -1).sum(0), 0)
-    return jnp.expm1(jnp.log1p(drop**SHARPNESS) / SHARPNESS).sum()
+    found = jax.lax.map(lambda column: _of_column(column, data.weights), columns[cells])
+    return Resolution(
+        *(jnp.zeros(len(columns)).at[cells].set(own).reshape(data.y.shape[1:]) for own in found)
+    )

@@ -141,8 +141,8 @@ class Bench(NamedTuple):
 
         def function(data: Data, given: Given, *arguments: Any) -> Any:
             key = jax.random.key(given.seed)
-            task = task_for(component, data, key, given.scales, given.resolution, careful=careful)
-            return step(task, given, *arguments)
+            task = task_for(component, data, key, given.scales, None, careful=careful)
+            return step(task._replace(resolution=given.resolution), given, *arguments)
 
         return compiled(component, (name or step, careful), function, data, self.given, *arguments)
 

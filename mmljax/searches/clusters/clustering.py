@@ -18,12 +18,13 @@ from mmljax.core.freshness import up_to_date
 from mmljax.core.mixture.classes import Classes, Task
 from mmljax.core.mixture.code import described
 from mmljax.core.mixture.model import Mixture, check_component, mixed
+from mmljax.core.mixture.narrowness import BINDING
 from mmljax.core.mixture.settling import Settled
 from mmljax.core.model import Model
 from mmljax.core.prior.scales import objection
 from mmljax.core.rows import Data, take
 from mmljax.core.solver.objective import Problem
-from mmljax.core.status import EXPLANATIONS, MODEL_FAULTS, Status
+from mmljax.core.status import EXPLANATIONS, MODEL_FAULTS, SUCCESSES, Status
 from mmljax.host.data.datasets import one_dataset
 from mmljax.host.fitting import whole_number
 from mmljax.host.names import display_names
@@ -63,7 +64,7 @@ class Clustering(Presented):
         components: The parameters of each, by name.
         responsibilities: For each row, the probability that it belongs to each class.
         length: The message length in nits. It is that of `mixture(component, k)`, and `k log 2` to state `k`.
-        lengths: The shortest that was found for each number of classes that was tried.
+        lengths: The shortest found for each number of classes tried. For a loser it is an upper bound.
         resolution: What limits a class's width in each column: `accuracy`, or else inferred from the data.
         missing: For each column of a table, the number of its missing cells.
         is_capped: Whether `k` is `max_components`, so that more classes might have been better.
@@ -90,6 +91,11 @@ class Clustering(Presented):
     def labels(self) -> np.ndarray:
         """The likeliest class of each row."""
         return self.responsibilities.argmax(1)
+
+    @property
+    def limited(self) -> list[int]:
+        """The classes whose width is set by `resolution`, and not by their rows."""
+        return np.flatnonzero(self._settled.last.classes.charge[self._order] > BINDING).tolist()
 
     @property
     def sizes(self) -> np.ndarray:
@@ -176,13 +182,15 @@ def _check_found(found: Found, rows: Data) -> None:
     status = Status(int(found.status))
     if status in MODEL_FAULTS:
         raise ModelError(f"In this model {EXPLANATIONS[status]}.")
-    if status is Status.OK:
+    if status in SUCCESSES:
         return
     cells = rows.y.reshape(len(rows.y), -1)
     if len(constant := np.flatnonzero(np.nanmin(cells, 0) == np.nanmax(cells, 0))):
         which = f"Column {constant[0]} of `y`" if cells.shape[1] > 1 else "`y`"
-        raise DataError(f"{which} is constant, so nothing limits how narrow a class can be. Pass `accuracy`.")
-    raise FitError(f"The fit of {found.k} classes failed ({status.name.lower()}): {EXPLANATIONS[status]}.")
+        raise DataError(f"{which} is constant, so it has no spread to estimate.")
+    unsettled = "they did not settle. Try another `seed`, or pass the data's `accuracy`"
+    cause = unsettled if status is Status.MAX_STEPS else EXPLANATIONS[status]
+    raise FitError(f"The fit of {found.k} classes failed ({status.name.lower()}): {cause}.")
 
 
 def cluster(
@@ -237,7 +245,7 @@ def cluster(
         responsibilities=shares,
         length=lengths[best.k],
         lengths=lengths,
-        resolution=bench.given.resolution[()],
+        resolution=bench.given.resolution.width[()],
         missing={name: float(counts[0]) for name, counts in datasets.missing.items()},
         is_capped=best.k == most,
         _bench=bench,
