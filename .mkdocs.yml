@@ -21,6 +21,8 @@ plugins:
             filters: ["!^_"]
             docstring_options:
               warn_missing_types: false
+              # Arguments that share a description share a line.
+              warn_unknown_params: false
 validation:
   omitted_files: warn
   anchors: warn

@@ -134,7 +134,7 @@ def fisher_information(
     Raises:
         ModelError: If the likelihood fails a self-check. Under a JAX transformation the result is NaN.
 
-    Example:
+    Examples:
         >>> import mmljax as mml
         >>> from jax.scipy import stats
         >>> model = mml.Model(

@@ -77,7 +77,7 @@ class Model:
             a test that declares `fixed=None` is passed the dict of fixed values.
         code: A `Code` that takes the place of the MML87 formula and its solver.
 
-    Example:
+    Examples:
         >>> import mmljax as mml
         >>> from jax.scipy import stats
         >>> model = mml.Model(
@@ -222,7 +222,7 @@ class Model:
         Raises:
             ModelError: On first use, naming the site, if the program cannot be converted.
 
-        Example:
+        Examples:
             >>> import mmljax as mml, numpyro, numpyro.distributions as dist
             >>> def program(x=None, y=None):
             ...     rate = numpyro.sample("rate", dist.Exponential(0.1))

@@ -24,7 +24,7 @@ class Template(Model):
             number of rows, if it declares it. It may return another `Template`, such as a `RowModel`.
         name: What reports call the model, if `build` gives it no name.
 
-    Example:
+    Examples:
         >>> import mmljax as mml, numpyro.distributions as dist
         >>> def build(y, x):
         ...     prior = {"b": dist.Normal(0, 2.5).expand(x.shape)}

@@ -194,7 +194,7 @@ def compare(
             likelihoods are mixed without `accuracy`, or if the models code different columns of a table.
         FitError: If a fit fails. Like the other errors, it names the model.
 
-    Example:
+    Examples:
         >>> import mmljax as mml, numpyro.distributions as dist
         >>> coin = mml.Model.from_distributions({"p": dist.Beta(1, 1)}, lambda t: dist.Bernoulli(t["p"]))
         >>> mml.compare({"fair": coin.fix(p=0.5), "biased": coin}, [1, 0], weights=[80, 20]).best

@@ -63,7 +63,7 @@ def evidence(
         ModelError: If the prior is improper, or does not integrate to 1.
         FitError: If the sampler's own diagnostics say that its result cannot be trusted.
 
-    Example:
+    Examples:
         >>> import mmljax as mml, numpyro.distributions as dist
         >>> coin = mml.Model.from_distributions({"p": dist.Beta(1, 1)}, lambda t: dist.Bernoulli(t["p"]))
         >>> round(mml.evidence(coin, [1, 0, 1, 1]).length, 1)  # log 20

@@ -143,6 +143,7 @@ def fit_datasets(
         accuracy=options.accuracy,
         example_x=datasets.example_x,
         missing=datasets.missing,
+        columns=datasets.columns,
         keys=datasets.keys,
         data=jax.tree.map(np.array, datasets.groups[0].example) if len(datasets) == 1 else None,
     )
@@ -180,7 +181,7 @@ def fit(
         DataError, ModelError: With the cause and the fix.
         FitError: If the fit does not converge. Its `fit` holds the last point reached.
 
-    Example:
+    Examples:
         >>> import mmljax as mml, numpyro.distributions as dist
         >>> coin = mml.Model.from_distributions({"p": dist.Beta(1, 1)}, lambda t: dist.Bernoulli(t["p"]))
         >>> print(mml.fit(coin, [1, 0, 1, 1]).params["p"].round(4))  # (3 + ½) / (4 + 1)

@@ -259,6 +259,17 @@ def _new_data(model: Model, given: Any, x: Any, fitted_x: Any) -> tuple[np.ndarr
     return y, read, support_for(model, y, read).contains(y[None], read, True)[0]
 
 
+def with_columns(model: Model, y: Any, columns: tuple[Any, ...] | None, fitted_x: Any) -> Any:
+    """A frame with the columns that were fitted, in their order. A table's model finds its own."""
+    if not (isinstance(y, pd.DataFrame) and columns and len(columns) > 1) or tuple(y.columns) == columns:
+        return y
+    if isinstance(reading_of(model, fitted_x), Record):
+        return y
+    if absent := [name for name in columns if name not in y]:
+        raise DataError(f"`y` lacks {absent[0]!r}. The model was fitted to {list(columns)}.")
+    return y[list(columns)]
+
+
 def new_data(model: Model, y: Any, x: Any = None, fitted_x: Any = None) -> tuple[np.ndarray, Any]:
     """New rows as users hold them, as the checked float `y` and the `x` that a built model takes.
 

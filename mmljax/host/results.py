@@ -55,6 +55,8 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
     accuracy: np.ndarray | None = None
     # The covariates of one dataset, to whose form `predict` and `log_prob` match new ones.
     example_x: Any = None
+    # The names of the columns of `y`, by which those of a new frame are matched.
+    columns: tuple[Any, ...] | None = None
     # A single dataset is kept, to be plotted. It is padded with rows of weight zero.
     data: Data | None = None
     missing: dict[Hashable, Number] = field(default_factory=dict)
@@ -223,15 +225,20 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
             n = int(sizes[0])
         return self._masked(prediction.predict(self.model, self._values, x, self.example_x, n, seed))
 
+    def _matched(self, y: Any) -> Any:
+        return prediction.with_columns(self.model, y, self.columns, self.example_x)
+
     def log_prob(self, y: Any, x: Any = None) -> Any:
         """The log-density of each observation at the estimate, or of the whole of dependent data."""
-        return self._masked(prediction.log_prob(self.model, self._values, y, x, self.example_x))
+        return self._masked(
+            prediction.log_prob(self.model, self._values, self._matched(y), x, self.example_x)
+        )
 
     def scores(self, y: Any) -> Any:
         """For `models.factor`: the mean of the factors given each row of `y`, of the shape `(rows, k)`."""
         if not hasattr(self.model, "scores"):
             raise ModelError("This model has no factors to score. Only a fit of models.factor has `scores`.")
-        return self.model.scores(self.params, y)
+        return self.model.scores(self.params, self._matched(y))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

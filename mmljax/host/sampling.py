@@ -98,7 +98,7 @@ def sample(
         The observations on the first axis: integers if the support is discrete, and else float64. A table
         is a frame, and labels other than 0, 1, 2, ... are a pandas Categorical.
 
-    Example:
+    Examples:
         >>> import mmljax as mml, numpyro.distributions as dist
         >>> coin = mml.Model.from_distributions({"p": dist.Beta(1, 1)}, lambda t: dist.Bernoulli(t["p"]))
         >>> print(mml.sample(coin, {"p": 0.3}, n=100_000).mean().round(1))

@@ -177,7 +177,7 @@ def von_mises(*, mu: Any = None, kappa: Any = None) -> Model:
     Args:
         mu, kappa: Priors, in place of the uniform one and of `κ / (1 + κ²)^(3/2)`.
 
-    Example:
+    Examples:
         >>> import mmljax as mml
         >>> mml.sample(mml.models.von_mises(), {"mu": 0.5, "kappa": 1e6}, n=3).round(1)
         array([0.5, 0.5, 0.5])

@@ -225,7 +225,7 @@ def factor(k: int, *, d: int | None = None, mean: Any = None, loadings: Any = No
         loadings: A density of the whole matrix that no rotation of the factors changes, in place of the
             matrix Cauchy on `loadings / sd`.
 
-    Example:
+    Examples:
         >>> import mmljax as mml
         >>> mml.models.factor(2, d=6).layout.size  # 6 means, 6 deviations, and 12 loadings less 1 rotation
         23

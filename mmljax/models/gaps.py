@@ -115,7 +115,7 @@ def gap() -> Model:
     MML87 does not apply, so the model brings its own code. For `N` points whose widest gap is `g`, each end
     is stated to within `δ = 2(1 - g)/(N - 2)`, and the length is `-log 2 - 2 log δ + N log(1 - g + δ)`.
 
-    Example:
+    Examples:
         >>> import mmljax as mml, numpy as np
         >>> y = np.append(np.linspace(0, 0.3, 20), np.linspace(0.6, 1, 20))
         >>> mml.compare({"none": mml.models.uniform(), "gap": mml.models.gap()}, y).best

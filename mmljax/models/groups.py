@@ -54,7 +54,7 @@ def neyman_scott(*, repeats: int = 2, means: Any = None, sd: Any = None) -> Mode
         means, sd: Priors, in place of those that are flat in each mean and in `log sd`. The first is that of
             one group's mean.
 
-    Example:
+    Examples:
         >>> import mmljax as mml
         >>> y = mml.sample(mml.models.neyman_scott(repeats=3), {"means": [0, 50], "sd": 1}, n=2)
         >>> y.shape

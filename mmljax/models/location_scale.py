@@ -59,7 +59,7 @@ def normal(*, mean: Any = None, sd: Any = None) -> Model:
     Args:
         mean, sd: Priors, in place of those that are flat in the mean and in `log sd`.
 
-    Example:
+    Examples:
         >>> import mmljax as mml
         >>> print(mml.fit(mml.models.normal(), [2, 4, 6]).params["sd"].round(4))
         2.0

@@ -33,7 +33,7 @@ def mixture(component: Model, k: int) -> Model:
         component: Any model of independent rows, with covariates or without.
         k: The number of copies.
 
-    Example:
+    Examples:
         >>> import mmljax as mml
         >>> model = mml.mixture(mml.models.poisson(), 2)
         >>> mml.sample(model, {"weights": [0.5, 0.5], "rate": [1, 50]}, n=200).shape

@@ -141,7 +141,7 @@ def polynomial(degree: int, *, domain: Any = None, coefficients: Any = None, sd:
             there are no points. Give it whenever it is known and points are few.
         coefficients, sd: Priors, in place of the defaults.
 
-    Example:
+    Examples:
         >>> import mmljax as mml
         >>> fit = mml.fit(mml.models.polynomial(2), [5.1, 1.9, 1.0, 2.1, 4.9, 10.0], [-2, -1, 0, 1, 2, 3])
         >>> print(fit.params["coefficients"].round(1) + 0)

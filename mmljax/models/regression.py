@@ -60,7 +60,7 @@ def linear_regression(
         coefficients: A prior, in place of the normal one in which each whitened column has the SD of `y`.
         sd: A prior, in place of the one that is flat in `log sd`.
 
-    Example:
+    Examples:
         >>> import mmljax as mml
         >>> fit = mml.fit(mml.models.linear_regression(), [2.1, 3.9, 6.2, 7.8, 10.1], [1, 2, 3, 4, 5])
         >>> print(fit.params["coefficients"].round(2))

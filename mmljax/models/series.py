@@ -59,7 +59,7 @@ def autoregressive(order: int, *, mean: Any = None, coefficients: Any = None, sd
         mean, sd: Priors, in place of those that are flat in the mean and in `log sd`.
         coefficients: A prior, in place of the one that is uniform on the stationarity region.
 
-    Example:
+    Examples:
         >>> import mmljax as mml
         >>> model = mml.models.autoregressive(2)
         >>> model.params

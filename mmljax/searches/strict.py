@@ -67,7 +67,7 @@ def smml(model: Model) -> StrictMML:
         ModelError: If the model is not of that kind.
         FitError: If it is too irregular for the lengths to be found to 1e-5 nit.
 
-    Example:
+    Examples:
         >>> import mmljax as mml, numpyro.distributions as dist
         >>> coin = mml.Model.from_distributions({"p": dist.Beta(2, 1)}, lambda t: dist.Binomial(30, t["p"]))
         >>> mml.smml(coin).groups

@@ -124,7 +124,7 @@ def select_terms(y: Any, x: Any, *, degree: int = 2, seed: int = 0) -> Terms:
         degree: The most columns in a product, from 1 to 4. With 2 the terms are linear, square and product.
         seed: For the search's restarts.
 
-    Example:
+    Examples:
         >>> import mmljax as mml, numpy as np
         >>> random = np.random.default_rng(0)
         >>> x = random.normal(size=(100, 5))

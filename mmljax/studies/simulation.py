@@ -171,7 +171,7 @@ def simulate(
         ModelError: If a model or a function is mistaken, or if `compare` would refuse the candidates.
         ValueError: If `path` holds anything but this study.
 
-    Example:
+    Examples:
         >>> import mmljax as mml, numpyro.distributions as dist
         >>> coin = mml.Model.from_distributions({"p": dist.Beta(1, 1)}, lambda t: dist.Bernoulli(t["p"]))
         >>> study = mml.simulate(coin, truth={"p": 0.3}, n=40, replicates=1000)

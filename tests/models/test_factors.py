@@ -161,7 +161,10 @@ def test_scores_densities_and_draws():
         fit.scores(new), (new - mean) @ np.linalg.solve(covariance, fit.params["loadings"])
     )
     np.testing.assert_allclose(fit.log_prob(new), stats.multivariate_normal(mean, covariance).logpdf(new))
-    draws = mml.sample(fit.model, fit.params, n=20_000)
+    turned = pd.DataFrame(new, columns=list("abcde")).iloc[:, ::-1]
+    np.testing.assert_allclose(fit.scores(turned), fit.scores(new))
+    np.testing.assert_allclose(fit.log_prob(turned), fit.log_prob(new))
+    draws = mml.sample(mml.models.factor(2), fit.params, n=20_000)
     np.testing.assert_allclose(
         np.cov(draws.T), covariance, atol=4 * covariance.max() * np.sqrt(2 / len(draws))
     )

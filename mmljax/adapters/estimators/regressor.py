@@ -31,7 +31,7 @@ class MMLRegressor(RegressorMixin, Estimator):
         n_features_in_: The number of columns.
         feature_names_in_: Their names, if `X` was a frame whose names are strings.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from mmljax.sklearn import MMLRegressor
         >>> random = np.random.default_rng(0)

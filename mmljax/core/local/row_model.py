@@ -54,7 +54,7 @@ class RowModel(Template):
         sample_prior, sample_row_prior: `(key)` to the shared parameters, and `(key, theta)` to one row's.
         name, scales, requires: As for `Model`.
 
-    Example:
+    Examples:
         >>> import mmljax as mml, numpyro.distributions as dist
         >>> model = mml.RowModel.from_distributions(
         ...     {}, {"rate": dist.Exponential(0.1)}, lambda theta: dist.Poisson(theta["rate"])

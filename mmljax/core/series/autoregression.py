@@ -78,7 +78,7 @@ class Autoregression(Distribution):
         sd: The standard deviation of the innovations, which is less than that of the series.
         n: The length. By default it is that of a vector `mean`, or else that of the data.
 
-    Example:
+    Examples:
         >>> import mmljax as mml
         >>> print(f"{mml.Autoregression(0.0, [0.6], 0.8).variance:.3f}")  # 0.8² / (1 - 0.6²)
         1.000

@@ -80,7 +80,7 @@ def stationary(order: int) -> Stationary:
 
     Its method `uniform()` gives the prior that is uniform on it.
 
-    Example:
+    Examples:
         >>> import mmljax as mml, numpy as np
         >>> print(np.exp(mml.stationary(2).log_volume).round(6))  # a triangle
         4.0

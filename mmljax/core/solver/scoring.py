@@ -226,7 +226,7 @@ def scoring() -> optax.GradientTransformationExtraArgs:
     `update` needs `params`, and two extra arguments: the objective's `value`, and `curvature`, a positive
     semi-definite matrix over the flattened parameters.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, optax, mmljax as mml
         >>> optimizer, point = mml.scoring(), jnp.zeros(2)
         >>> value, gradient = jax.value_and_grad(lambda t: jnp.sum((t - 3) ** 2))(point)

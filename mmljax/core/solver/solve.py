@@ -104,7 +104,7 @@ def solve(
     `params` and `mml87` can be differentiated, forwards or in reverse, with respect to `y`, `x` and any value
     that the model closes over. The derivatives are NaN unless the solve ends at a smooth interior minimum.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, mmljax as mml, numpyro.distributions as dist
         >>> coin = mml.Model.from_distributions({"p": dist.Beta(1, 1)}, lambda t: dist.Bernoulli(t["p"]))
         >>> tosses = jnp.array([[1, 0, 1, 1], [0, 0, 0, 0]])

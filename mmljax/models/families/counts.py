@@ -36,10 +36,15 @@ def _deviance(y: Array, rate: Array) -> Array:
 class Poisson(Scalar):
     arg_constraints = {"rate": constraints.positive}  # noqa: RUF012
     support = constraints.nonnegative_integer
+    smooth_at_zero = True
     rate: Array
 
     def log_prob(self, value: Array) -> Array:
-        return _log_peak(value) - _deviance(value, self.rate)
+        # It adds nothing but the slope in the count, which the formula for a count of zero lacks.
+        slope = jnp.where(value > 0, 0, value) * (
+            jnp.log(jnp.where(self.rate > 0, self.rate, 1)) + np.euler_gamma
+        )
+        return _log_peak(value) - _deviance(value, self.rate) + slope
 
     def fisher_terms(self) -> Terms:
         return [(self.rate, jnp.log(self.rate))]

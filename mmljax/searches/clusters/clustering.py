@@ -28,7 +28,7 @@ from mmljax.core.status import EXPLANATIONS, MODEL_FAULTS, SUCCESSES, Status
 from mmljax.host.data.datasets import one_dataset
 from mmljax.host.fitting import whole_number
 from mmljax.host.names import display_names
-from mmljax.host.prediction import new_data
+from mmljax.host.prediction import new_data, with_columns
 from mmljax.host.presentation import Presented
 from mmljax.host.prior_mass import prior_defect
 from mmljax.host.results import Fit
@@ -130,14 +130,12 @@ class Clustering(Presented):
             accuracy=self._accuracy,
             example_x=rows.x,
             missing=self.missing,
+            columns=self._columns,
             data=rows,
         )
 
     def _log_joint(self, y: Any, x: Any) -> np.ndarray:
-        if self._columns and isinstance(y, pd.DataFrame) and not self._bench.component.columns:
-            if absent := [name for name in self._columns if name not in y]:
-                raise DataError(f"`y` lacks {absent[0]!r}. The classes were found in {list(self._columns)}.")
-            y = y[list(self._columns)]
+        y = with_columns(self._bench.component, y, self._columns, self._rows.x)
         y, x = new_data(self._bench.component, y, x, self._rows.x)
         return _log_joint(self._bench, self._settled.last.classes, self._order, Data(y, x, np.ones(len(y))))
 

@@ -52,7 +52,7 @@ def test_a_catalogue_prior_in_float32_leaves_nothing_behind():
     with jax.enable_x64(False), jax.checking_leaks():
         by_y, by_mean = jax.grad(jax.jit(rate), (0, 1))(jnp.array([2.0, 0, 3, 1]), 2.0)
     assert by_y.dtype == jnp.float32
-    np.testing.assert_allclose(by_y, np.array([1, np.nan, 1, 1]) / 4.5, rtol=2e-3)
+    np.testing.assert_allclose(by_y, 1 / 4.5, rtol=2e-3)
     assert by_mean == pytest.approx(6.5 / 9**2, rel=2e-3)
 
 
