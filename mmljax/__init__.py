@@ -36,8 +36,8 @@ from mmljax.host.results import Fit, Fits
 from mmljax.host.sampling import sample
 from mmljax.models.mixtures import mixture
 from mmljax.searches.clusters.clustering import Clustering, cluster
-from mmljax.searches.strict import StrictMML, smml
-from mmljax.searches.terms import Terms, select_terms
+from mmljax.searches.strict.code import StrictMML, smml
+from mmljax.searches.terms.selection import Terms, select_terms
 from mmljax.studies.simulation import simulate
 from mmljax.studies.study import Study
 

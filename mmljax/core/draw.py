@@ -10,6 +10,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from numpyro.distributions import GeometricLogits, GeometricProbs, Poisson
 
+from mmljax.core.data.rows import BLOCK_ELEMENTS, take
 from mmljax.core.distributions import innermost
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.fisher.adaptive import MAX_PANELS
@@ -19,11 +20,10 @@ from mmljax.core.fisher.inversion import quantile_of
 from mmljax.core.fisher.means import Observable, mean_over
 from mmljax.core.fisher.panels import NODES
 from mmljax.core.fisher.sums import is_summed_whole
-from mmljax.core.layout import Theta
 from mmljax.core.model import Model
-from mmljax.core.rows import BLOCK_ELEMENTS, take
 from mmljax.core.spaces import Counts, Space
-from mmljax.core.user_code import naming
+from mmljax.core.spaces.layout import Theta
+from mmljax.core.tracing.user_code import naming
 
 # Draws for a Monte Carlo mean, whose standard error is then 0.4% of the standard deviation.
 DRAWS = 2**16

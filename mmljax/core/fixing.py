@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from mmljax.core.errors import ModelError
-from mmljax.core.layout import Layout, Theta
 from mmljax.core.prior.conditional import conditional_prior
 from mmljax.core.prior.factors import product, sampler
-from mmljax.core.user_code import declares
+from mmljax.core.spaces.layout import Layout, Theta
+from mmljax.core.tracing.user_code import declares
 
 if TYPE_CHECKING:
     from mmljax.core.model import Model

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from mmljax.core.data.inputs import as_data, sized_for
+from mmljax.core.data.rows import Data
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.fisher.information import Information, Query
 from mmljax.core.fisher.routes import information
-from mmljax.core.freshness import up_to_date
-from mmljax.core.inputs import as_data, sized_for
-from mmljax.core.layout import Theta
 from mmljax.core.length import constant_terms, half_log_det
 from mmljax.core.linalg import diagonal, whiten
 from mmljax.core.model import Model, check_size
-from mmljax.core.rows import Data
+from mmljax.core.spaces.layout import Theta
 from mmljax.core.status import EXPLANATIONS, Status
+from mmljax.core.tracing.freshness import up_to_date
 
 # Each derivation of `F` resolves half the digits of its square root's condition, and the last confirms it.
 DERIVATIONS = 3
@@ -75,7 +75,7 @@ def _half_log_det(model: Model, theta: Theta, data: Data, seed: Array) -> tuple[
     return jnp.where(singular, -jnp.inf, log_det - jnp.log(diagonal(basis)).sum()), found
 
 
-def _length(model: Model, theta: Theta, data: Data, seed: Array) -> tuple[Array, Array, Array]:
+def weighted_length(model: Model, theta: Theta, data: Data, seed: Array) -> tuple[Array, Array, Array]:
     cost = -model.log_prior_at(theta, model.scales_of(data)) - model.total_log_likelihood(theta, data)
     if not model.layout.size:
         return cost, *_matrix(model, theta, data, seed)[1:]
@@ -170,4 +170,4 @@ def message_length(model: Model, theta: Mapping[str, Any], y: Any, x: Any = None
         raise DataError("A message length needs the data. Pass `y`.")
     with up_to_date(model):
         model = sized_for(model, y, x)
-        return _run(_length, model, theta, as_data(model, y, x), seed)
+        return _run(weighted_length, model, theta, as_data(model, y, x), seed)

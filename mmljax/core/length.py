@@ -22,6 +22,11 @@ def lattice_term(p: int) -> float:
     return -p / 2 * math.log(2 * math.pi * math.e) + math.log(p * math.pi) / 2 - np.euler_gamma
 
 
+def cell_edge(p: int) -> float:
+    """`1/√κ_p`, in standard errors. It rises from 3.46 for one parameter to 4.13 for very many."""
+    return math.exp(-lattice_term(p) / p) if p else math.nan
+
+
 def constant_terms(p: int) -> float:
     """The terms of the length that depend on nothing but the number of parameters."""
     return lattice_term(p) + p / 2

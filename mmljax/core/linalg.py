@@ -80,6 +80,11 @@ def whiten(matrix: Array) -> tuple[Array, Array]:
     return solve_triangular(root, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True).T, root.T
 
 
+def zeros_like(shapes: Any) -> Any:
+    """A pytree of zeros, with which a loop can start."""
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+
+
 def select(condition: Any, new: Tree, old: Tree) -> Tree:
     """`jnp.where` over two pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)

@@ -10,19 +10,19 @@ from jax import Array
 from numpyro.distributions import Distribution
 
 from mmljax.core import distributions
-from mmljax.core.certainty import mended_density, needs_mending
 from mmljax.core.code import Code, check_code
-from mmljax.core.column import Column
+from mmljax.core.data.rows import Data, over_blocks, take
 from mmljax.core.errors import ModelError
 from mmljax.core.fixing import fixed_model
-from mmljax.core.layout import Layout, Theta
 from mmljax.core.prior.factors import Prior, factors_of, product, sampler
 from mmljax.core.prior.reach import Reach, explore
 from mmljax.core.prior.scales import Scales, scales_from
-from mmljax.core.program import Program
-from mmljax.core.rows import Data, over_blocks, take
 from mmljax.core.spaces import Categories, Space
-from mmljax.core.user_code import accepts, call, declares, scalar
+from mmljax.core.spaces.layout import Layout, Theta
+from mmljax.core.tables.column import Column
+from mmljax.core.tracing.certainty import mended_density, needs_mending
+from mmljax.core.tracing.program import Program
+from mmljax.core.tracing.user_code import accepts, call, declares, scalar
 
 # The Fisher matrix is dense: each step costs p³, and every dataset's result holds p² numbers.
 MAX_PARAMETERS = 2_000

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from mmljax.core.data.inputs import example_row
 from mmljax.core.errors import ModelError
-from mmljax.core.inputs import example_row
 from mmljax.core.model import Model
-from mmljax.core.user_code import accepts, declares
+from mmljax.core.tracing.user_code import accepts, declares
 
 
 class Template(Model):

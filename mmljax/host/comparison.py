@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from mmljax.core.candidates import sharing_covariates
-from mmljax.core.cells import are_positions
+from mmljax.core.data.cells import are_positions
 from mmljax.core.errors import DataError, FitError, ModelError
-from mmljax.core.freshness import up_to_date
 from mmljax.core.model import Model
+from mmljax.core.tracing.freshness import up_to_date
 from mmljax.host.comparison_results import Comparison, Comparisons
 from mmljax.host.criteria import Criteria
 from mmljax.host.data.datasets import Datasets, many_datasets, one_dataset

@@ -9,9 +9,9 @@ import numpy as np
 
 from mmljax.core.errors import FitError, ModelError
 from mmljax.core.fisher.routes import Route, route_of
-from mmljax.core.freshness import up_to_date
 from mmljax.core.local.whole import Rows
 from mmljax.core.model import Model
+from mmljax.core.tracing.freshness import up_to_date
 from mmljax.host.data.datasets import Datasets, one_dataset
 from mmljax.host.fitting import posterior_regions, whole_number
 from mmljax.host.integration.exploration import Explored, check_dimension, explore
@@ -45,11 +45,9 @@ def _regions(model: Model, datasets: Datasets, seed: int) -> list[tuple[np.ndarr
     return posterior_regions(model, datasets, seed) if solvable else []
 
 
-def _explore(datasets: Datasets, seed: int, random: np.random.Generator) -> Explored:
+def _explore(datasets: Datasets, scales: Any, seed: int, random: np.random.Generator) -> Explored:
     model, group = datasets.model, datasets.groups[0]
-    return explore(
-        model, group.example, first_scales(group, only=True), _regions(model, datasets, seed), random
-    )
+    return explore(model, group.example, scales, _regions(model, datasets, seed), random)
 
 
 def evidence(
@@ -74,10 +72,11 @@ def evidence(
         model, random = datasets.model, np.random.default_rng(whole_number(seed, "seed", 0))
         check_dimension(model)
         accuracy_cost = float(datasets.accuracy_cost(accuracy)[0])
-        if defect := prior_defect(model, first_scales(datasets.groups[0], only=True)):
+        scales = first_scales(datasets.groups[0], only=True)
+        if defect := prior_defect(model, scales):
             raise ModelError(f"{defect} The evidence needs a proper prior, with its normalising constant.")
         if model.layout.size:
-            found = _explore(datasets, seed, random).integral
+            found = _explore(datasets, scales, seed, random).integral
             return Evidence(float(accuracy_cost - found.log_mass), found.error)
         theta, data = model.example_theta(), datasets.groups[0].example
         log_likelihood = float(jax.jit(model.total_log_likelihood)(theta, data))
@@ -108,4 +107,5 @@ def posterior(
         check_dimension(model)
         if not model.layout.size:
             return model.layout.unflatten(np.zeros((draws, 0)))
-        return model.layout.unflatten(_explore(datasets, seed, random).draw(draws, random))
+        scales = first_scales(datasets.groups[0], only=True)
+        return model.layout.unflatten(_explore(datasets, scales, seed, random).draw(draws, random))

@@ -11,11 +11,11 @@ from tqdm.auto import tqdm
 
 from mmljax.core.errors import DataError, FitError, ModelError
 from mmljax.core.fisher.routes import route_of
-from mmljax.core.freshness import up_to_date
 from mmljax.core.model import Model
 from mmljax.core.solver.objective import METHODS, Problem
 from mmljax.core.solver.scoring import scoring
 from mmljax.core.status import EXPLANATIONS, MODEL_FAULTS, Status
+from mmljax.core.tracing.freshness import up_to_date
 from mmljax.host.data.datasets import Datasets, many_datasets, one_dataset
 from mmljax.host.execution.engine import Engine, Shape, in_parallel, shape_for, workers
 from mmljax.host.integration.exploration import check_dimension

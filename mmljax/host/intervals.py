@@ -8,7 +8,7 @@ import numpy as np
 
 from mmljax.core.model import Model
 from mmljax.core.spaces import Sphere, wrap
-from mmljax.core.stacked import unit_of
+from mmljax.core.spaces.stacked import unit_of
 from mmljax.core.status import Status
 from mmljax.host.records import Estimates
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from mmljax.core.inputs import reading_of
-from mmljax.core.layout import element_names
+from mmljax.core.data.inputs import reading_of
 from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
-from mmljax.core.record import Labels, prefix_of
+from mmljax.core.spaces.layout import element_names
+from mmljax.core.spaces.record import Labels, prefix_of
 
 
 def _titles(model: Model) -> dict[str, tuple[Hashable, ...]]:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from mmljax.core.data.rows import Data
 from mmljax.core.model import Model
-from mmljax.core.rows import Data
 
 # A model with its own code may have a parameter for each row. Past this many, a fit stores their covariance
 # only if the code packs it.

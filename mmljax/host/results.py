@@ -11,11 +11,11 @@ import jax
 import numpy as np
 import pandas as pd
 
+from mmljax.core.data.rows import Data
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.fisher.routes import Route
 from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
-from mmljax.core.rows import Data
 from mmljax.core.status import SUCCESSES, Status
 from mmljax.host import prediction
 from mmljax.host.intervals import intervals

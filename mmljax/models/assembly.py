@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import Prior
 from mmljax.core.spaces import Space
-from mmljax.core.user_code import call
+from mmljax.core.tracing.user_code import call
 
 Requirements = Mapping[str, Callable[..., Any]]
 
@@ -26,10 +26,16 @@ class Parameter(NamedTuple):
     requires: Requirements = MappingProxyType({})
 
 
-def _unless_fixed(test: Callable[..., Any], names: set[str]) -> Callable[..., Any]:
-    return lambda scales, fixed=None: (
-        names.issubset(fixed or ()) or call("requires", test, scales, fixed=fixed)
-    )
+def lapsing(requires: Requirements, *groups: set[str]) -> dict[str, Callable[..., Any]]:
+    """Requirements that lapse once all the parameters in any one of the `groups` are fixed."""
+
+    def unless_fixed(test: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda scales, fixed=None: (
+            any(names.issubset(fixed or ()) for names in groups)
+            or call("requires", test, scales, fixed=fixed)
+        )
+
+    return {message: unless_fixed(test) for message, test in requires.items()}
 
 
 def assemble(
@@ -50,11 +56,9 @@ def assemble(
         requires: What the likelihood requires of the data, whatever the priors.
     """
     defaults = {key: own for key, own in parameters.items() if own.given is None}
-    lapsing = {
-        message: _unless_fixed(test, {key for key in defaults if message in defaults[key].requires})
-        for own in defaults.values()
-        for message, test in own.requires.items()
-    }
+    requires = dict(requires or {})
+    for message, test in (pair for own in defaults.values() for pair in own.requires.items()):
+        requires |= lapsing({message: test}, {key for key in defaults if message in defaults[key].requires})
     return Model.from_distributions(
         {key: own.default if key in defaults else own.given for key, own in parameters.items()},
         likelihood,
@@ -62,5 +66,5 @@ def assemble(
         init=lambda y, *, scales: start(scales),
         name=name,
         scales=scales,
-        requires={**(requires or {}), **lapsing},
+        requires=requires,
     )

@@ -13,12 +13,12 @@ from jax import Array
 from jax.scipy.special import xlog1py, xlogy
 from scipy import special
 
+from mmljax.core.data.observed import arranged, listed, observed
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.model import Model
-from mmljax.core.observed import arranged, listed, observed
 from mmljax.core.prior.factors import Prior
-from mmljax.core.record import Labels, labelled
 from mmljax.core.spaces import interval, positive, simplex
+from mmljax.core.spaces.record import Labels, labelled
 from mmljax.core.template import Template
 from mmljax.models import priors
 from mmljax.models.assembly import Parameter, assemble

@@ -13,14 +13,14 @@ from jax import Array
 from scipy import special
 
 from mmljax.core.code import Code, Packing
+from mmljax.core.data.inputs import numbers
 from mmljax.core.errors import DataError, ModelError
-from mmljax.core.inputs import numbers
-from mmljax.core.layout import Layout, Theta
 from mmljax.core.linalg import invert
 from mmljax.core.model import MAX_PARAMETERS, Model
 from mmljax.core.prior.factors import Prior, factors_of
 from mmljax.core.prior.scales import Scales
 from mmljax.core.spaces import Box, Space, positive, real
+from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.template import Template
 from mmljax.host.data.checks import check_finite
 from mmljax.host.prior_mass import prior_defect

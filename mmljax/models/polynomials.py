@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from mmljax.core.errors import DataError, ModelError
-from mmljax.core.layout import Theta
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import Prior
 from mmljax.core.spaces import real
+from mmljax.core.spaces.layout import Theta
 from mmljax.core.template import Template
 from mmljax.models import priors, whitening
 from mmljax.models.columns import Columns

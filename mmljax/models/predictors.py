@@ -1,17 +1,18 @@
 """What the regressions share: a linear predictor, normal noise around one, and their requirements."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 
-from mmljax.core.layout import Theta
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import Prior
 from mmljax.core.spaces import Box, Space, positive, real
+from mmljax.core.spaces.layout import Theta
 from mmljax.models import priors, whitening
+from mmljax.models.assembly import lapsing
 from mmljax.models.columns import Columns
 from mmljax.models.whitening import Requirements
 
@@ -20,20 +21,16 @@ UNRESOLVED = 0.02
 
 
 class Regression(Model):
-    """A model whose requirements and starting values allow for what is fixed.
+    """A model whose starting intercept allows for coefficients that are fixed.
 
     Attributes:
-        lifted: For a parameter, the requirements that no longer apply once it is fixed.
-        titles: For a parameter, what its elements are called in place of their positions.
+        titles: For a parameter, what reports call its elements.
     """
 
-    lifted: Mapping[str, Collection[str]]
-    titles: Mapping[str, tuple[str, ...]]
+    titles: Mapping[str, Sequence[str]]
 
     def fix(self, /, **values: Any) -> Model:
         model = super().fix(**values)
-        lifted = {text for name in values for text in self.lifted.get(name, ())}
-        model.requires = {text: test for text, test in self.requires.items() if text not in lifted}
 
         def init(y: Array, x: Any = None, *, scales: Any) -> dict[str, Array]:
             start = self.starting_values(y, x, scales)
@@ -126,14 +123,14 @@ def with_normal_noise(
     rows = {few: lambda scales: scales["rows"] > count} if sd is None else {}
     inexact = _inexact(advice) if sd is None else {}
     varying = {"`y` is constant, so it gives the priors no scale": lambda scales: scales["spread"] > 0}
-    model = Regression.from_distributions(
+    return Regression.from_distributions(
         prior | priors.chosen({"sd": priors.scale()}, sd=sd),
         lambda theta, x=None: dist.Normal(mean(theta, x), theta["sd"]),
         params=params | {"sd": positive()},
         init=init,
         scales=scales,
-        requires=rows | (varying if scaled or sd is None else {}) | requires | inexact,
+        requires=lapsing(rows, {"sd"}, {"coefficients"})
+        | (varying if scaled or sd is None else {})
+        | lapsing(requires, {"coefficients"})
+        | lapsing(inexact, {"sd"}, {"coefficients"}),
     )
-    assert isinstance(model, Regression)
-    model.lifted = {"sd": [*rows, *inexact], "coefficients": [*rows, *requires, *inexact]}
-    return model

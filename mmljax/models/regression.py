@@ -13,6 +13,7 @@ from mmljax.core.model import Model
 from mmljax.core.prior.factors import Prior
 from mmljax.core.template import Template
 from mmljax.models import priors
+from mmljax.models.assembly import lapsing
 from mmljax.models.columns import Columns, wanted_columns
 from mmljax.models.families.counts import Poisson
 from mmljax.models.predictors import Predictor, Regression, with_normal_noise
@@ -94,17 +95,14 @@ def _generalised(
     def init(y: Array, x: Any = None, *, scales: Any) -> dict[str, Array]:
         return predictor.own(start(scales), jnp.zeros(predictor.k))
 
-    model = Regression.from_distributions(
+    return Regression.from_distributions(
         predictor.prior(level, lambda _: EFFECT),
         lambda theta, x=None: family(predictor(theta, x)),
         params=predictor.params,
         init=init,
         scales=predictor.scales,
-        requires=predictor.requires,
+        requires=lapsing(predictor.requires, {"coefficients"}),
     )
-    assert isinstance(model, Regression)
-    model.lifted = {"coefficients": predictor.requires}
-    return model
 
 
 def logistic_regression(columns: Any = None, intercept: Any = True, *, coefficients: Any = None) -> Model:

@@ -11,21 +11,21 @@ import numpy as np
 from jax import Array
 
 from mmljax.core.candidates import takes_covariates
-from mmljax.core.column import Column
+from mmljax.core.data.inputs import example_draw, example_row
+from mmljax.core.data.observed import arranged, observed
+from mmljax.core.data.rows import Data, take
 from mmljax.core.errors import ModelError
 from mmljax.core.fisher.from_support import is_integrable
 from mmljax.core.fisher.information import Information, Query
 from mmljax.core.fisher.routes import information
-from mmljax.core.inputs import example_draw, example_row
 from mmljax.core.model import Model
-from mmljax.core.observed import arranged, observed
-from mmljax.core.product import Product, by_key
-from mmljax.core.record import Field, Labels, Record, columns_of, labelled
-from mmljax.core.rows import Data, take
 from mmljax.core.spaces import Categories
+from mmljax.core.spaces.record import Field, Labels, Record, columns_of, labelled
 from mmljax.core.status import EXPLANATIONS, Status
+from mmljax.core.tables.column import Column
+from mmljax.core.tables.product import Product, by_key
 from mmljax.core.template import Template
-from mmljax.core.user_code import naming
+from mmljax.core.tracing.user_code import naming
 from mmljax.models.discrete import Categorical
 
 # At the origin a scale is 1, and the log of it that a likelihood may have dropped is 0.

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mmljax.core.data.rows import Data
 from mmljax.core.local.whole import Rows
 from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
 from mmljax.core.prior.scales import unmet
-from mmljax.core.record import Record
-from mmljax.core.rows import Data
 from mmljax.core.solver.objective import Problem
+from mmljax.core.spaces.record import Record
 from mmljax.host.stages.own_code import by_own_code
 from mmljax.studies import generation, user_rules
 from mmljax.studies.design import Design

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 import numpyro
 
-from mmljax.core.levels import Levels
+from mmljax.core.data.levels import Levels
+from mmljax.core.data.rows import Frame, take
 from mmljax.core.model import Model
-from mmljax.core.rows import Frame, take
 from mmljax.studies import behaviour
 from mmljax.studies.behaviour import Probe
 from mmljax.studies.job import Job

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from mmljax.core.data.rows import Data
 from mmljax.core.model import Model
-from mmljax.core.rows import Data
 from mmljax.host.data.groups import Stacked
 from mmljax.host.execution.engine import Shape, shape_for
 from mmljax.host.records import covariance_shape

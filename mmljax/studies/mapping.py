@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mmljax.core.rows import take
+from mmljax.core.data.rows import take
 from mmljax.host.execution.rewriting import rewritten
 
 # The most replicates that run together, and the most numbers that one of their arrays may hold.

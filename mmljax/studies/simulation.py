@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from mmljax.core.errors import ModelError
-from mmljax.core.freshness import up_to_date
 from mmljax.core.model import Model
+from mmljax.core.tracing.freshness import up_to_date
 from mmljax.host.comparison import check_measures
 from mmljax.host.data.datasets import Datasets
 from mmljax.host.execution.engine import CPU_LANES, workers

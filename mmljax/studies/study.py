@@ -11,9 +11,9 @@ import jax
 import numpy as np
 import pandas as pd
 
-from mmljax.core.frames import as_pandas
-from mmljax.core.inputs import reading_of
-from mmljax.core.rows import Frame, take
+from mmljax.core.data.frames import as_pandas
+from mmljax.core.data.inputs import reading_of
+from mmljax.core.data.rows import Frame, take
 from mmljax.host.fitting import whole_number
 from mmljax.host.presentation import Presented
 from mmljax.host.sampling import as_held
@@ -40,12 +40,14 @@ class Study(Presented):
 
     Attributes:
         replicates: The number at each setting and size.
+        schema: What the rows mean: the settings, sizes, methods, candidates and parameters.
+        job: How the replicates were made, or None for a study that was opened from its directory.
     """
 
     replicates: int
-    _schema: Schema
+    schema: Schema
     _store: Store
-    _job: Job | None = None
+    job: Job | None = None
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], *, replicates: int | None = None) -> "Study":
@@ -65,29 +67,29 @@ class Study(Presented):
     @property
     def settings(self) -> list[Any]:
         """What each number in the `setting` column stands for: a dict of values, "prior" or "generate"."""
-        return jax.tree.map(lambda value: value, self._schema.settings)
+        return jax.tree.map(lambda value: value, self.schema.settings)
 
     def _blocks(self, setting: int, n: int) -> Iterator[Rows]:
-        size = max(1, BLOCK_NUMBERS // (len(self._schema.methods) * (len(self._schema.numbers) + 8)))
+        size = max(1, BLOCK_NUMBERS // (len(self.schema.methods) * (len(self.schema.numbers) + 8)))
         return evened(self._store.read(Span(setting, n, 0, self.replicates)), size)
 
     def _placed_blocks(self) -> Iterator[tuple[Span, Rows]]:
-        for cell in self._schema.cells:
+        for cell in self.schema.cells:
             start = 0
             for rows in self._blocks(*cell):
                 yield Span(*cell, start, start := start + len(rows.ok)), rows
 
     def to_frame(self, *, extras: bool = False) -> pd.DataFrame:
         """A row for each setting, size, replicate and method. `extras` adds the columns that start with _."""
-        return self._schema.frame(list(self._placed_blocks()), extras=extras)
+        return self.schema.frame(list(self._placed_blocks()), extras=extras)
 
     def frames(self, *, extras: bool = False) -> Iterator[pd.DataFrame]:
         """The rows of `to_frame`, a few megabytes at a time."""
-        return (self._schema.frame([block], extras=extras) for block in self._placed_blocks())
+        return (self.schema.frame([block], extras=extras) for block in self._placed_blocks())
 
     @cached_property
     def _tables(self) -> tuple[pd.DataFrame, pd.DataFrame]:
-        cells = [summarise(self._schema, *cell, self._blocks(*cell)) for cell in self._schema.cells]
+        cells = [summarise(self.schema, *cell, self._blocks(*cell)) for cell in self.schema.cells]
         summary, failures = ([record for cell in cells for record in cell[part]] for part in (0, 1))
         counted = pd.DataFrame(failures, columns=list(FAILURE_COLUMNS), dtype=object)
         table = pd.DataFrame(summary)
@@ -108,13 +110,13 @@ class Study(Presented):
 
     def dataset(self, replicate: int, *, setting: int = 0, n: int | None = None) -> tuple[np.ndarray, Any]:
         """One replicate's `(y, x)`, drawn again. `x` may be None. `n` is needed if there are several."""
-        job, sizes = self._job, self._schema.sizes
+        job, sizes = self.job, self.schema.sizes
         if job is None:
             raise ValueError(
                 "Data are drawn again from the model, which a study that was opened does not have. Repeat "
                 "the call of `simulate`, which fits nothing that is already stored."
             )
-        limits = ("replicate", replicate, self.replicates), ("setting", setting, len(self._schema.settings))
+        limits = ("replicate", replicate, self.replicates), ("setting", setting, len(self.schema.settings))
         for name, value, count in limits:
             if whole_number(value, name, 0) >= count:
                 raise ValueError(
@@ -133,7 +135,7 @@ class Study(Presented):
         )
 
     def __repr__(self) -> str:
-        schema = self._schema
+        schema = self.schema
         return (
             f"Study(replicates={self.replicates}, settings={len(schema.settings)}, n={schema.sizes}, "
             f"methods={schema.methods})"

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import Literal, jaxpr_as_fun
 
 from mmljax.core.errors import ModelError
-from mmljax.core.program import Program
+from mmljax.core.tracing.program import Program
 from mmljax.studies.mapping import inner_programs
 
 

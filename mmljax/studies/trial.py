@@ -7,9 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from mmljax.core.data.rows import take
 from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
-from mmljax.core.rows import take
 from mmljax.core.spaces import wrap
 from mmljax.core.status import SUCCESSES, Status
 from mmljax.host.fitting import WITNESSES, options_for

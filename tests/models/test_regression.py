@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import integrate, optimize, special, stats
 
 import mmljax as mml
-from mmljax.core.inputs import covariates
+from mmljax.core.data.inputs import covariates
 from mmljax.core.prior.scales import objection
 
 LINEAR, LOGISTIC, POISSON = (

@@ -10,12 +10,12 @@ from scipy import linalg, stats
 
 import mmljax as mml
 from mmljax import models
-from mmljax.core.freshness import up_to_date
-from mmljax.core.inputs import sized_for
+from mmljax.core.data.inputs import sized_for
+from mmljax.core.data.rows import Data
 from mmljax.core.length import constant_terms
-from mmljax.core.rows import Data
 from mmljax.core.solver.objective import Problem
 from mmljax.core.solver.ruggedness import is_rugged
+from mmljax.core.tracing.freshness import up_to_date
 from mmljax.host.data.datasets import many_datasets, one_dataset
 from mmljax.host.names import display_names
 from mmljax.host.prediction import new_data

@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 from scipy import special, stats
 
 import mmljax as mml
-from mmljax.adapters.reports.precision import class_precision
 
 # Each component takes seconds to compile, so the tests share a few.
 NORMAL, PLANE = mml.models.normal(), mml.models.multivariate_normal(2)
@@ -72,7 +71,7 @@ def test_the_precisions_and_the_plot(three):
     found, ax = three[1], Figure().subplots()
     # Eight parameters are stated on the lattice E8.
     errors = each(found, "sd")[:, None] / np.sqrt(found.sizes[:, None] * [1, 2])
-    np.testing.assert_allclose(class_precision(found)[:, 1:], errors / np.sqrt(929 / 12960), rtol=1e-3)
+    np.testing.assert_allclose(found.precision[:, 1:], errors / np.sqrt(929 / 12960), rtol=1e-3)
     at, total = found.plot(ax).lines[-1].get_data()
     densities = stats.norm.pdf(at[:, None], each(found, "mean"), each(found, "sd"))
     np.testing.assert_allclose(total, densities @ found.weights)

@@ -14,9 +14,9 @@ from jax.scipy import stats as jstats
 from scipy import integrate, optimize, special, stats
 
 import mmljax as mml
-from mmljax.searches.strict_checks import FLOOR
-from mmljax.searches.strict_partition import best_partition
-from mmljax.searches.strict_table import NODES, Table, within
+from mmljax.searches.strict.checks import FLOOR
+from mmljax.searches.strict.partition import best_partition
+from mmljax.searches.strict.table import NODES, Table, within
 
 TABLE_1 = [(0, 5), (6, 14), (15, 23), (24, 29), (30, 30)]
 

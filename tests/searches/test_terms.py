@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mmljax as mml
-from mmljax.searches import products as candidates
-from mmljax.searches.subset_length import naming, regression_length
+from mmljax.searches.terms import products as candidates
+from mmljax.searches.terms.length import naming, regression_length
 
 LINEAR = mml.models.linear_regression()
 RANDOM = np.random.default_rng(0)

@@ -93,7 +93,7 @@ def test_a_candidate_too_large_for_a_criterion_loses_even_if_its_fit_fails():
     study = mml.simulate(KNOWN, truth={}, n=10, replicates=3, candidates=candidates, methods=["aic", "aicc"])
     assert list(study.to_frame()["choice"]) == [None, "known"] * 3
     # Its many parameters do not leave a chunk, and so a file, with room for only a few replicates.
-    assert study._job.capacity(10) >= 128
+    assert study.job.capacity(10) >= 128
 
 
 def test_the_standard_criteria_are_left_out_if_a_code_has_no_maximum_likelihood():

@@ -12,7 +12,7 @@ from sklearn.utils import check_random_state
 from mmljax.core.model import Model
 from mmljax.host.presentation import Presented
 from mmljax.models.whitening import EPSILON
-from mmljax.searches.products import ROUNDINGS
+from mmljax.searches.terms.products import ROUNDINGS
 
 
 def seed_of(random_state: Any) -> int:

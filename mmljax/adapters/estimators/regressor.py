@@ -9,8 +9,8 @@ from sklearn.base import RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from mmljax.adapters.estimators.base import Estimator, seed_of, varies
-from mmljax.searches.products import Term, products
-from mmljax.searches.terms import Terms, select_terms
+from mmljax.searches.terms.products import Term, products
+from mmljax.searches.terms.selection import Terms, select_terms
 
 
 class MMLRegressor(RegressorMixin, Estimator):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from mmljax.adapters.plots import vectors
@@ -14,10 +13,11 @@ from mmljax.adapters.plots.lengths import along_parameter
 from mmljax.adapters.plots.responses import response, series
 from mmljax.adapters.plots.subject import Subject, subject_of
 from mmljax.adapters.reports.fits import METHODS, counted
-from mmljax.core.inputs import reading_of
-from mmljax.core.layout import element_names
+from mmljax.core.data.inputs import reading_of
 from mmljax.core.local.whole import Rows
-from mmljax.core.record import Labels, Record
+from mmljax.core.spaces.layout import element_names
+from mmljax.core.spaces.record import Labels, Record
+from mmljax.host.intervals import intervals
 from mmljax.host.names import display_names
 from mmljax.host.presentation import plot_of
 from mmljax.host.results import Fit, Fits
@@ -125,25 +125,17 @@ def of_fit(fit: Fit, ax: Any, *, parameter: str | None = None, column: Any = Non
         title = f"FAILED ({fit.status}): the last point reached, which is not an estimate."
     if element is not None:
         return along_parameter(ax, fit, *element, title)
-    drawn = None if fit.data is None else _over_data(ax, subject_of(fit), column, None, title)
+    drawn = None if fit.data is None else _over_data(ax, subject_of(fit), column, fit.columns, title)
     return drawn or _estimates(ax, fit, title)
 
 
 @plot_of.register
 def of_clustering(clustering: Clustering, ax: Any, *, column: Any = None) -> Any:
     ax, fit = axes(ax), clustering.fit
-    subject = subject_of(fit)
-    subject = subject._replace(classes=_likeliest(clustering)[clustering._rows.weights > 0])
+    assert fit.data is not None
+    subject = subject_of(fit)._replace(classes=clustering.distinct_labels[fit.data.weights > 0])
     title = f"{clustering.k} class{'es' * (clustering.k > 1)} of {short(subject.model.name or 'the model')}."
-    return _over_data(ax, subject, column, clustering._columns, title) or _estimates(ax, fit, title)
-
-
-def _likeliest(clustering: Clustering) -> np.ndarray:
-    """The likeliest class of each of the rows that its `fit` holds, which are sorted and merged."""
-    classes, order = clustering._settled.last.classes, clustering._order
-    with jax.enable_x64():
-        logs = clustering._bench.log_joint(clustering._rows, classes)
-    return (logs[order] - classes.charge[order, None]).argmax(0)
+    return _over_data(ax, subject, column, fit.columns, title) or _estimates(ax, fit, title)
 
 
 @plot_of.register
@@ -162,7 +154,8 @@ def of_fits(fits: Fits, ax: Any, *, parameter: str | None = None) -> Any:
     if names and len(fits) <= MAX_ROWS:
         pairs = zip(range(len(fits)) if fits.keys is None else fits.keys, ok, strict=True)
         keys = [f"{key}{' (FAILED)' * (not good)}" for key, good in pairs]
-        forest(ax, keys, *(part[:, index] for part in (fits._values, *fits._ends(0.95))))
+        parts = fits.estimates.values, *intervals(fits.model, fits.method, fits.estimates, 0.95)
+        forest(ax, keys, *(np.where(ok, part[:, index], np.nan) for part in parts))
         return finish(ax, title, f"{name}, with its 95% interval", "dataset")
     values, ones = (fits.estimates.values[:, index] if names else -fits.log_likelihood)[ok], np.ones(ok.sum())
     histogram(ax, values, ones, bins(values, ones, angle=angle), len(values), "datasets")

@@ -12,13 +12,13 @@ from jax import Array
 from mmljax.adapters.plots.canvas import INK, finish, next_colour
 from mmljax.adapters.reports.fits import number
 from mmljax.adapters.reports.precision import precision_of
-from mmljax.core.formula import _length
-from mmljax.core.layout import Theta
+from mmljax.core.data.rows import Data
+from mmljax.core.formula import weighted_length
 from mmljax.core.local.whole import Rows
 from mmljax.core.model import Model
-from mmljax.core.rows import Data
 from mmljax.core.spaces import Covariance, Simplex, Sphere
-from mmljax.core.stacked import unit_of
+from mmljax.core.spaces.layout import Theta
+from mmljax.core.spaces.stacked import unit_of
 from mmljax.host.results import Fit
 
 # The points on each side of the estimate, and how many standard errors they reach.
@@ -32,7 +32,7 @@ DENSE = 200
 
 
 def _formula(model: Model, theta: Theta, data: Data) -> Array:
-    return _length(model, theta, data, jnp.asarray(0))[0]
+    return weighted_length(model, theta, data, jnp.asarray(0))[0]
 
 
 def _likelihood(model: Model, theta: Theta, data: Data) -> Array:

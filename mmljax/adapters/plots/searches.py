@@ -6,10 +6,10 @@ import numpy as np
 
 from mmljax.adapters.plots.canvas import INK, axes, entry, finish, next_colour, nothing, short, whole_ticks
 from mmljax.adapters.plots.estimates import forest
-from mmljax.core.layout import element_names
+from mmljax.core.spaces.layout import element_names
 from mmljax.host.presentation import plot_of
-from mmljax.searches.strict import StrictMML
-from mmljax.searches.terms import Terms
+from mmljax.searches.strict.code import StrictMML
+from mmljax.searches.terms.selection import Terms
 
 
 @plot_of.register

@@ -44,7 +44,7 @@ MAX_TICKS = 10
 
 def _long(study: Study, metric: str | None, parameter: str | None) -> tuple[pd.DataFrame, str, str]:
     """A row for each point, with the places of its setting, method and candidate; the metric; its name."""
-    summary, schema = study.summary(), study._schema
+    summary, schema = study.summary(), study.schema
     means = [name for name in summary if f"{name}_mcse" in summary]
     start = means.index("failure_rate") + 1
     choices = means[start : start + len(schema.candidates or [])]
@@ -107,7 +107,7 @@ def of_study(
     parameter: str | None = None,
     setting: int | None = None,
 ) -> Any:
-    schema, (table, metric, quantity) = study._schema, _long(study, metric, parameter)
+    schema, (table, metric, quantity) = study.schema, _long(study, metric, parameter)
     if setting is not None:
         table = table[table["setting"] == place_of(setting, range(len(schema.settings)), "setting")]
     settings = [short(setting_text(own)) for own in schema.settings]

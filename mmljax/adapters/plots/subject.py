@@ -9,13 +9,13 @@ import pandas as pd
 
 from mmljax.adapters.plots.canvas import entry, short
 from mmljax.core.candidates import takes_covariates
+from mmljax.core.data.inputs import reading_of
+from mmljax.core.data.rows import Data, Frame, map_in_order, padded_size
 from mmljax.core.errors import ModelError
-from mmljax.core.inputs import reading_of
 from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
-from mmljax.core.record import Labels
-from mmljax.core.rows import Data, Frame, map_in_order, padded_size
 from mmljax.core.spaces import Circle, wrap
+from mmljax.core.spaces.record import Labels
 from mmljax.host import prediction
 from mmljax.host.data.support import Support, support_for
 from mmljax.host.results import Fit

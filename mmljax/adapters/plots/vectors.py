@@ -13,11 +13,11 @@ from mmljax.adapters.plots.distributions import angle_ticks, bins, curves, histo
 from mmljax.adapters.plots.responses import points
 from mmljax.adapters.plots.subject import GRID, Subject
 from mmljax.adapters.reports.fits import counted
+from mmljax.core.data.inputs import reading_of
 from mmljax.core.distributions import innermost
 from mmljax.core.errors import ModelError
-from mmljax.core.inputs import reading_of
-from mmljax.core.record import Labels, Record
 from mmljax.core.spaces import Circle, wrap
+from mmljax.core.spaces.record import Labels, Record
 from mmljax.host.sampling import sample
 
 # The probability inside an ellipse.

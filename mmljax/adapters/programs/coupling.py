@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from mmljax.core.program import Operation, Program
+from mmljax.core.tracing.program import Operation, Program
 
 # These change how an array is held, and not its numbers.
 REARRANGING = {"broadcast_in_dim", "convert_element_type", "copy", "copy_p", "reshape", "squeeze"}

@@ -2,7 +2,6 @@
 
 from mmljax.adapters.reports import fits as report
 from mmljax.adapters.reports.page import Page, Table
-from mmljax.adapters.reports.precision import class_precision
 from mmljax.adapters.reports.priors import priors
 from mmljax.host.presentation import page_of
 from mmljax.searches.clusters.bench import PER_CLASS
@@ -20,6 +19,8 @@ def _verdict(clustering: Clustering) -> str:
     if rivals := sorted(others.keys() - {k}, key=lambda k: others[k]):
         close = ", but only" if others[rivals[0]] < CLOSE else ","
         verdict += f"{close} {others[rivals[0]]:.1f} nits shorter than the best with {rivals[0]}"
+    if limited := ", ".join(map(str, clustering.limited)):
+        verdict += f". The data's resolution, and not the rows, sets the width of class {limited}"
     if clustering.is_capped:
         verdict += ". That is `max_components`, so more might be better"
     if clustering.fit.code == "region":
@@ -33,7 +34,7 @@ def _classes(clustering: Clustering) -> list[str | Table]:
         frame[name].to_numpy().reshape(k, -1) for name in ("parameter", "estimate", "stderr")
     )
     shown, blocks = range(min(names.shape[1], report.MAX_ROWS)), list[str | Table]()
-    widths = class_precision(clustering)
+    widths = clustering.precision
     for start in range(0, k, ACROSS):
         some = range(start, min(start + ACROSS, k))
         rows = [("rows", *(f"{clustering.sizes[j]:,.1f}" for j in some))]

@@ -10,12 +10,12 @@ import numpy as np
 from mmljax.adapters.reports.page import Page, Table
 from mmljax.adapters.reports.precision import precision_of
 from mmljax.adapters.reports.priors import priors
+from mmljax.core.data.inputs import reading_of
+from mmljax.core.data.rows import take
 from mmljax.core.fisher.routes import Route, route_of
-from mmljax.core.inputs import reading_of
 from mmljax.core.prior.scales import objection
-from mmljax.core.record import Record
-from mmljax.core.rows import take
 from mmljax.core.spaces import wrap
+from mmljax.core.spaces.record import Record
 from mmljax.core.status import EXPLANATIONS, Status
 from mmljax.host.names import display_names
 from mmljax.host.presentation import page_of

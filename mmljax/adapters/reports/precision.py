@@ -6,23 +6,12 @@ is `√(12/F)`, and for uncorrelated ones the widths multiply to the volume. The
 same volume, with the region's covariance in place of `F⁻¹`.
 """
 
-import math
-
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from mmljax.core.length import lattice_term
+from mmljax.core.length import cell_edge
 from mmljax.core.local.whole import Rows
 from mmljax.host.results import Fit, Fits
 from mmljax.models.factors import FactorModel
-from mmljax.searches.clusters.clustering import Clustering
-
-
-def cell_edge(p: int) -> float:
-    """`1/√κ_p`, in standard errors. It rises from 3.46 for one parameter to 4.13 for very many."""
-    return math.exp(-lattice_term(p) / p) if p else math.nan
 
 
 def precision_of(result: Fit | Fits) -> np.ndarray | None:
@@ -35,23 +24,3 @@ def precision_of(result: Fit | Fits) -> np.ndarray | None:
     if result.method not in {"mml", "mml87"} or not by_covariance:
         return None
     return result.estimates.stderr * cell_edge(model.layout.size)
-
-
-def class_precision(clustering: Clustering) -> np.ndarray:
-    """A row for each class: the width for its weight, and then for each of its flattened values.
-
-    A class is stated by the information in its share of the rows. Where classes overlap, that is finer than
-    their standard errors suggest, since those allow for not knowing which rows are whose.
-    """
-    model, settled, weights = clustering.model, clustering._settled, clustering.weights
-    layout, chart = model.component.reach.layout, settled.last.classes.chart
-
-    def spread(anchor: Array, basis: Array) -> Array:
-        return jnp.linalg.norm(layout.tangents(anchor, jnp.zeros(layout.size), basis), axis=1)
-
-    with jax.enable_x64():
-        compiled = model.component.cache.setdefault(class_precision, jax.jit(jax.vmap(spread)))
-        spreads = np.asarray(compiled(chart.anchor, chart.basis))
-    spreads = spreads * np.reshape(np.where(settled.check.region, settled.check.excess.width, 1), (-1, 1))
-    of_weights = np.sqrt(weights * (1 - weights) / clustering.sizes.sum())
-    return np.column_stack([of_weights, spreads[clustering._order]]) * cell_edge(model.layout.size)

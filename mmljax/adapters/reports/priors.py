@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from mmljax.adapters.reports.page import Table
+from mmljax.core.data.rows import take
 from mmljax.core.errors import ModelError
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import Prior
-from mmljax.core.product import factors_by_column
-from mmljax.core.rows import take
+from mmljax.core.tables.product import factors_by_column
 from mmljax.host.results import Fit, Fits
 
 # More lines than this would bury the rest of a report.

@@ -6,10 +6,10 @@ import numpy as np
 
 from mmljax.adapters.reports.fits import MAX_ROWS
 from mmljax.adapters.reports.page import Page, Table
-from mmljax.core.layout import element_names
+from mmljax.core.spaces.layout import element_names
 from mmljax.host.presentation import page_of
-from mmljax.searches.strict import StrictMML
-from mmljax.searches.terms import Terms
+from mmljax.searches.strict.code import StrictMML
+from mmljax.searches.terms.selection import Terms
 
 
 @page_of.register

@@ -8,9 +8,9 @@ import numpy as np
 from mmljax.adapters.reports.page import Page, Table
 from mmljax.adapters.reports.priors import prior_rows
 from mmljax.core.candidates import takes_covariates
+from mmljax.core.data.inputs import covariates
 from mmljax.core.errors import ModelError
 from mmljax.core.fisher.routes import route_of
-from mmljax.core.inputs import covariates
 from mmljax.core.model import Model
 from mmljax.host.presentation import page_of
 from mmljax.studies.study import Study
@@ -46,10 +46,10 @@ def _information(model: Model, x: Any) -> list[tuple[str, str]]:
 
 def _models(study: Study) -> list[str | Table]:
     """The prior of each model that was fitted, and the route to its information."""
-    if study._job is None:
+    if study.job is None:
         return ["A stored study holds no model, so its prior and the route to `F` are not shown."]
-    n = max(study._job.designs)
-    design, blocks = study._job.designs[n], list[str | Table]()
+    n = max(study.job.designs)
+    design, blocks = study.job.designs[n], list[str | Table]()
     if not any(design.fitted_by(label) for label in design.methods):
         return []
     drawn = design.x is None and (design.draw_x or design.generate)
@@ -64,7 +64,7 @@ def _models(study: Study) -> list[str | Table]:
 
 @page_of.register
 def of_study(result: Study) -> Page:
-    summary, failed, schema = result._tables[0], result._tables[1]["count"].sum(), result._schema
+    summary, failed, schema = result.summary(), result.failures()["count"].sum(), result.schema
     total = result.replicates * len(schema.cells) * len(schema.methods)
     verdict = f"A study of {result.replicates:,} replicates at each setting and size. " + (
         f"{failed:,} of its {total:,} rows failed, and are left out of all but the rates: see failures()."

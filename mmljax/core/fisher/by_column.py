@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mmljax.core.data.rows import Data
 from mmljax.core.fisher.information import Information, Query
 from mmljax.core.model import Model
-from mmljax.core.rows import Data
 
 
 def by_column(

@@ -17,8 +17,8 @@ from scipy.sparse import csgraph, csr_array
 
 from mmljax.core.fisher.integrand import FEW_VALUES, Integrand
 from mmljax.core.fisher.stretch import COMPARISONS, find_stretch, never_negative
-from mmljax.core.layout import Theta, along
-from mmljax.core.program import Operation, Program, as_number, is_float, run
+from mmljax.core.spaces.layout import Theta, along
+from mmljax.core.tracing.program import Operation, Program, as_number, is_float, run
 
 UNCUTTABLE = 2**30
 

@@ -16,13 +16,13 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import polygamma
 
+from mmljax.core.data.rows import Data, over_blocks
 from mmljax.core.distributions import innermost, magnitude, of_length
 from mmljax.core.fisher.information import Information, Query, exact, gram
-from mmljax.core.layout import along
 from mmljax.core.linalg import matmul
 from mmljax.core.model import Model
-from mmljax.core.rows import Data, over_blocks
 from mmljax.core.series.autoregression import Autoregression
+from mmljax.core.spaces.layout import along
 
 
 class Square(NamedTuple):

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from mmljax.core.data.rows import Data, over_blocks, padded_size
 from mmljax.core.fisher.information import Information, Query, gram
-from mmljax.core.layout import Theta
 from mmljax.core.linalg import diagonal
 from mmljax.core.model import Model
-from mmljax.core.rows import Data, over_blocks, padded_size
+from mmljax.core.spaces.layout import Theta
 from mmljax.core.status import Status
 
 # The spread of this many independent estimates gives the Monte Carlo error.

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from mmljax.core.layout import Theta
 from mmljax.core.linalg import diagonal
+from mmljax.core.spaces.layout import Theta
 from mmljax.core.status import Status
 
 

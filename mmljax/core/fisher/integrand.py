@@ -11,7 +11,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
-from mmljax.core.layout import along
+from mmljax.core.spaces.layout import along
 
 # Up to this many crossing values, forward differentiation is the cheaper way to a score.
 FEW_VALUES = 8

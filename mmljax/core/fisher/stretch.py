@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmljax.core.program import Operation, Program, as_number, is_float
+from mmljax.core.tracing.program import Operation, Program, as_number, is_float
 
 
 class Law(NamedTuple):

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mmljax.core.data.rows import Data, take
 from mmljax.core.fisher.from_sample import DRAWS
 from mmljax.core.fisher.information import Information, Query
 from mmljax.core.fisher.routes import Route, information, route_for
 from mmljax.core.fisher.rules import NODES
-from mmljax.core.layout import Layout, Theta
 from mmljax.core.linalg import invert, matmul
 from mmljax.core.local.parts import Parts, Row
-from mmljax.core.rows import Data, take
+from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.status import Status
 
 # Monte Carlo's draws are shared among the rows, but each gets this many, for 0.02 nit a parameter.

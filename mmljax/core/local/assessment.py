@@ -11,7 +11,6 @@ from jax import Array
 from jax.scipy.special import logsumexp
 
 from mmljax.core.code import Coded
-from mmljax.core.layout import Layout
 from mmljax.core.length import constant_terms
 from mmljax.core.linalg import diagonal, select, whiten
 from mmljax.core.local.arrow import pack
@@ -24,6 +23,7 @@ from mmljax.core.region.assessment import CLIFF
 from mmljax.core.solver.objective import Chart
 from mmljax.core.solver.verdict import first_of
 from mmljax.core.spaces import wrap
+from mmljax.core.spaces.layout import Layout
 from mmljax.core.status import Status
 
 # The fewest opposite pairs of points on which a region is measured.

@@ -11,15 +11,15 @@ import numpy as np
 from jax import Array
 
 from mmljax.core.code import Coded
+from mmljax.core.data.rows import take
 from mmljax.core.fisher.from_support import is_integrable
-from mmljax.core.layout import Theta
 from mmljax.core.linalg import diagonal, matmul, whiten
 from mmljax.core.local.arrow import pack, row_information
 from mmljax.core.local.parts import Row, over_rows
 from mmljax.core.local.profile import Profile, Solution
 from mmljax.core.local.task import Task
 from mmljax.core.region.points import directions, normal_points
-from mmljax.core.rows import take
+from mmljax.core.spaces.layout import Theta
 from mmljax.core.status import Status
 
 # The errors of a rule add up over the rows, so up to this many dimensions a row gets a product of

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from mmljax.core.fisher.routes import Route, route_for
-from mmljax.core.layout import along
 from mmljax.core.length import half_log_det
 from mmljax.core.linalg import add_diagonal, diagonal, is_definite, shifted
 from mmljax.core.local.arrow import eliminate, row_information
@@ -15,6 +14,7 @@ from mmljax.core.local.parts import Row
 from mmljax.core.local.search import Trial, bent
 from mmljax.core.local.task import Task
 from mmljax.core.solver.objective import absolute
+from mmljax.core.spaces.layout import along
 
 # A smaller relative pivot than this has lost two thirds of its digits, and may be only rounding error.
 SINGULAR = 1e-11

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mmljax.core.layout import Layout, Theta
+from mmljax.core.data.rows import BLOCK_ELEMENTS, take
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import product
-from mmljax.core.rows import BLOCK_ELEMENTS, take
 from mmljax.core.spaces import Space
+from mmljax.core.spaces.layout import Layout, Theta
 
 # More rows than this no longer stay in cache, and wait longer for the slowest of them.
 BLOCK_ROWS = 2048

@@ -15,16 +15,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mmljax.core.layout import along
 from mmljax.core.length import constant_terms, half_log_det
-from mmljax.core.linalg import add_diagonal, diagonal, invert, is_definite, matmul, select, whiten
+from mmljax.core.linalg import add_diagonal, diagonal, invert, is_definite, matmul, select, whiten, zeros_like
 from mmljax.core.local.arrow import row_elements
 from mmljax.core.local.objective import SAMPLED_GAIN, SAMPLED_SLACK, SINGULAR, Each, Total, row_trial
 from mmljax.core.local.parts import Row, over_rows
-from mmljax.core.local.search import Trial, bent, minimise, zeros_like
+from mmljax.core.local.search import Trial, bent, minimise
 from mmljax.core.local.task import Task
 from mmljax.core.solver.descent import ARRIVAL, TOLERANCE
 from mmljax.core.solver.verdict import first_of
+from mmljax.core.spaces.layout import along
 from mmljax.core.status import Status
 
 # The most steps for a row; for the shared parameters; and on their way to the posterior's mode, which a

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mmljax.core.layout import Layout
 from mmljax.core.local.integral import Rule, adapt, cost_and_slope, lattice, standard_nodes
 from mmljax.core.local.parts import Row, over_rows
 from mmljax.core.local.task import Task
@@ -23,6 +22,7 @@ from mmljax.core.region.code import MAX_STEPS, minimise_region
 from mmljax.core.region.points import opposite_pairs
 from mmljax.core.solver.objective import Chart
 from mmljax.core.solver.verdict import first_of
+from mmljax.core.spaces.layout import Layout
 from mmljax.core.status import Status
 
 # The evaluations of a row's likelihood in one pass over a region, which set the number of its points.

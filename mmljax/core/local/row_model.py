@@ -9,14 +9,14 @@ from numpyro.distributions import Distribution
 
 from mmljax.core import distributions
 from mmljax.core.errors import DataError, ModelError
-from mmljax.core.layout import Theta
 from mmljax.core.local.parts import Parts, prior_only
 from mmljax.core.local.whole import Rows
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import Prior, factors_of
 from mmljax.core.spaces import Box, Space
+from mmljax.core.spaces.layout import Theta
 from mmljax.core.template import Template
-from mmljax.core.user_code import call
+from mmljax.core.tracing.user_code import call
 
 
 def _joined(row_params: Any, params: Any) -> dict[str, Space]:

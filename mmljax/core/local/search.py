@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mmljax.core.layout import Layout
-from mmljax.core.linalg import add_diagonal, diagonal, select
+from mmljax.core.linalg import add_diagonal, diagonal, select, zeros_like
 from mmljax.core.solver.descent import COLLAPSE, ESCAPING_STEPS, LOOSE_TOLERANCE, SETTLED
 from mmljax.core.solver.scoring import build_scoring
 from mmljax.core.solver.verdict import first_of, is_far, runs_to_edge
+from mmljax.core.spaces.layout import Layout
 from mmljax.core.status import Status
 
 
@@ -39,10 +39,6 @@ class Ended(NamedTuple):
     gain: Array
     status: Array
     steps: Array
-
-
-def zeros_like(shapes: Any) -> Any:
-    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
 
 
 def bent(layout: Layout, point: Array, gradient: Array, curvature: Array) -> tuple[Array, Array]:

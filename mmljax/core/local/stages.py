@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from mmljax.core.code import Code, Coded, Packing
-from mmljax.core.layout import Layout, Theta
+from mmljax.core.data.rows import take
 from mmljax.core.linalg import diagonal, select
 from mmljax.core.local.arrow import unpack
 from mmljax.core.local.assessment import by_region
@@ -20,11 +20,11 @@ from mmljax.core.local.parts import Parts
 from mmljax.core.local.profile import Profile, evaluated, profile, solve
 from mmljax.core.local.starts import hierarchy_start, start
 from mmljax.core.local.task import Task
-from mmljax.core.program import Program
 from mmljax.core.region.promises import INSIDE, NARROW, RULED_OUT, SLACK
-from mmljax.core.rows import take
 from mmljax.core.solver.objective import METHODS, Problem
+from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.status import MODEL_FAULTS, Status
+from mmljax.core.tracing.program import Program
 
 # The numbers of the retries. The careful stages have adaptive quadrature, and an optimiser for kinks.
 CAREFUL, REGION, CAREFUL_REGION = 1, 2, 3

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mmljax.core.layout import Theta, along
+from mmljax.core.data.rows import take
 from mmljax.core.linalg import diagonal
 from mmljax.core.local.parts import Row, over_rows
 from mmljax.core.local.task import Task
-from mmljax.core.rows import take
 from mmljax.core.solver.objective import Problem
 from mmljax.core.solver.starts import first_start
+from mmljax.core.spaces.layout import Theta, along
 
 # The first round of guesses may be spent on finding a point that the prior allows.
 ROUNDS = 2

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from mmljax.core.data.rows import Data
 from mmljax.core.fisher.routes import Route, route_for
-from mmljax.core.layout import Layout, Theta
 from mmljax.core.local.parts import Parts, Row
-from mmljax.core.rows import Data
 from mmljax.core.solver.objective import Problem
+from mmljax.core.spaces.layout import Layout, Theta
 
 
 @dataclass(frozen=True, eq=False)

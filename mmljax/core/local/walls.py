@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mmljax.core.layout import Layout
 from mmljax.core.local.task import Task
 from mmljax.core.prior.reach import NEAR_ZERO, UNDERFLOW
 from mmljax.core.spaces import Box
+from mmljax.core.spaces.layout import Layout
 
 # Bisecting the log of a distance this many times finds it to the last digit.
 HALVINGS = 64

@@ -10,20 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mmljax.core.data.rows import take
 from mmljax.core.draw import TABLE, draw_dataset
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.fisher.from_support import is_integrable
 from mmljax.core.fisher.routes import route_of
-from mmljax.core.layout import Layout, Theta
 from mmljax.core.local.arrow import dense_fisher
 from mmljax.core.local.parts import Parts, Row
 from mmljax.core.local.stages import block_code
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import sampler
 from mmljax.core.prior.reach import Reach
-from mmljax.core.rows import take
 from mmljax.core.spaces import Box, Space
-from mmljax.core.user_code import call
+from mmljax.core.spaces.layout import Layout, Theta
+from mmljax.core.tracing.user_code import call
 
 
 def _repeated(spaces: dict[str, Space], n: int) -> dict[str, Space]:

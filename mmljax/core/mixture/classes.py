@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mmljax.core.layout import Theta
+from mmljax.core.data.rows import Data, take
 from mmljax.core.mixture.narrowness import narrowness, probe_for, typical_row
 from mmljax.core.mixture.resolution import Resolution
 from mmljax.core.model import Model
-from mmljax.core.rows import Data, take
 from mmljax.core.solver.objective import Chart, Problem
+from mmljax.core.spaces.layout import Theta
 
 # A row with a smaller share changes no sum. It is left out, since its log-density may have overflowed.
 NO_SHARE = 1e-30

@@ -8,20 +8,20 @@ import jax.numpy as jnp
 from jax import Array
 
 from mmljax.core.code import Coded
+from mmljax.core.data.rows import take
 from mmljax.core.fisher.from_support import is_integrable
 from mmljax.core.fisher.information import Query
 from mmljax.core.fisher.routes import information
-from mmljax.core.layout import Layout, along
 from mmljax.core.linalg import select
 from mmljax.core.mixture.classes import Classes, Task, alike, resampled
 from mmljax.core.mixture.narrowness import BINDING
 from mmljax.core.mixture.settling import Effort, Settled, settle
 from mmljax.core.mixture.starts import STYLES, features, partition, spreads
 from mmljax.core.mixture.uncertainty import covariance_root
-from mmljax.core.rows import take
 from mmljax.core.solver.objective import Chart, plain_chart
 from mmljax.core.solver.starts import first_start
 from mmljax.core.solver.verdict import first_of
+from mmljax.core.spaces.layout import Layout, along
 from mmljax.core.status import MODEL_FAULTS, Status
 
 # Starts are compared on a sample of this many rows, in which a class of a hundredth still has twenty.

@@ -11,10 +11,10 @@ from jax.scipy.special import gammaln, logsumexp
 
 from mmljax.core.candidates import takes_covariates
 from mmljax.core.code import Code, Coded, Groundwork, Packing
+from mmljax.core.data.rows import Data, take
 from mmljax.core.draw import draw_dataset
 from mmljax.core.errors import ModelError
 from mmljax.core.fisher.from_support import is_integrable
-from mmljax.core.layout import Theta
 from mmljax.core.mixture.classes import Task, with_several
 from mmljax.core.mixture.code import classes_at, described, finished, searched
 from mmljax.core.mixture.length import log_prior_of_first
@@ -22,13 +22,13 @@ from mmljax.core.mixture.resolution import Resolution, continuous_cells, inferre
 from mmljax.core.mixture.settling import Settled
 from mmljax.core.model import Model, check_size
 from mmljax.core.prior.factors import Prior
-from mmljax.core.product import factors_by_column
-from mmljax.core.rows import Data, take
 from mmljax.core.solver.objective import Problem
 from mmljax.core.spaces import Simplex, Space
-from mmljax.core.stacked import stacked
+from mmljax.core.spaces.layout import Theta
+from mmljax.core.spaces.stacked import stacked
 from mmljax.core.status import Status
-from mmljax.core.user_code import call
+from mmljax.core.tables.product import factors_by_column
+from mmljax.core.tracing.user_code import call
 
 # Mixtures of up to this many components share a compilation, as do those of up to twice as many, and so on.
 ROOM = 6

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mmljax.core.layout import Theta
+from mmljax.core.data.rows import Data, take
 from mmljax.core.mixture.resolution import Resolution, continuous_cells
 from mmljax.core.model import Model
-from mmljax.core.record import Record
-from mmljax.core.rows import Data, take
 from mmljax.core.spaces import Censored, Circle, Space, wrap
+from mmljax.core.spaces.layout import Theta
+from mmljax.core.spaces.record import Record
 
 # Off a grid, the gaps between values say only how near a class may come to being one value. So the limit
 # comes in as the share of the class within about a gap of its centre rises through these, and leaves a steep

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mmljax.core.inputs import example_draw
+from mmljax.core.data.inputs import example_draw
+from mmljax.core.data.rows import Data, take
 from mmljax.core.model import Model
-from mmljax.core.rows import Data, take
 
 # Values that differ by less than the first share of their size, or the second of the range, are one value.
 ROUNDING, NOISE = 16 * 2.0**-52, 1e-12

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from mmljax.core.data.rows import take
 from mmljax.core.length import constant_terms
-from mmljax.core.linalg import matmul, select, unless
+from mmljax.core.linalg import matmul, select, unless, zeros_like
 from mmljax.core.mixture.classes import Classes, Task, assign, over_classes, with_several
 from mmljax.core.mixture.length import LOG_TAU, Checked, Excess, checked, laplace, shared_terms
-from mmljax.core.rows import take
 from mmljax.core.solver.descent import Plan, descend
 from mmljax.core.solver.objective import Chart
 from mmljax.core.status import Status
@@ -245,7 +245,7 @@ def settle(task: Task, classes: Classes, labels: Array, effort: Effort, *, check
 
     count, no, zeros = jnp.zeros((), int), jnp.zeros((), bool), jnp.zeros(len(classes.weak))
     shapes = sweep.eval_shape(classes, labels, count, zeros[0])
-    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+    blank = zeros_like(shapes)
     blank = blank._replace(classes=classes, formula=zeros[0] + jnp.inf)
     pace = jnp.zeros((len(zeros), problem.layout.size + 1))
     unchecked = Checked(blank.formula, no, Excess(zeros, zeros, zeros, zeros + 1))

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import block_diag
 
+from mmljax.core.data.rows import Data, over_blocks
 from mmljax.core.mixture.classes import NO_SHARE, Classes, Task, assign
 from mmljax.core.mixture.starts import row_scores
-from mmljax.core.rows import Data, over_blocks
 
 
 def covariance_root(task: Task, classes: Classes, counts: Array) -> Array:

@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array
 from scipy.special import expit, log_expit
 
-from mmljax.core.layout import Layout, Theta, element_names
 from mmljax.core.prior.line import LogDensity
 from mmljax.core.prior.reach import batched
 from mmljax.core.spaces import Box, Circle, Covariance
-from mmljax.core.stacked import unit_of
+from mmljax.core.spaces.layout import Layout, Theta, element_names
+from mmljax.core.spaces.stacked import unit_of
 
 # The numbers in one compiled call: enough to hide its overhead, and few enough to stay in cache.
 BATCH_ELEMENTS = 2**15

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 
 from mmljax.core.errors import ModelError
-from mmljax.core.layout import Layout, Theta
 from mmljax.core.prior.blocks import DIVERGENT, block_mass, total
 from mmljax.core.prior.line import Mass
 from mmljax.core.prior.reach import Reach, explore, trace
 from mmljax.core.prior.survey import Survey
-from mmljax.core.program import run
+from mmljax.core.spaces.layout import Layout, Theta
+from mmljax.core.tracing.program import run
 
 LogPrior = Callable[[Theta], Array]
 

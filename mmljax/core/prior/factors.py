@@ -12,9 +12,9 @@ from numpyro.distributions import Distribution
 
 from mmljax.core import distributions
 from mmljax.core.errors import ModelError
-from mmljax.core.layout import Theta
 from mmljax.core.spaces import Space
-from mmljax.core.user_code import accepts, call
+from mmljax.core.spaces.layout import Theta
+from mmljax.core.tracing.user_code import accepts, call
 
 
 @dataclass(frozen=True, eq=False)

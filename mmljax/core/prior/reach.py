@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mmljax.core.layout import Layout, Theta
-from mmljax.core.program import Program
 from mmljax.core.spaces import Box, Space
+from mmljax.core.spaces.layout import Layout, Theta
+from mmljax.core.tracing.program import Program
 
 # Every call evaluates the prior at this many points, so that one compilation serves.
 BATCH = 256

@@ -8,11 +8,11 @@ from jax import Array
 from scipy.sparse.csgraph import connected_components
 from scipy.special import expit
 
-from mmljax.core.layout import Theta
 from mmljax.core.prior.axes import Axes
 from mmljax.core.prior.line import LogDensity, Mass, Profile, breakpoints, integrate_line
 from mmljax.core.prior.reach import Reach, landmarks, trace
-from mmljax.core.program import Program
+from mmljax.core.spaces.layout import Theta
+from mmljax.core.tracing.program import Program
 
 # An axis is moved while it lies this far into a tail of its own density.
 OUTLYING = 1e-4

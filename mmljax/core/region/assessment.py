@@ -13,15 +13,15 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
 
-from mmljax.core.layout import Layout
+from mmljax.core.data.rows import Data, take
 from mmljax.core.length import constant_terms
 from mmljax.core.linalg import diagonal
 from mmljax.core.region.code import Region
 from mmljax.core.region.points import TAIL, normal_points, student_constant, student_points
 from mmljax.core.region.screen import Summary, over_points
-from mmljax.core.rows import Data, take
 from mmljax.core.solver.objective import Chart, Problem
 from mmljax.core.spaces import wrap
+from mmljax.core.spaces.layout import Layout
 
 # A region is cut off where the cost is this many nits above its mean, as well as at walls: one such point
 # would swamp all the others, and the cut is paid for in the entropy.

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from mmljax.core.data.rows import Data
 from mmljax.core.length import constant_terms
 from mmljax.core.linalg import diagonal, select
 from mmljax.core.region.points import normal_points
 from mmljax.core.region.screen import over_points
-from mmljax.core.rows import Data
 from mmljax.core.solver.objective import Chart, Problem, chart_of
 from mmljax.core.solver.verdict import first_of, is_far
 from mmljax.core.status import Status

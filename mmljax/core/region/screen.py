@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mmljax.core.data.rows import BLOCK_ELEMENTS, Data
 from mmljax.core.linalg import matmul
 from mmljax.core.region.points import directions
-from mmljax.core.rows import BLOCK_ELEMENTS, Data
 from mmljax.core.solver.objective import Chart, Problem
 
 # A prior that agrees with the data gains fewer nits than this by moving the estimate its own way.

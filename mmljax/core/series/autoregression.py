@@ -11,7 +11,7 @@ from numpyro.distributions import Distribution, constraints
 
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.series.lattice import predictors_of
-from mmljax.core.spaces import _whole
+from mmljax.core.spaces.constructors import whole_size
 
 NO_LENGTH = (
     "This Autoregression has no length. It takes that of the data in a model with independent=False. "
@@ -100,7 +100,7 @@ class Autoregression(Distribution):
                 "An Autoregression takes a scalar or vector `mean`, a vector of `coefficients` and a scalar "
                 f"`sd`, but their shapes are {self.loc.shape}, {self.coefficients.shape} and {self.sd.shape}."
             )
-        self.n = _whole(n, "n", 1) if n is not None else len(self.loc) if self.loc.ndim else None
+        self.n = whole_size(n, "n", 1) if n is not None else len(self.loc) if self.loc.ndim else None
         if self.loc.ndim and self.n != len(self.loc):
             raise ModelError(f"An Autoregression has n={n}, but its `mean` has {len(self.loc)} values.")
         super().__init__(event_shape=(self.n or 0,), validate_args=False)

@@ -11,7 +11,8 @@ from scipy.special import betaln
 
 from mmljax.core.prior.factors import Prior
 from mmljax.core.series.lattice import coefficients_of, partials_of
-from mmljax.core.spaces import Box, Space, _whole
+from mmljax.core.spaces import Box, Space
+from mmljax.core.spaces.constructors import whole_size
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,4 +86,4 @@ def stationary(order: int) -> Stationary:
         >>> print(np.exp(mml.stationary(2).log_volume).round(6))  # a triangle
         4.0
     """
-    return Stationary((_whole(order, "order", 0),))
+    return Stationary((whole_size(order, "order", 0),))

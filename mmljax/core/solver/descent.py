@@ -12,9 +12,9 @@ import numpy as np
 import optax
 from jax import Array
 
+from mmljax.core.data.rows import Data
 from mmljax.core.fisher.routes import Route, route_for
-from mmljax.core.linalg import diagonal, invert, matmul, select, shifted, whiten
-from mmljax.core.rows import Data
+from mmljax.core.linalg import diagonal, invert, matmul, select, shifted, whiten, zeros_like
 from mmljax.core.solver.objective import Chart, Evaluation, Problem, evaluate, objective_value, plain_chart
 from mmljax.core.solver.scoring import ScoringState, build_scoring
 from mmljax.core.solver.verdict import conditioning, first_of, is_far, is_rebased, runs_to_edge
@@ -239,9 +239,7 @@ def descend(
 
     z, zero, count = jnp.zeros(p, dtype), jnp.zeros((), dtype), jnp.zeros((), int)
     approaching, rise = jnp.asarray(plan.approaching, bool), zero - jnp.inf
-    blank = jax.tree.map(
-        lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), evaluate_at.eval_shape(z, approaching, rise)[0]
-    )
+    blank = zeros_like(evaluate_at.eval_shape(z, approaching, rise)[0])
     paused, running = jnp.zeros((), bool), count + Status.RUNNING.value
     state = _State(z, fresh, z, blank, approaching, rise, (zero, zero), count, count, count, paused, running)
     return _outcome(problem, chart, jax.lax.while_loop(unfinished, step, state), sampled)

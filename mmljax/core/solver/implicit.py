@@ -15,19 +15,19 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
+from mmljax.core.data.rows import Data
 from mmljax.core.distributions import innermost
 from mmljax.core.fisher.families import Family
 from mmljax.core.fisher.information import Query
 from mmljax.core.fisher.routes import Route, information, route_for
-from mmljax.core.layout import Theta
 from mmljax.core.length import half_log_det
 from mmljax.core.linalg import diagonal, invert
 from mmljax.core.model import Model
-from mmljax.core.record import Record
-from mmljax.core.rows import Data
 from mmljax.core.solver.descent import askew, is_sampled
 from mmljax.core.solver.objective import Problem
 from mmljax.core.spaces import Box, Categories, Counts
+from mmljax.core.spaces.layout import Theta
+from mmljax.core.spaces.record import Record
 
 # By bits of precision: how many standard errors to each side the gradient is probed, which is ten times or
 # more the distance at which the solver stops; and the share by which its change may differ from the Hessian's

@@ -12,15 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mmljax.core.data.rows import BLOCK_ELEMENTS, Data, padded_size, take
 from mmljax.core.draw import draw_dataset
 from mmljax.core.fisher.sums import is_summed_whole, outcomes
-from mmljax.core.layout import Theta
 from mmljax.core.linalg import add_diagonal, invert, select, shifted
 from mmljax.core.model import Model
-from mmljax.core.rows import BLOCK_ELEMENTS, Data, padded_size, take
 from mmljax.core.solver.objective import Chart, Problem
 from mmljax.core.solver.scoring import build_scoring
 from mmljax.core.spaces import Counts
+from mmljax.core.spaces.layout import Theta
 
 # The rows simulated in all: at least this many, eight from each draw, and four for each row of the data.
 LEAST_ROWS = 2**15

@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
+from mmljax.core.data.rows import Data
 from mmljax.core.fisher.information import Information, Query
 from mmljax.core.fisher.routes import Route, information, route_for
-from mmljax.core.layout import Layout, Theta, along
 from mmljax.core.length import constant_terms, half_log_det
 from mmljax.core.linalg import add_diagonal, diagonal, is_definite, matmul, unless
 from mmljax.core.model import Model
-from mmljax.core.rows import Data
+from mmljax.core.spaces.layout import Layout, Theta, along
 
 METHODS = ("mml", "mml87", "ml", "map", "mekld")
 

@@ -1,9 +1,9 @@
 """Forms of likelihood that often have several peaks, each of which looks sound from close by."""
 
-from mmljax.core.program import Operation, Program
-from mmljax.core.rows import Data, take
+from mmljax.core.data.rows import Data, take
 from mmljax.core.solver.objective import Problem
-from mmljax.core.spaces import Circle
+from mmljax.core.spaces import Binary, Circle
+from mmljax.core.tracing.program import Operation, Program
 
 # Operations that turn a distance from a position into a bump, a step or a bend.
 _SHAPES = {
@@ -71,7 +71,7 @@ def is_rugged(problem: Problem, data: Data) -> bool:
     sums |= {op.outputs[0] for op in program.operations if op.name == "abs" and op.inputs[0] in sums}
     space = problem.model.support_of_rows(data.x)
     # For two outcomes, a sum in `y` is only a way to choose between them.
-    binary = space is not None and repr(space) == "binary()"
+    binary = isinstance(space, Binary)
 
     def is_log_of_sum(operation: Operation) -> bool:
         if observed.isdisjoint(operation.inputs) or not varying.issuperset(operation.inputs):

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from mmljax.core.freshness import up_to_date
-from mmljax.core.inputs import as_data, sized_for
-from mmljax.core.layout import Theta
+from mmljax.core.data.inputs import as_data, sized_for
+from mmljax.core.data.rows import Data
+from mmljax.core.linalg import zeros_like
 from mmljax.core.model import Model, check_size
 from mmljax.core.prior.scales import unmet
-from mmljax.core.rows import Data
 from mmljax.core.solver.descent import (
     DEFAULT_STEPS,
     MAX_ROUNDS,
@@ -28,7 +27,9 @@ from mmljax.core.solver.implicit import Minimum, differentiable
 from mmljax.core.solver.objective import Problem, plain_chart
 from mmljax.core.solver.scoring import scoring
 from mmljax.core.solver.starts import first_start
+from mmljax.core.spaces.layout import Theta
 from mmljax.core.status import Status
+from mmljax.core.tracing.freshness import up_to_date
 
 
 class Solution(NamedTuple):
@@ -66,9 +67,7 @@ def _search(problem: Problem, optimizer: Any, data: Data, key: Array, init: Thet
         going &= (new.steps < limit) & (rounds < MAX_ROUNDS)
         return new, rounds + 1, going | (sampled & ~closing & (new.status == Status.OK.value))
 
-    blank = jax.tree.map(
-        lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), play.eval_shape(chart, Plan(steps, no, no, no))
-    )
+    blank = zeros_like(play.eval_shape(chart, Plan(steps, no, no, no)))
     own = jnp.asarray(optimizer is not None)
     first = blank._replace(chart=chart, approaching=~own, ill=own, status=blank.status + Status.RUNNING.value)
     outcome = jax.lax.while_loop(lambda state: state[2], next_round, (first, jnp.zeros((), int), yes))[0]

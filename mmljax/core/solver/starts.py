@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mmljax.core.data.rows import Data
 from mmljax.core.fisher.sums import is_summed_whole
-from mmljax.core.layout import Theta
 from mmljax.core.linalg import select
-from mmljax.core.rows import Data
 from mmljax.core.solver.objective import Problem
 from mmljax.core.spaces import Box, Circle, Covariance, Space, Sphere
-from mmljax.core.user_code import call
+from mmljax.core.spaces.layout import Theta
+from mmljax.core.tracing.user_code import call
 
 SWEEPS = 2
 # The trials of a random search, for each parameter and in all.

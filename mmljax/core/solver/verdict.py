@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from mmljax.core.layout import Layout
 from mmljax.core.linalg import diagonal, matmul
 from mmljax.core.solver.objective import Chart, Evaluation
+from mmljax.core.spaces.layout import Layout
 from mmljax.core.status import Status
 
 # With a smaller relative pivot than this, `log det F` has lost half its digits, and needs a better basis.

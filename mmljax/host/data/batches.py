@@ -10,12 +10,10 @@ import jax
 import numpy as np
 import pandas as pd
 
-from mmljax.core.arrays import is_table, numbers
-from mmljax.core.cells import encode, names_in
-from mmljax.core.errors import DataError, ModelError
-from mmljax.core.fisher.routes import Route, route_of
-from mmljax.core.frames import holds_labels, levels_of, read_frame
-from mmljax.core.inputs import (
+from mmljax.core.data.arrays import is_table, numbers
+from mmljax.core.data.cells import encode, names_in
+from mmljax.core.data.frames import holds_labels, levels_of, read_frame
+from mmljax.core.data.inputs import (
     check_indexes,
     common_length,
     covariates,
@@ -26,11 +24,13 @@ from mmljax.core.inputs import (
     sized_for,
     tabled,
 )
-from mmljax.core.levels import Levels, Withheld
+from mmljax.core.data.levels import Levels, Withheld
+from mmljax.core.data.observed import Observed
+from mmljax.core.data.rows import Data, Frame, padded_size, take
+from mmljax.core.errors import DataError, ModelError
+from mmljax.core.fisher.routes import Route, route_of
 from mmljax.core.model import Model
-from mmljax.core.observed import Observed
-from mmljax.core.record import Record
-from mmljax.core.rows import Data, Frame, padded_size, take
+from mmljax.core.spaces.record import Record
 from mmljax.core.status import Status
 from mmljax.host.data.checks import (
     check_finite,

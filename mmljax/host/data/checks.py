@@ -6,17 +6,17 @@ import jax
 import numpy as np
 import pandas as pd
 
-from mmljax.core.arrays import is_table, not_finite, numbers, row_name
-from mmljax.core.errors import DataError
-from mmljax.core.inputs import (
+from mmljax.core.data.arrays import is_table, not_finite, numbers, row_name
+from mmljax.core.data.inputs import (
     check_indexes,
     common_length,
     observation_shape,
     read_observations,
 )
+from mmljax.core.data.rows import Data, Frame
+from mmljax.core.errors import DataError
 from mmljax.core.local.whole import Rows
 from mmljax.core.model import Model
-from mmljax.core.rows import Data, Frame
 from mmljax.host.data.groups import valid_weights, widen
 
 

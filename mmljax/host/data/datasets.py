@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmljax.core.arrays import row_name
-from mmljax.core.cells import names_in
+from mmljax.core.data.arrays import row_name
+from mmljax.core.data.cells import names_in
+from mmljax.core.data.inputs import covariates, for_model, sized_for
+from mmljax.core.data.observed import Observed
+from mmljax.core.data.rows import padded_size
 from mmljax.core.errors import DataError
-from mmljax.core.inputs import covariates, for_model, sized_for
 from mmljax.core.model import Model
-from mmljax.core.observed import Observed
-from mmljax.core.record import Record
-from mmljax.core.rows import padded_size
 from mmljax.core.spaces import Sphere
+from mmljax.core.spaces.record import Record
 from mmljax.core.status import Status
 from mmljax.host.data.accuracy import accuracy_cost, cell_widths
 from mmljax.host.data.batches import read_batch

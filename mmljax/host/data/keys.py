@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from pandas.api.typing import DataFrameGroupBy, SeriesGroupBy
 
+from mmljax.core.data.frames import holds_labels, read_cells, screened
+from mmljax.core.data.inputs import check_indexes, for_model
+from mmljax.core.data.rows import Frame
 from mmljax.core.errors import DataError
-from mmljax.core.frames import holds_labels, read_cells, screened
-from mmljax.core.inputs import check_indexes, for_model
 from mmljax.core.model import Model
-from mmljax.core.rows import Frame
 
 GroupBy = DataFrameGroupBy | SeriesGroupBy
 

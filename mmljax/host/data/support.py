@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
+from mmljax.core.data.inputs import example_draw, reading_of
+from mmljax.core.data.rows import BLOCK_ELEMENTS, take
 from mmljax.core.distributions import admits
-from mmljax.core.inputs import example_draw, reading_of
 from mmljax.core.model import Model
-from mmljax.core.program import Program
-from mmljax.core.record import Record
-from mmljax.core.rows import BLOCK_ELEMENTS, take
 from mmljax.core.spaces import Box, Censored, Circle, Counts, Space
+from mmljax.core.spaces.record import Record
+from mmljax.core.tracing.program import Program
 
 # Compiled checks always see this many rows, or fewer if rows are wide, so each is compiled once.
 BLOCK_ROWS = 8192

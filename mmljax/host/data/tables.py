@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from mmljax.core.arrays import row_name
-from mmljax.core.cells import UNKNOWN, distinct, pick
+from mmljax.core.data.arrays import row_name
+from mmljax.core.data.cells import UNKNOWN, distinct, pick
+from mmljax.core.data.inputs import reading_of
+from mmljax.core.data.levels import listed
+from mmljax.core.data.rows import take
 from mmljax.core.errors import DataError
-from mmljax.core.inputs import reading_of
-from mmljax.core.levels import listed
 from mmljax.core.model import Model
-from mmljax.core.record import Labels, Record
-from mmljax.core.rows import take
+from mmljax.core.spaces.record import Labels, Record
 from mmljax.host.data.checks import check_finite
 
 

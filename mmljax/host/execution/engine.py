@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mmljax.core.rows import Data, take
+from mmljax.core.data.rows import Data, take
 from mmljax.core.solver.objective import Problem
 from mmljax.host.execution.rewriting import FAST, rewritten
 from mmljax.host.records import Chunk

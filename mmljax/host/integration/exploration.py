@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmljax.core.data.rows import Data
 from mmljax.core.errors import FitError, ModelError
 from mmljax.core.model import Model
-from mmljax.core.rows import Data
 from mmljax.host.integration.posterior_density import PosteriorDensity
 from mmljax.host.integration.proposal import blend
 from mmljax.host.integration.rounds import MAX_DIMENSION, TOO_FEW, Integral, integrate, scout

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mmljax.core.layout import Layout
+from mmljax.core.data.rows import Data
 from mmljax.core.model import Model
 from mmljax.core.prior.axes import LARGEST_LOG, NEAREST_EDGE, well_conditioned
 from mmljax.core.prior.blocks import DIVERGENT
 from mmljax.core.prior.reach import in_batches
-from mmljax.core.rows import Data
 from mmljax.core.solver.objective import Problem
 from mmljax.core.spaces import Circle, Sphere
+from mmljax.core.spaces.layout import Layout
 from mmljax.host.execution.rewriting import rewritten
 from mmljax.host.integration.proposal import Proposal, student
 from mmljax.host.prior_mass import prior_survey

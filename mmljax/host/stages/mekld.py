@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mmljax.core.data.rows import Data, take
 from mmljax.core.draw import is_inverted
 from mmljax.core.errors import FitError, ModelError
 from mmljax.core.region.assessment import describe, importance_draws
 from mmljax.core.region.points import student_points
-from mmljax.core.rows import Data, take
 from mmljax.core.solver.least_divergence import least_divergence
 from mmljax.core.solver.objective import Chart, Problem, chart_of
 from mmljax.core.solver.verdict import first_of

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mmljax.core.rows import take
+from mmljax.core.data.rows import take
 from mmljax.core.solver.descent import (
     DEFAULT_STEPS,
     MAX_ROUNDS,

@@ -4,8 +4,8 @@ import copy
 
 import numpy as np
 
+from mmljax.core.data.rows import Data
 from mmljax.core.fisher.from_support import is_integrable
-from mmljax.core.rows import Data
 from mmljax.core.solver.objective import Problem
 from mmljax.core.status import Status
 from mmljax.host.records import Estimates

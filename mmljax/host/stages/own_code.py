@@ -8,14 +8,14 @@ import numpy as np
 from jax import Array
 
 from mmljax.core.code import Coded
+from mmljax.core.data.rows import Data, take
 from mmljax.core.errors import ModelError
-from mmljax.core.layout import Layout, Theta
 from mmljax.core.linalg import select
-from mmljax.core.rows import Data, take
 from mmljax.core.solver.objective import Problem
 from mmljax.core.spaces import wrap
+from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.status import Status
-from mmljax.core.user_code import call, declares, scalar
+from mmljax.core.tracing.user_code import call, declares, scalar
 from mmljax.host.execution.engine import Engine
 from mmljax.host.records import STORED_COVARIANCE, Estimates
 from mmljax.host.stages.minimiser import put

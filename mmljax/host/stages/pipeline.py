@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mmljax.core.layout import Layout
+from mmljax.core.data.rows import take
 from mmljax.core.region.promises import RULED_OUT, SLACK
 from mmljax.core.region.screen import Screen, Summary, on_plateau, screen
-from mmljax.core.rows import take
 from mmljax.core.solver.descent import Outcome
 from mmljax.core.solver.objective import Problem
 from mmljax.core.solver.ruggedness import is_rugged
 from mmljax.core.solver.starts import first_start
+from mmljax.core.spaces.layout import Layout
 from mmljax.core.status import MODEL_FAULTS, SUCCESSES, Status
 from mmljax.host.execution.engine import Engine, Shape
 from mmljax.host.records import Chunk, Estimates, blank_estimates

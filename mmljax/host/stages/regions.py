@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mmljax.core.data.rows import Data, take
 from mmljax.core.length import constant_terms
 from mmljax.core.region.assessment import Assessment, assess_region
 from mmljax.core.region.code import MAX_STEPS, Region, minimise_region
 from mmljax.core.region.promises import INSIDE, NARROW
 from mmljax.core.region.screen import Summary
-from mmljax.core.rows import Data, take
 from mmljax.core.solver.objective import Chart, Problem
 from mmljax.core.status import Status
 from mmljax.host.prior_mass import prior_defect

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mmljax.core.rows import Data, take
+from mmljax.core.data.rows import Data, take
 from mmljax.core.solver.objective import Chart, Problem
 from mmljax.core.solver.ruggedness import hides_peaks
 from mmljax.core.solver.starts import random_start

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mmljax.core.data.rows import Data, take
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.model import Model
 from mmljax.core.prior.scales import counts_padding, objection, unmet
-from mmljax.core.rows import Data, take
 from mmljax.core.solver.objective import Problem
 from mmljax.core.status import Status
 from mmljax.host.data.groups import Group

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mmljax.core.layout import Theta
+from mmljax.core.spaces.layout import Theta
 from mmljax.models.factoring.loadings import Loadings, log_orbit, signs
 from mmljax.models.factoring.profile import Profile
 

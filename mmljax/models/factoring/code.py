@@ -14,12 +14,12 @@ from jax import Array
 from jax.scipy.linalg import block_diag
 
 from mmljax.core.code import Coded
-from mmljax.core.layout import Layout, Theta
 from mmljax.core.length import lattice_term
 from mmljax.core.linalg import invert, whiten
 from mmljax.core.prior.factors import Prior
 from mmljax.core.prior.scales import Scales
 from mmljax.core.region.points import opposite_pairs
+from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.status import Status
 from mmljax.models.factoring.chart import Chart
 from mmljax.models.factoring.loadings import rotation

@@ -12,9 +12,10 @@ import pandas as pd
 from scipy.special import logsumexp
 from threadpoolctl import threadpool_limits
 
+from mmljax.core.data.rows import Data, take
 from mmljax.core.errors import DataError, FitError, ModelError
 from mmljax.core.fisher.routes import Route, route_of
-from mmljax.core.freshness import up_to_date
+from mmljax.core.length import cell_edge
 from mmljax.core.mixture.classes import Classes, Task
 from mmljax.core.mixture.code import described
 from mmljax.core.mixture.model import Mixture, check_component, mixed
@@ -22,9 +23,9 @@ from mmljax.core.mixture.narrowness import BINDING
 from mmljax.core.mixture.settling import Settled
 from mmljax.core.model import Model
 from mmljax.core.prior.scales import objection
-from mmljax.core.rows import Data, take
 from mmljax.core.solver.objective import Problem
 from mmljax.core.status import EXPLANATIONS, MODEL_FAULTS, SUCCESSES, Status
+from mmljax.core.tracing.freshness import up_to_date
 from mmljax.host.data.datasets import one_dataset
 from mmljax.host.fitting import whole_number
 from mmljax.host.names import display_names
@@ -101,6 +102,24 @@ class Clustering(Presented):
     def sizes(self) -> np.ndarray:
         """Each class's share of the rows, in rows."""
         return self._settled.last.counts[self._order]
+
+    @cached_property
+    def precision(self) -> np.ndarray:
+        """For each class, the widths to which the message states its weight and its flattened parameters.
+
+        They follow from the information in its share of the rows. Where classes overlap that is finer than
+        the standard errors suggest, since those allow for not knowing which rows are whose.
+        """
+        with jax.enable_x64():
+            spreads = self._bench.spreads(self._rows, self._settled)[self._order]
+        of_weights = np.sqrt(self.weights * (1 - self.weights) / self.sizes.sum())
+        return np.column_stack([of_weights, spreads]) * cell_edge(self.model.layout.size)
+
+    @cached_property
+    def distinct_labels(self) -> np.ndarray:
+        """The likeliest class of each row of `fit.data`, in which the rows are sorted and repeats merged."""
+        with jax.enable_x64():
+            return self._bench.shares(self._rows, self._settled.last.classes)[self._order].argmax(0)
 
     @property
     def model(self) -> Mixture:

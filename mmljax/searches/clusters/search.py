@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from mmljax.core.data.rows import Data, take
 from mmljax.core.mixture.classes import Classes, resampled
 from mmljax.core.mixture.code import FINE
 from mmljax.core.mixture.settling import TRIAL, Effort
 from mmljax.core.mixture.starts import STYLES
-from mmljax.core.rows import Data, take
 from mmljax.core.solver.objective import Chart
 from mmljax.core.status import Status
 from mmljax.host.execution.engine import in_parallel

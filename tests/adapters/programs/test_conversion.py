@@ -10,7 +10,7 @@ from numpyro.contrib.control_flow import scan
 from scipy import stats
 
 import mmljax as mml
-from mmljax.core.inputs import sized_for
+from mmljax.core.data.inputs import sized_for
 from tests import zoo
 
 RANDOM = np.random.default_rng(0)

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from jax.scipy import stats
 
 import mmljax as mml
+from mmljax.core.data.rows import Data
 from mmljax.core.fisher.information import Query
 from mmljax.core.fisher.routes import information
-from mmljax.core.rows import Data
 from mmljax.core.status import Status
 
 REAL, POSITIVE = mml.real(), mml.positive()

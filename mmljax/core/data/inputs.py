@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from mmljax.core.arrays import is_table, numbers
-from mmljax.core.cells import encode, pick
+from mmljax.core.data.arrays import is_table, numbers
+from mmljax.core.data.cells import encode, pick
+from mmljax.core.data.frames import holds_labels, read_frame
+from mmljax.core.data.observed import observed
+from mmljax.core.data.rows import Data, Frame, map_in_order
 from mmljax.core.errors import DataError, ModelError
-from mmljax.core.frames import holds_labels, read_frame
 from mmljax.core.model import Model
-from mmljax.core.observed import observed
-from mmljax.core.record import Field, Labels, Record
-from mmljax.core.rows import Data, Frame, map_in_order
-from mmljax.core.user_code import call
+from mmljax.core.spaces.record import Field, Labels, Record
+from mmljax.core.tracing.user_code import call
 
 
 def tabled(x: Any) -> Any:

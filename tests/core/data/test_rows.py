@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmljax.core.rows import BLOCK_ELEMENTS, MANY_ROWS, Data, Frame, over_blocks, padded_size, take
+from mmljax.core.data.rows import BLOCK_ELEMENTS, MANY_ROWS, Data, Frame, over_blocks, padded_size, take
 
 
 @settings(derandomize=True, deadline=None)

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.polynomial import polynomial
 from scipy.special import entr
 
-from mmljax.searches.strict_checks import FLOOR
-from mmljax.searches.strict_table import INTERPOLATION, NODES, Table, within
+from mmljax.searches.strict.checks import FLOOR
+from mmljax.searches.strict.table import INTERPOLATION, NODES, Table, within
 
 # A group must save this many nits, or rounding would decide how the remotest outcomes are grouped.
 LEAST_SAVING = 1e-13

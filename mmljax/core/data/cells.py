@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from mmljax.core.arrays import is_table, numbers
+from mmljax.core.data.arrays import is_table, numbers
 from mmljax.core.errors import DataError
-from mmljax.core.record import Labels, Record
+from mmljax.core.spaces.record import Labels, Record
 
 # The code of a label that the model does not have. It is outside every categorical support.
 UNKNOWN = -1.0

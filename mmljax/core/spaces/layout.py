@@ -11,7 +11,7 @@ from jax.scipy.linalg import block_diag
 
 from mmljax.core.errors import ModelError
 from mmljax.core.spaces import Box, Circle, Space, Sphere
-from mmljax.core.stacked import Stacked, unit_of
+from mmljax.core.spaces.stacked import Stacked, unit_of
 
 Theta = dict[str, Array]
 

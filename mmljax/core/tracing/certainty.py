@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy import special
 
-from mmljax.core.layout import Theta
-from mmljax.core.program import Operation, Program, run
+from mmljax.core.spaces.layout import Theta
+from mmljax.core.tracing.program import Operation, Program, run
 
 
 def _mended(function: Any, offset: float) -> Callable[[Array, Array], Array]:

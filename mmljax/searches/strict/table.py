@@ -8,8 +8,8 @@ from numpy.polynomial import chebyshev, legendre
 from mmljax.core.errors import FitError, ModelError
 from mmljax.core.prior.line import tails
 from mmljax.core.prior.reach import BATCH
-from mmljax.searches.strict_checks import check_monotone, check_sums, floored, probabilities_at, sound_knots
-from mmljax.searches.strict_problem import Line
+from mmljax.searches.strict.checks import check_monotone, check_sums, floored, probabilities_at, sound_knots
+from mmljax.searches.strict.problem import Line
 
 # A panel's nodes, on [-1, 1].
 NODES = -np.cos(np.linspace(0, np.pi, 9))

@@ -12,8 +12,8 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from mmljax.models.whitening import BLURRED, OWN_ROUNDING
-from mmljax.searches.products import ROUNDINGS, Candidates
-from mmljax.searches.subset_length import naming, regression_length
+from mmljax.searches.terms.length import naming, regression_length
+from mmljax.searches.terms.products import ROUNDINGS, Candidates
 
 # A move must save this many nits, so that equivalent subsets never replace one another.
 GAIN = 1e-6

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mmljax.core.data.inputs import check_indexes, common_length, covariates, numbers
+from mmljax.core.data.rows import Frame, map_in_order
 from mmljax.core.errors import DataError
-from mmljax.core.inputs import check_indexes, common_length, covariates, numbers
-from mmljax.core.rows import Frame, map_in_order
 from mmljax.host.data.checks import check_finite
 from mmljax.host.fitting import whole_number
 from mmljax.host.prediction import like_fitted
 from mmljax.host.presentation import Presented
 from mmljax.models.columns import Columns
 from mmljax.models.whitening import EPSILON
-from mmljax.searches.products import MAX_DEGREE, ROUNDINGS, Term, candidates, products
-from mmljax.searches.subset_length import naming, regression_length, variance
-from mmljax.searches.subsets import Search
+from mmljax.searches.terms.length import naming, regression_length, variance
+from mmljax.searches.terms.products import MAX_DEGREE, ROUNDINGS, Term, candidates, products
+from mmljax.searches.terms.subsets import Search
 
 # Rounding error above this share of the spread of `y` could be hiding real noise, so no fit is called exact.
 EXACT = 1e-6

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from mmljax.core.errors import ModelError
-from mmljax.searches.strict_problem import Line, last_inside
+from mmljax.searches.strict.problem import Line, last_inside
 
 # An outcome that is any less likely costs more than a group of its own, so the floor changes no partition.
 FLOOR = -745.0

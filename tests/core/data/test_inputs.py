@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import mmljax as mml
-from mmljax.core.inputs import as_covariates, as_data, numbers
+from mmljax.core.data.inputs import as_covariates, as_data, numbers
 
 
 def model(**options):

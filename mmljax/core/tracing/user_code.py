@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from mmljax.core.data.rows import Frame
 from mmljax.core.errors import DataError, ModelError
-from mmljax.core.rows import Frame
 
 
 def accepts(function: Callable[..., Any], count: int, **keywords: Any) -> bool:

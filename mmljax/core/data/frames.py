@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmljax.core.arrays import not_finite, numbers, row_name
-from mmljax.core.cells import distinct
+from mmljax.core.data.arrays import not_finite, numbers, row_name
+from mmljax.core.data.cells import distinct
+from mmljax.core.data.levels import Levels, Withheld, listed
+from mmljax.core.data.observed import Observed
+from mmljax.core.data.rows import Frame
 from mmljax.core.errors import DataError
-from mmljax.core.levels import Levels, Withheld, listed
-from mmljax.core.observed import Observed
-from mmljax.core.rows import Frame
 
 
 def holds_labels(column: Any) -> bool:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mmljax.core.data.levels import Label, Levels, Withheld
 from mmljax.core.errors import DataError
-from mmljax.core.levels import Label, Levels, Withheld
 
 # The numbers that one block of rows may hold at once, over all its intermediate arrays of one kind.
 BLOCK_ELEMENTS = 2**20

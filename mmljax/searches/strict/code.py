@@ -8,14 +8,14 @@ import pandas as pd
 from scipy.special import entr
 
 from mmljax.core.errors import FitError
-from mmljax.core.layout import element_names
 from mmljax.core.model import Model
 from mmljax.core.spaces import Box
+from mmljax.core.spaces.layout import element_names
 from mmljax.host.presentation import Presented
-from mmljax.searches.strict_checks import floored
-from mmljax.searches.strict_partition import best_partition
-from mmljax.searches.strict_problem import line_of
-from mmljax.searches.strict_table import marginal, tabulate
+from mmljax.searches.strict.checks import floored
+from mmljax.searches.strict.partition import best_partition
+from mmljax.searches.strict.problem import line_of
+from mmljax.searches.strict.table import marginal, tabulate
 
 # The length that was minimised, from polynomials, must be this near to that from the likelihood itself.
 AGREEMENT = 2e-6

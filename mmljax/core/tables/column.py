@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from mmljax.core.record import prefix_of
-from mmljax.core.rows import Data, map_in_order
+from mmljax.core.data.rows import Data, map_in_order
+from mmljax.core.spaces.record import prefix_of
 
 if TYPE_CHECKING:
     from mmljax.core.model import Model

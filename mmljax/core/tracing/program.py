@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from mmljax.core.gate import is_gate
+from mmljax.core.tracing.gate import is_gate
 
 
 class Operation(NamedTuple):

@@ -1,0 +1,1 @@
+"""Data as users hold them, and as JAX does."""

@@ -1,0 +1,189 @@
+"""What every space provides, and the space of arrays between bounds.
+
+A parameter is held as a *point*: a flat vector that the solver moves by unconstrained steps.
+`value` turns a point into what the user's functions see.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+class Space:
+    """A set of values, with the measure that densities on it refer to."""
+
+    discrete: ClassVar[bool] = False
+    for_parameters: ClassVar[bool] = True
+    shape: tuple[int, ...] = ()
+
+    @property
+    def size(self) -> int:
+        """The number of free coordinates."""
+        return int(np.prod(self.shape, dtype=object))
+
+    @property
+    def width(self) -> int:
+        """The length of a point."""
+        return self.size
+
+    def contains(self, value: Array) -> Array:
+        """Whether one value lies in the space or on its edge."""
+        raise NotImplementedError
+
+    def value(self, point: Array) -> Array:
+        raise NotImplementedError
+
+    def point(self, value: Array) -> Array:
+        raise NotImplementedError
+
+    def origin(self) -> np.ndarray:
+        """The point to start from when nothing is known."""
+        return np.zeros(self.width)
+
+    def move(self, point: Array, step: Array) -> Array:
+        return point + step
+
+    def log_jacobian(self, point: Array, step: Array) -> Array:
+        """The log of the measure per unit volume of `step`."""
+        return jnp.zeros((), step.dtype)
+
+    def confine(self, step: Array) -> tuple[Array, Array]:
+        """Squeeze steps so that no two reach the same value. Also returns the log-Jacobian."""
+        return step, jnp.zeros((), step.dtype)
+
+    def embedding(self, value: Array) -> Array:
+        """The change in the flattened value per unit of each of the user's coordinates."""
+        return jnp.eye(self.size, dtype=value.dtype)
+
+    def coordinates(self, value: Array, tangents: Array) -> Array:
+        """The inverse of `embedding`, applied to columns that are tangent to the space."""
+        return tangents
+
+    def project(self, value: Array) -> Array:
+        """Bring a value that was displaced along a tangent back to the space."""
+        return value
+
+    def edges(self) -> tuple[np.ndarray, np.ndarray]:
+        """What each coordinate reaches at -inf and at +inf: 0 a finite edge, 1 infinity."""
+        return np.ones(self.size), np.ones(self.size)
+
+    def curved(self) -> np.ndarray:
+        """Which coordinates are logs or logits."""
+        return np.any(np.array(self.edges()) == 0, axis=0)
+
+    def difference(self, point: Array, other: Array) -> Array:
+        """The step that moves `point` to `other`."""
+        return other - point
+
+    def resolution(self, point: Array) -> Array:
+        """The smallest step in each coordinate that changes the value, in units of rounding error."""
+        return jnp.ones(self.size, point.dtype)
+
+    def envelope(self) -> "Box":
+        """The range of each element on its own, in which intervals are formed."""
+        return Box(-np.inf, np.inf, self.shape)
+
+
+def is_traced(bound: Any) -> bool:
+    return isinstance(bound, jax.core.Tracer)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Box(Space):
+    """Arrays whose elements lie between bounds, which may be infinite. A traced bound counts as finite."""
+
+    low: Any
+    high: Any
+    shape: tuple[int, ...] = ()
+
+    def __repr__(self) -> str:
+        shape = f"shape={self.shape}" if self.shape else ""
+        if not (self.has_low.any() or self.has_high.any()):
+            return f"real({shape})"
+        if not self.has_high.any() and not is_traced(self.low) and np.all(self.low == 0):
+            return f"positive({shape})"
+        return f"interval({self.low}, {self.high}{shape and ', '}{shape})"
+
+    def _finite(self, bound: Any) -> np.ndarray:
+        return np.broadcast_to(True if is_traced(bound) else np.isfinite(bound), self.shape)
+
+    @property
+    def has_low(self) -> np.ndarray:
+        return self._finite(self.low)
+
+    @property
+    def has_high(self) -> np.ndarray:
+        return self._finite(self.high)
+
+    def _by_kind(self, argument: Array, free: Any, above: Any, below: Any, between: Any) -> Array:
+        """Apply to each element the function `(argument, low, high)` for its kind of bounds."""
+        lower, upper = self.has_low, self.has_high
+        low = jnp.where(lower, self.low, 0).astype(argument.dtype)
+        high = jnp.where(upper, self.high, 0).astype(argument.dtype)
+        kinds = [(~lower & ~upper, free), (lower & ~upper, above), (~lower & upper, below)]
+        result = argument
+        for mask, function in [*kinds, (lower & upper, between)]:
+            if mask.all():
+                return function(argument, low, high)
+            if mask.any():
+                # Masking the input too keeps another kind's overflow out of the gradient.
+                result = jnp.where(mask, function(jnp.where(mask, argument, 0), low, high), result)
+        return result
+
+    def from_line(self, u: Array) -> Array:
+        """The elementwise map from the real line."""
+
+        def between(u: Array, low: Array, high: Array) -> Array:
+            # Measured from the nearest of the ends and the middle, so that a wide box loses no digits.
+            width = high - low
+            near_end = jnp.where(u < 0, low + width * jax.nn.sigmoid(u), high - width * jax.nn.sigmoid(-u))
+            return jnp.where(jnp.abs(u) < 1, (low + high) / 2 + width / 2 * jnp.tanh(u / 2), near_end)
+
+        return self._by_kind(
+            u, lambda u, a, b: u, lambda u, a, b: a + jnp.exp(u), lambda u, a, b: b - jnp.exp(-u), between
+        )
+
+    def to_line(self, value: Array) -> Array:
+        def between(y: Array, low: Array, high: Array) -> Array:
+            offset = (2 * y - (low + high)) / (high - low)
+            return jnp.where(jnp.abs(offset) < 0.5, 2 * jnp.arctanh(offset), jnp.log((y - low) / (high - y)))
+
+        return self._by_kind(
+            value, lambda y, a, b: y, lambda y, a, b: jnp.log(y - a), lambda y, a, b: -jnp.log(b - y), between
+        )
+
+    def log_slope(self, u: Array) -> Array:
+        """The log-derivative of `from_line`."""
+        return self._by_kind(
+            u,
+            lambda u, a, b: jnp.zeros_like(u),
+            lambda u, a, b: u,
+            lambda u, a, b: -u,
+            lambda u, a, b: jnp.log(b - a) - u - 2 * jax.nn.softplus(-u),
+        )
+
+    def contains(self, value: Array) -> Array:
+        return jnp.all((value >= self.low) & (value <= self.high))
+
+    def value(self, point: Array) -> Array:
+        return self.from_line(point.reshape(self.shape))
+
+    def point(self, value: Array) -> Array:
+        return self.to_line(value).ravel()
+
+    def log_jacobian(self, point: Array, step: Array) -> Array:
+        return self.log_slope((point + step).reshape(self.shape)).sum()
+
+    def edges(self) -> tuple[np.ndarray, np.ndarray]:
+        return 1.0 * ~self.has_low.ravel(), 1.0 * ~self.has_high.ravel()
+
+    def resolution(self, point: Array) -> Array:
+        u = point.reshape(self.shape)
+        return jnp.maximum(jnp.abs(u), jnp.abs(self.from_line(u)) * jnp.exp(-self.log_slope(u))).ravel()
+
+    def envelope(self) -> "Box":
+        return self

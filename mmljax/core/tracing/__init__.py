@@ -1,0 +1,1 @@
+"""Calling users' functions, and finding out what they compute."""

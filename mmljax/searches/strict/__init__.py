@@ -1,0 +1,1 @@
+"""`smml`: the exact Strict MML code."""

@@ -1,0 +1,1 @@
+"""`select_terms`: the search for the terms of a regression."""
