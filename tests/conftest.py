@@ -15,6 +15,7 @@ if version("jax").startswith("0.10."):
 
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 gc.set_threshold(100_000, 20, 100)
 
@@ -34,3 +35,14 @@ def data_dir():
     if not folder.is_dir():
         pytest.skip("the folder of real datasets, ../shared/data, is absent")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compilations(tmp_path_factory, worker_id):
+    """Many tests build the same model afresh. Within one run, the workers compile each program once."""
+    base = tmp_path_factory.getbasetemp()
+    jax.config.update(
+        "jax_compilation_cache_dir", str((base if worker_id == "master" else base.parent) / "jax")
+    )
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    compilation_cache.reset_cache()

@@ -86,8 +86,9 @@ EXPLANATIONS = {
     ),
     Status.MISSING_DATA: "the data hold a missing (NaN) or infinite value",
     Status.UNREADABLE: (
-        "the dataset holds text, or its arrays have the wrong shapes or different lengths. A model whose "
-        "parameters take their shapes from the data fits only the commonest shape in a batch"
+        "the dataset holds text, its arrays have the wrong shapes or different lengths, or a covariate "
+        "indexes past the end of an array. A model whose parameters take their shapes from the data fits "
+        "only the commonest shape in a batch"
     ),
     Status.OUTSIDE_SUPPORT: (
         "an observation lies outside the model's support (on a sphere, it is not of unit length)"

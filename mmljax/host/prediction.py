@@ -199,6 +199,9 @@ def predict(model: Model, values: np.ndarray, x: Any, fitted_x: Any, n: int | No
     """The mean of `y`, for each fit and each row of `x`. Dependent data without `x` have `n` rows."""
     x = _new_covariates(x, fitted_x)
     means = _means(model, values, x, n, seed)
+    if x is not None and len(means):
+        like_y = np.zeros(means.shape[1:])
+        support_for(model, like_y, x).check_indexes(like_y, x)
     # The mean of the codes says nothing of labels that are not those codes.
     space = reading_of(model, x)
     named = [isinstance(own, Labels) and not own.are_codes for own in _spaces_by_element(space)]
@@ -256,7 +259,9 @@ def _new_data(model: Model, given: Any, x: Any, fitted_x: Any) -> tuple[np.ndarr
         raise DataError("`y` is empty. At least one observation is needed.")
     check_values(model, given, y, read)
     y = y.reshape(len(y), *shape_of_rows(model, y, read))
-    return y, read, support_for(model, y, read).contains(y[None], read, True)[0]
+    support = support_for(model, y, read)
+    support.check_indexes(y, read)
+    return y, read, support.contains(y[None], read, True)[0]
 
 
 def with_columns(model: Model, y: Any, columns: tuple[Any, ...] | None, fitted_x: Any) -> Any:

@@ -116,6 +116,7 @@ def sample(
     if not np.isfinite(y).all():
         raise ModelError(NOT_DRAWN)
     support = support_for(model, y, x)
+    support.check_indexes(y, x)
     inside = support.contains(y[None], take(x, None), False)[0]
     if not inside.all():
         row = int(np.argmin(inside))

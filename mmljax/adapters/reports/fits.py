@@ -28,7 +28,8 @@ MAX_ROWS = 40
 METHODS = {"mml": "MML", "mml87": "MML87", "ml": "maximum likelihood", "map": "MAP", "mekld": "MEKLD"}
 _REGION = (
     "the MML87 formula does not hold, as happens where a parameter is barely determined. The length is that "
-    "of the region code, which is safe to compare, and the standard errors are the region's"
+    "of the region code, which is safe to compare, and the standard errors are the region's. They can be too "
+    "small where the posterior is far from normal, which `posterior` would show"
 )
 _NO_LENGTH = ("length", "none, for this method")
 PRECISION = "The precision is the width of the cell to which the message rounds an estimate."
@@ -148,7 +149,7 @@ def _undetermined(names: Sequence[str], where: str = "") -> list[str]:
         f" and {len(names) - MAX_ROWS:,} more" if names[MAX_ROWS:] else ""
     )
     cause = "the likelihood ignores them, or cannot separate them"
-    return [f"Not determined by the data{where} ({cause}): {listed}."] if names else []
+    return [f"Not determined by the data alone{where} ({cause}): {listed}."] if names else []
 
 
 def _verdict(fit: Fit) -> str:

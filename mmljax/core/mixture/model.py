@@ -61,7 +61,9 @@ def task_for(
     """`scales` are the mixture's. `accuracy` is the user's, for each element of an observation, or None."""
     cells = continuous_cells(component, data).reshape(data.y.shape[1:])
     inferred = Resolution(scales["resolution"], scales["on_grid"])
-    resolution = inferred if accuracy is None else Resolution(jnp.where(cells, accuracy, 0), cells)
+    resolution = (
+        inferred if accuracy is None else Resolution(jnp.where(cells, accuracy, 0), jnp.asarray(cells, float))
+    )
     return Task(
         Problem(component, method, careful, with_several(component, scales, 0)), data, key, resolution
     )

@@ -28,6 +28,8 @@ from mmljax.core.spaces.layout import Layout
 CLIFF = 30.0
 # The pieces' shares are optimised by this many steps of mirror descent. Any shares give a valid length.
 SHARE_STEPS = 8
+# A posterior that is this many times as wide as its region is not so by the chance of its importance draws.
+WIDER = 1.2
 
 
 class Assessment(NamedTuple):
@@ -77,11 +79,25 @@ def importance_draws(problem: Problem, data: Data, charts: Chart, points: np.nda
     return jax.lax.map(log_weights, (charts, points.reshape(count, -1, p)))
 
 
-def _evidence(problem: Problem, data: Data, charts: Chart) -> tuple[Array, Array]:
-    """`I0`, by importance sampling; and the heaviest draw from each chart."""
-    p = problem.layout.size
-    draws, weights = importance_draws(problem, data, charts, student_points(p, min(256 * max(p, 4), 8192)))
-    return math.log(weights.size) - logsumexp(weights), draws[jnp.arange(len(draws)), weights.argmax(1)]
+def _widened(layout: Layout, summary: Summary, draws: Array, log_weights: Array) -> Summary:
+    """With the posterior's own intervals, wherever the region's are clearly narrower than those.
+
+    A region keeps to where the posterior is dense, so in a funnel it is far too narrow.
+    """
+    shares = jax.nn.softmax(log_weights.ravel())
+    values = jax.vmap(lambda point: layout.flatten(layout.theta(point)))(draws.reshape(len(shares), -1))
+    lines = jnp.where(shares[:, None] > 0, _on_lines(layout, values), 0)
+    centre = shares @ lines
+    spread = jnp.sqrt(shares @ (lines - centre) ** 2)
+    wider = (spread > WIDER * summary.spread) & ~layout.angles()
+    return summary._replace(
+        centre=jnp.where(wider, centre, summary.centre), spread=jnp.where(wider, spread, summary.spread)
+    )
+
+
+def _on_lines(layout: Layout, values: Array) -> Array:
+    # A value that has rounded to an edge is as far along the line as rounding can tell.
+    return jnp.nan_to_num(jax.vmap(layout.envelope().to_line)(values), posinf=40, neginf=-40)
 
 
 def _mixed(costs: Array, densities: Array, lengths: Array) -> tuple[Array, Array]:
@@ -135,7 +151,14 @@ def assess_region(problem: Problem, data: Data, key: Array, regions: Region) -> 
     detail = -jnp.where(weights > 0, weights * log_likelihoods, 0).sum()
     inside = (weights > 0) & (regions.length == regions.length[0])[:, None]
     *place, summary = describe(problem, take(charts, 0), steps.reshape(-1, p), inside.ravel() / inside.sum())
-    return Assessment(length + constant, detail, *_evidence(problem, data, charts), *place), summary
+    draws, log_weights = importance_draws(
+        problem, data, charts, student_points(p, min(256 * max(p, 4), 8192))
+    )
+    evidence = math.log(log_weights.size) - logsumexp(log_weights)
+    heaviest = draws[jnp.arange(len(draws)), log_weights.argmax(1)]
+    return Assessment(length + constant, detail, evidence, heaviest, *place), _widened(
+        layout, summary, draws, log_weights
+    )
 
 
 def describe(
@@ -157,12 +180,11 @@ def describe(
     ]
     allowed = jnp.isfinite(problem.log_weight(anchor, offset))
     middle = layout.move(anchor, jnp.where(allowed, offset, nearest))
-    theta, envelope = layout.theta(middle), layout.envelope()
+    theta = layout.theta(middle)
     centre = layout.flatten(theta)
     values = jax.vmap(lambda step: layout.flatten(layout.theta(layout.move(anchor, step))))(steps)
     values = jnp.where(layout.angles(), centre + wrap(values - centre), values)
     deviations = layout.coordinates(theta, jnp.where(inside[:, None], values - mean(values), 0).T)
-    # A value that has rounded to an edge is as far along the line as rounding can tell.
-    lines = jnp.nan_to_num(jax.vmap(envelope.to_line)(values), posinf=40, neginf=-40)
+    lines = _on_lines(layout, values)
     summary = Summary(centre, sd(values), shares * deviations @ deviations.T, mean(lines), sd(lines))
     return middle, offset, sd(steps), summary

@@ -70,6 +70,11 @@ def call(name: str, function: Callable[..., Any], *arguments: Any, x: Any = None
             f"`{name}` asks for {error}, but the parameters and covariates are {known}.{hint}"
         ) from error
     except AttributeError as error:
+        if isinstance(error.obj, jax.Array | Frame) or "Tracer has no attribute" in str(error):
+            raise ModelError(
+                f"`{name}` treats a JAX array as a pandas object ({error}). Take a column as x['name'], "
+                "which is already an array."
+            ) from error
         if not isinstance(error.obj, dict):
             raise
         raise ModelError(

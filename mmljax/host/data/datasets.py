@@ -106,6 +106,8 @@ def one_dataset(model: Model, y: Any, x: Any = None, weights: Any = None) -> Dat
     chunk = group.chunk(0, 1)
     if group.support.record is not None:
         check_observed(group.support.record, chunk.data.y[0])
+    if chunk.status[0] == Status.UNREADABLE:
+        group.support.check_indexes(group.example.y, group.example.x)
     if chunk.status[0] == Status.OUTSIDE_SUPPORT:
         inside = group.support.contains(chunk.data.y, chunk.data.x, False)[0, :n]
         outside = np.flatnonzero(~inside & (frequencies > 0))

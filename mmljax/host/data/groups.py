@@ -92,6 +92,7 @@ class Group:
         """Each check overrides those before it, so that the most basic fault is the one reported."""
         status = np.full(len(data.y), Status.OK, np.int8)
         status[~self.support.contains(data.y, data.x, self.shared_x).all(1)] = Status.OUTSIDE_SUPPORT
+        status[~self.support.indexes_within(data.y, data.x, self.shared_x).all(1)] = Status.UNREADABLE
         is_table = self.support.record is not None
         if is_table:
             status[np.isinf(data.y).any((1, 2)) | np.isnan(data.y).all(1).any(1)] = Status.MISSING_DATA

@@ -12,9 +12,12 @@ from numpyro.distributions import constraints
 from mmljax.core.data.inputs import example_draw, reading_of
 from mmljax.core.data.rows import BLOCK_ELEMENTS, take
 from mmljax.core.distributions import admits
+from mmljax.core.errors import DataError
+from mmljax.core.local.whole import Rows
 from mmljax.core.model import Model
 from mmljax.core.spaces import Box, Censored, Circle, Counts, Space
 from mmljax.core.spaces.record import Record
+from mmljax.core.tracing.indexing import indexes_within
 from mmljax.core.tracing.program import Program
 
 # Compiled checks always see this many rows, or fewer if rows are wide, so each is compiled once.
@@ -46,6 +49,18 @@ def _in_blocks(function: Callable[..., Array], y: np.ndarray, x: Any, block: int
     return np.concatenate(parts)[: len(y)]
 
 
+def _index_check(model: Model, y: np.ndarray, x: Any) -> Callable[..., Array] | None:
+    """A compiled function of rows, or of dependent datasets; or None if `x` indexes nothing."""
+    unit = model.parts.row if isinstance(model, Rows) else model
+
+    def check(y: Array, x: Any) -> Array | None:
+        return indexes_within(unit.log_density, unit.example_theta(), y, x)
+
+    if jax.eval_shape(check, unit.first_unit(y), unit.first_unit(x)) is None:
+        return None
+    return jax.jit(jax.vmap(jax.vmap(check) if isinstance(model, Rows) else check))
+
+
 class Support:
     """A model's support, for datasets shaped like one example. Use `support_for` to get one.
 
@@ -73,6 +88,7 @@ class Support:
                 self._read_constraint(y, x)
             elif self.kind is None and model.has_sampler:
                 self.discrete = not jnp.issubdtype(example_draw(model, x, len(y)).dtype, jnp.floating)
+            self._check_indexes = None if x is None else _index_check(model, y, x)
         self._check_ends = jax.jit(jax.vmap(lambda y, x: model.support_at(x).at_censoring_point(y)))  # type: ignore[union-attr]
 
     def _read_space(self, x: Any) -> None:
@@ -112,10 +128,12 @@ class Support:
         if program.results and program.downstream(program.arguments[0]).isdisjoint(program.results):
             self._check = jax.jit(jax.vmap(lambda y, x: check(model.example_theta(), y, x)))
 
-    def _compiled(self, function: Callable[..., Array], y: np.ndarray, x: Any, shared_x: bool) -> np.ndarray:
-        if self.kind is None and not self.model.independent:
-            whole = _in_blocks(function, y, take(x, None) if shared_x else x, BLOCK_ROWS // y.shape[1])
-            return np.broadcast_to(whole.reshape(len(y), -1), y.shape[:2])
+    def _compiled(
+        self, function: Callable[..., Array], y: np.ndarray, x: Any, shared_x: bool, *, whole: bool = False
+    ) -> np.ndarray:
+        if whole or (self.kind is None and not self.model.independent):
+            each = _in_blocks(function, y, take(x, None) if shared_x else x, BLOCK_ROWS // y.shape[1])
+            return np.broadcast_to(each.reshape(len(y), -1), y.shape[:2])
 
         def rows(array: np.ndarray) -> np.ndarray:
             return array.reshape(-1, *array.shape[2:])
@@ -135,6 +153,22 @@ class Support:
         if self._check is None:
             return np.ones(y.shape[:2], bool)
         return self._compiled(self._check, y, x, shared_x)
+
+    def indexes_within(self, y: np.ndarray, x: Any, shared_x: bool) -> np.ndarray:
+        """Whether every index that the model takes from each row of `x` is in range."""
+        if self._check_indexes is None:
+            return np.ones(y.shape[:2], bool)
+        return self._compiled(self._check_indexes, y, x, shared_x, whole=not self.model.independent)
+
+    def check_indexes(self, y: np.ndarray, x: Any) -> None:
+        """Refuse one dataset whose covariates index past the end of an array."""
+        if not (within := self.indexes_within(y[None], x, True)[0]).all():
+            where = f", at row {within.argmin()}" if within.any() else ""
+            raise DataError(
+                f"The model takes an index from `x` that is out of range{where}. "
+                "Codes must run from 0 to one less than the length of the array that they index, and a "
+                "parameter that is indexed by labels needs an element for each label."
+            )
 
     def at_censoring_point(self, y: np.ndarray, x: Any, shared_x: bool) -> np.ndarray:
         """A flag for each row, or for each cell of a table."""

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from jax.scipy import stats as jstats
@@ -184,3 +185,22 @@ def test_a_wall_that_is_not_a_box():
 def test_an_improper_posterior_has_no_estimate(y):
     with pytest.raises(mml.FitError, match="diverged"):
         mml.fit(zoo.normal(), y)
+
+
+def test_an_interval_in_a_funnel_holds_most_of_the_posterior():
+    y, sd = np.array([28.0, 8, -3, 7, -1, 1, 18, 12]), np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+    prior = {
+        "tau": dist.HalfCauchy(5),
+        "effects": lambda value, _, theta: dist.Normal(4, theta["tau"]).log_prob(value),
+    }
+    model = mml.Model.from_distributions(
+        prior,
+        lambda theta, x: dist.Normal(theta["effects"], x),
+        params={"tau": mml.positive(), "effects": mml.real(8)},
+        independent=False,
+    )
+    low, high = mml.fit(model, y, sd).interval()["tau"]
+    tau = stats.halfcauchy.ppf((np.arange(4000) + 0.5) / 4000, scale=5)
+    density = stats.norm.pdf(y, 4, np.hypot(tau[:, None], sd)).prod(1)
+    # The region's own interval holds about 0.4.
+    assert density[(low < tau) & (tau < high)].sum() / density.sum() > 0.65
