@@ -1,10 +1,9 @@
 """The scikit-learn estimators. Each number of columns is a compilation, so mixtures keep to two or three.
 
-The checks that need other numbers of columns, and the other tests marked `slow`, run with `MMLJAX_SLOW=1`.
+The checks that need other numbers of columns are marked `slow`.
 """
 
 import importlib
-import os
 import pickle
 import sys
 
@@ -42,13 +41,12 @@ OTHER_WIDTHS = {
     "check_dtype_object",
     "check_array_api_input",
 }
-slow = pytest.mark.skipif(not os.environ.get("MMLJAX_SLOW"), reason="compiles; set MMLJAX_SLOW=1 to run it")
 
 
 def checks_of(estimator):
     for instance, check in estimator_checks.estimator_checks_generator(estimator):
         name = check.func.__name__
-        marks = [slow] * (isinstance(estimator, MMLMixture) and name in OTHER_WIDTHS)
+        marks = [pytest.mark.slow] * (isinstance(estimator, MMLMixture) and name in OTHER_WIDTHS)
         yield pytest.param(instance, check, id=f"{type(estimator).__name__}-{name}", marks=marks)
 
 
@@ -152,7 +150,7 @@ def test_mixture_in_a_pipeline_and_a_search(mixture):
     assert search.best_estimator_.n_components_ == 3
 
 
-@slow
+@pytest.mark.slow
 def test_mixture_in_other_processes():
     assert_allclose(*(cross_val_score(MMLMixture(), BLOBS, cv=2, n_jobs=jobs) for jobs in (None, 2)))
 
@@ -215,7 +213,7 @@ def test_another_component(mixture):
     assert_array_equal(pickle.loads(pickle.dumps(other)).predict(BLOBS), TRUTH)
 
 
-@slow
+@pytest.mark.slow
 def test_a_table_with_labels_and_missing_cells():
     table = pd.DataFrame({"size": BLOBS[:, 0], "kind": np.array(["p", "q", "q"])[TRUTH]})
     table.loc[0, "size"] = np.nan
@@ -224,7 +222,7 @@ def test_a_table_with_labels_and_missing_cells():
     assert_array_equal(fitted.predict(table)[1:], TRUTH[1:])
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("holder", [np.array, pd.DataFrame])
 def test_one_column_of_counts(holder):
     counts = np.random.default_rng(0).poisson(np.array([[2], [40], [40]])[TRUTH])

@@ -1,9 +1,12 @@
 import runpy
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).parents[2] / "examples" / "autoregressive_order.py"
 
 
+@pytest.mark.slow
 def test_mml_finds_the_order_most_often(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     table = runpy.run_path(str(SCRIPT))["main"](sizes=[30], highest=1, replicates=400, sunspot_highest=0)

@@ -7,6 +7,7 @@ from statsmodels.datasets import nile
 SCRIPT = Path(__file__).parents[2] / "examples" / "change_point.py"
 
 
+@pytest.mark.slow
 def test_the_nile_changed_after_1898(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table = runpy.run_path(str(SCRIPT))["main"](candidates=1)

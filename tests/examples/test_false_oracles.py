@@ -6,6 +6,7 @@ import pytest
 SCRIPT = Path(__file__).parents[2] / "examples" / "false_oracles.py"
 
 
+@pytest.mark.slow
 def test_only_ml_and_mml87_overfit(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table = runpy.run_path(str(SCRIPT))["main"](replicates=2000)

@@ -1,9 +1,12 @@
 import runpy
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).parents[2] / "examples" / "neyman_scott.py"
 
 
+@pytest.mark.slow
 def test_only_mml_is_centred_on_the_variance(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table = runpy.run_path(str(SCRIPT))["main"](sizes=[8], replicates=12).loc[8]

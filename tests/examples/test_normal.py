@@ -7,6 +7,7 @@ import pytest
 SCRIPT = Path(__file__).parents[2] / "examples" / "normal.py"
 
 
+@pytest.mark.slow
 def test_the_divisor_and_the_thresholds(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     main, sizes = runpy.run_path(str(SCRIPT))["main"], np.array([10, 1000])

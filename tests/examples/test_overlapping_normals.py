@@ -8,6 +8,7 @@ from scipy import stats
 SCRIPT = Path(__file__).parents[2] / "examples" / "overlapping_normals.py"
 
 
+@pytest.mark.slow
 def test_only_shared_rows_approach_the_truth(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table = runpy.run_path(str(SCRIPT))["main"](sizes=[30_000], replicates=1).loc[30_000]

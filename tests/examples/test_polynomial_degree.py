@@ -1,9 +1,12 @@
 import runpy
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).parents[2] / "examples" / "polynomial_degree.py"
 
 
+@pytest.mark.slow
 def test_mml_predicts_better_than_wallaces_figure_and_aic_far_worse(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # The study raises if a fit fails, and degree 8 on ten points is the hardest.

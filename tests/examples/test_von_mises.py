@@ -19,6 +19,7 @@ def test_the_classical_estimators_on_the_sphere():
     assert [float(ml), float(schou)] == pytest.approx([stats.vonmises_fisher.fit(y)[1], marginal.x], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_ml_is_the_worst_and_mml_the_best(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table = runpy.run_path(str(SCRIPT))["main"](dimensions=[2], sizes=[15], kappas=[10.0], replicates=300)

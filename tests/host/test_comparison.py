@@ -154,6 +154,7 @@ def test_a_batch_gives_each_dataset_its_own_comparison():
     assert "missing_data" in batch._repr_html_()
 
 
+@pytest.mark.slow
 def test_absences_from_school_are_overdispersed(data_dir):
     days = pd.read_csv(data_dir / "real" / "quine.csv")["Days"]
     model = mml.Model.from_distributions(

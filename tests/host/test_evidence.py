@@ -246,6 +246,7 @@ def test_a_plateau_far_below_the_mode_is_improper():
         mml.posterior(model, [5.0, -7.0, 6.0, -4.0], draws=10)
 
 
+@pytest.mark.slow
 def test_separation_under_a_flat_prior_is_refused(monkeypatch):
     monkeypatch.setattr("mmljax.host.integration.exploration.ROUNDS", 4)
     model = mml.Model(

@@ -42,6 +42,7 @@ def test_the_taller_of_two_bumps_is_found():
         assert mml.fit(model, y, x, method="ml").params["centre"] == pytest.approx(centre, abs=0.15)
 
 
+@pytest.mark.slow
 def test_rounding_error_where_the_formula_runs_off_is_not_the_models_fault():
     def log_likelihood(theta, y):
         size = theta["size"]

@@ -46,6 +46,7 @@ def fitted(name, y):
 
 
 @pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.slow
 def test_each_family_wins_on_its_own_data_in_any_units(group):
     models = {name: model(name) for name in GROUPS[group]}
     for name in models:

@@ -156,6 +156,13 @@ def test_faithful(data_dir):
     assert len(set(pairs)) == len(ax.lines) == 2 and ax.get_ylabel() == "waiting"
 
 
+def test_a_coarse_column_does_not_hide_the_classes_in_another():
+    y = np.column_stack([NOISE + 5 * (np.arange(1000) % 2), np.round(0.25 * NOISE[::-1])])
+    found = mml.cluster(PLANE, y)
+    np.testing.assert_allclose(each(found, "mean")[:, 0], [0, 5], atol=0.15)
+    assert found.limited == [0, 1]
+
+
 def test_a_component_from_no_catalogue():
     random = np.random.default_rng(1)
     locs, scales = np.array([0, 8, 200]), np.array([1, 0.5, 0.1])

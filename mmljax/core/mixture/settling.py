@@ -177,8 +177,6 @@ def settle(task: Task, classes: Classes, labels: Array, effort: Effort, *, check
     task = task._replace(
         problem=replace(problem, scales=with_several(problem.model, problem.scales, classes.k > 1))
     )
-    # A class that has all the rows cannot shrink onto a few of them.
-    task = task._replace(resolution=task.resolution._replace(width=task.resolution.width * (classes.k > 1)))
     classes = classes._replace(weak=jnp.zeros_like(classes.weak))
     sweep = jax.jit(lambda *arguments: _sweep(task, *arguments), inline=True)
 

@@ -204,7 +204,7 @@ def _check_found(found: Found, rows: Data) -> None:
     cells = rows.y.reshape(len(rows.y), -1)
     if len(constant := np.flatnonzero(np.nanmin(cells, 0) == np.nanmax(cells, 0))):
         which = f"Column {constant[0]} of `y`" if cells.shape[1] > 1 else "`y`"
-        raise DataError(f"{which} is constant, so it has no spread to estimate.")
+        raise DataError(f"{which} is constant, so nothing limits how narrow a class can be. Pass `accuracy`.")
     unsettled = "they did not settle. Try another `seed`, or pass the data's `accuracy`"
     cause = unsettled if status is Status.MAX_STEPS else EXPLANATIONS[status]
     raise FitError(f"The fit of {found.k} classes failed ({status.name.lower()}): {cause}.")

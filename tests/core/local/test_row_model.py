@@ -88,6 +88,7 @@ def test_a_length_is_the_formulas_only_where_that_holds(y, code):
     assert fit.stderr["log_rate"] == pytest.approx(np.sqrt(shares @ grid**2 - mean**2), rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_hierarchy_far_from_zero_has_its_posteriors_region():
     """The likelihood ignores `mu` and `tau`, so `F` is singular. `mu`'s prior has walls that the data set."""
     model = mml.RowModel.from_distributions(

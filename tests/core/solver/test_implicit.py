@@ -76,6 +76,7 @@ def test_logistic_regression_in_the_data_the_covariates_and_the_prior():
         np.testing.assert_allclose(derivative, -np.tensordot(np.linalg.inv(hessian), part, 1), atol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_circle_by_quadrature_against_finite_differences():
     y, direction, step = RANDOM.vonmises(3.0, 2.0, 12), RANDOM.normal(size=12), 1e-3
 

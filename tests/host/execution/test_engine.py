@@ -22,6 +22,7 @@ def test_chunks_are_sized_to_a_cards_memory(monkeypatch):
     assert capacity(64, 100) == 128
 
 
+@pytest.mark.slow
 def test_the_shape_for_a_card_gives_the_same_fits(monkeypatch):
     """Every stage is batched there, restarts and the region code included."""
     ys = np.zeros((32, 3))

@@ -50,6 +50,7 @@ def test_a_needless_second_decay_does_not_win():
     assert np.mean(one.length < two.length) >= 0.9
 
 
+@pytest.mark.slow
 def test_a_sinusoid_of_zero_amplitude_does_not_win():
     x = np.arange(40.0)
     ys = np.random.default_rng(1).normal(size=(20, 40))
@@ -187,6 +188,7 @@ def test_an_improper_posterior_has_no_estimate(y):
         mml.fit(zoo.normal(), y)
 
 
+@pytest.mark.slow
 def test_an_interval_in_a_funnel_holds_most_of_the_posterior():
     y, sd = np.array([28.0, 8, -3, 7, -1, 1, 18, 12]), np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
     prior = {
