@@ -98,7 +98,7 @@ def test_weights_accuracy_and_a_cap(three):
 @pytest.mark.parametrize("step", [1e-9, 0.1, 0.5, 1, 3])
 def test_one_normal_sample_is_one_class_however_it_is_rounded(step):
     found = mml.cluster(NORMAL, np.round(NOISE / step) * step)
-    assert found.k == 1 and (step < 0.1 or found.resolution == pytest.approx(step))
+    assert found.k == 1 and 2 in found.lengths and (step < 0.1 or found.resolution == pytest.approx(step))
 
 
 def test_one_class_has_the_components_own_length():

@@ -76,6 +76,13 @@ def find_pieces(minimiser: Minimiser, rows: np.ndarray, modes: Modes, start: np.
     pieces = _grown(minimiser, rows, charts.scaled(NARROW), wanted, MAX_STEPS)
     if len(none) and may_be_improper(minimiser, rows):
         pieces.status[none] = Status.DIVERGED
+    # Deep in a funnel, rounding can pass for a mode. A piece from there only slides further in.
+    lost = np.flatnonzero(np.isfinite(modes.cost[:, 0]) & (pieces.status != Status.OK).all(1))
+    if len(lost) and not may_be_improper(minimiser, rows):
+        modeless = take(modes._replace(cost=np.full_like(modes.cost, np.inf)), lost)
+        again = find_pieces(minimiser, rows[lost], modeless, start[lost])
+        sound = again.status[:, 0] == Status.OK
+        put(pieces, lost[sound], take(again, sound))
     return _in_order(pieces)
 
 

@@ -17,7 +17,7 @@ from mmljax.core.mixture.code import FINE
 from mmljax.core.mixture.settling import TRIAL, Effort
 from mmljax.core.mixture.starts import STYLES
 from mmljax.core.solver.objective import Chart
-from mmljax.core.status import Status
+from mmljax.core.status import SUCCESSES, Status
 from mmljax.host.execution.engine import in_parallel
 from mmljax.searches.clusters.bench import FEW_ROWS, Bench, Found, room_for
 
@@ -245,7 +245,7 @@ def search(bench: Bench, data: Data, start: Chart, most: float) -> tuple[Bench, 
     )
     if pooled.status == Status.INEXACT_FISHER and not bench.careful:
         return search(bench._replace(careful=True), data, start, most)
-    if pooled.status != Status.OK:
+    if pooled.status not in SUCCESSES:
         return bench, {1: pooled}
     whole = Search(bench, data, most, pooled)
     if on_sample and np.isfinite(on_sample[0].length):
