@@ -60,9 +60,11 @@ def task_for(
 ) -> Task:
     """`scales` are the mixture's. `accuracy` is the user's, for each element of an observation, or None."""
     cells = continuous_cells(component, data).reshape(data.y.shape[1:])
-    inferred = Resolution(scales["resolution"], scales["on_grid"])
+    inferred = Resolution(scales["resolution"], scales["on_grid"], scales["repeats"])
     resolution = (
-        inferred if accuracy is None else Resolution(jnp.where(cells, accuracy, 0), jnp.asarray(cells, float))
+        inferred
+        if accuracy is None
+        else Resolution(jnp.where(cells, accuracy, 0), *[jnp.asarray(cells, float)] * 2)
     )
     return Task(
         Problem(component, method, careful, with_several(component, scales, 0)), data, key, resolution
@@ -70,8 +72,8 @@ def task_for(
 
 
 def scales_for(component: Model, data: Data) -> dict[str, Any]:
-    width, on_grid = inferred_resolution(component, data)
-    own = {"resolution": width, "on_grid": on_grid, "observations": data.weights.sum()}
+    width, on_grid, repeats = inferred_resolution(component, data)
+    own = {"resolution": width, "on_grid": on_grid, "repeats": repeats, "observations": data.weights.sum()}
     return (component.scales_of(data) or {}) | own
 
 

@@ -34,6 +34,7 @@ class Probe(NamedTuple):
 
     y: Array
     x: Any
+    matters: Any
 
 
 def typical_row(data: Data, log_densities: Array) -> Data:
@@ -78,8 +79,12 @@ def probe_for(
     """`data` are a class's rows, `logs` their log-densities, and `row` a typical one."""
     continuous, space, y = continuous_cells(model, data), model.support_at(row.x), row.y
     if not continuous.any():
-        return Probe(y[None], row.x)
-    centre, gathered = (part.reshape(y.shape) for part in _centre(space, data, logs, resolution))
+        return Probe(y[None], row.x, False)
+    matters = resolution.matters.any()
+    found = jax.lax.cond(
+        matters, lambda: _centre(space, data, logs, resolution), lambda: (y.ravel(), jnp.zeros(y.size))
+    )
+    centre, gathered = (part.reshape(y.shape) for part in found)
     # A regression has no centre apart from its covariates.
     wanted = continuous.reshape(y.shape) & jnp.isfinite(centre) & (jnp.isnan(y) | (row.x is None))
     y = jnp.where(wanted, centre if space is None else space.project(centre), y)
@@ -94,7 +99,9 @@ def probe_for(
         allowed = jnp.isfinite(model.log_density(theta, there, row.x))
         return jnp.where(allowed & (space is None or space.contains(there)), there, y)
 
-    return Probe(jnp.concatenate([y[None], jax.vmap(edge)(jnp.concatenate([halves, -halves]))]), row.x)
+    return Probe(
+        jnp.concatenate([y[None], jax.vmap(edge)(jnp.concatenate([halves, -halves]))]), row.x, matters
+    )
 
 
 def narrowness(model: Model, theta: Theta, probe: Probe) -> Array:
@@ -105,6 +112,11 @@ def narrowness(model: Model, theta: Theta, probe: Probe) -> Array:
     """
     if len(probe.y) == 1:
         return jnp.zeros(())
-    logs = jax.vmap(model.log_density, (None, 0, None))(theta, probe.y, probe.x)
-    drop = jnp.maximum(2 * logs[0] - logs[1:].reshape(2, -1).sum(0), 0)
-    return jnp.expm1(jnp.log1p(drop**SHARPNESS) / SHARPNESS).sum()
+
+    def charge(theta: Theta) -> Array:
+        logs = jax.vmap(model.log_density, (None, 0, None))(theta, probe.y, probe.x)
+        drop = jnp.maximum(2 * logs[0] - logs[1:].reshape(2, -1).sum(0), 0)
+        return jnp.expm1(jnp.log1p(drop**SHARPNESS) / SHARPNESS).sum()
+
+    # Its derivatives are a third of the cost of a refit.
+    return jax.lax.cond(probe.matters, charge, lambda _: jnp.zeros(()), theta)

@@ -25,10 +25,14 @@ LEAST_STEPS, EVEN = 2, 0.01
 
 
 class Resolution(NamedTuple):
-    """For each element of an observation: the width of a cell, and whether the data were rounded to it."""
+    """For each element of an observation: the width of a cell, and whether the data were rounded to it.
+
+    `matters` is false where no value repeats and no accuracy was given: there is then nothing to shrink onto.
+    """
 
     width: Any
     on_grid: Any
+    matters: Any
 
 
 def continuous_cells(model: Model, data: Data) -> np.ndarray:
@@ -64,12 +68,13 @@ def _spans(values: Array, count: int) -> Array:
     return jnp.where(jnp.isfinite(later), later - values, jnp.inf)
 
 
-def _median_gap(values: Array) -> Resolution:
+def _median_gap(values: Array) -> tuple[Array, Array]:
+    """And whether most gaps agree with it."""
     gaps = _spans(values, 1)
     count = jnp.isfinite(gaps).sum()
     median = jnp.sort(gaps)[jnp.maximum(count - 1, 0) // 2]
     even = (jnp.abs(gaps - median) < EVEN * median).sum()
-    return Resolution(median, (even >= LEAST_STEPS) & (2 * even > count))
+    return median, (even >= LEAST_STEPS) & (2 * even > count)
 
 
 def _of_column(column: Array, weights: Array) -> Resolution:
@@ -84,7 +89,7 @@ def _of_column(column: Array, weights: Array) -> Resolution:
     repeats = counts.max() >= 2
     fine = jnp.where(repeats, jnp.minimum(fine, _spans(values, RUN).min()), _spans(values, 1).min())
     width = jnp.where(is_coarse, coarse, fine)
-    return Resolution(jnp.where(jnp.isfinite(width), width, 0), is_coarse | (is_fine & repeats))
+    return Resolution(jnp.where(jnp.isfinite(width), width, 0), is_coarse | (is_fine & repeats), repeats)
 
 
 def inferred_resolution(model: Model, data: Data) -> Resolution:
