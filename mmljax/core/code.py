@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from mmljax.core.errors import ModelError
+from mmljax.core.length import cell_edge
 from mmljax.core.status import Status
 
 
@@ -22,6 +23,7 @@ class Coded(NamedTuple):
             parameter. By default they follow from `stderr`.
         error: The Monte Carlo standard error of the length.
         retry: Which of the code's `retries` is to take over, counting from 1; or 0.
+        precision: The width of the cell to which the message rounds each value, by name. NaN if left out.
     """
 
     params: Mapping[str, Any]
@@ -36,6 +38,13 @@ class Coded(NamedTuple):
     spread: Mapping[str, Any] | None = None
     error: Any = 0.0
     retry: Any = 0
+    precision: Mapping[str, Any] | None = None
+
+    def on_lattice(self, p: int) -> "Coded":
+        """With the precisions of a cell for `p` parameters that is shaped like their covariance."""
+        return self._replace(
+            precision={name: own * cell_edge(p) for name, own in (self.stderr or {}).items()}
+        )
 
 
 class Packing(NamedTuple):

@@ -23,7 +23,11 @@ def lattice_term(p: int) -> float:
 
 
 def cell_edge(p: int) -> float:
-    """`1/√κ_p`, in standard errors. It rises from 3.46 for one parameter to 4.13 for very many."""
+    """`1/√κ_p`, in standard errors. It rises from 3.46 for one parameter to 4.13 for very many.
+
+    A cell has the volume `(κ_p^p det F)^(-1/2)`, and is a cube in coordinates in which `F` is the identity.
+    The region code charges for the same volume, with the region's covariance in place of `F⁻¹`.
+    """
     return math.exp(-lattice_term(p) / p) if p else math.nan
 
 

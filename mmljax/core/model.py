@@ -1,7 +1,8 @@
 """A model: a log-prior, a log-likelihood, and where their arguments live."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -92,6 +93,11 @@ class Model:
 
     # Those of a table's model. Its Fisher information, its draws and the check of its prior go by them.
     columns: tuple[Column, ...] = ()
+    # For reports: the names along a parameter's last axis, and the axes that run over the columns of `y`.
+    titles: Mapping[str, Sequence[str]] = MappingProxyType({})
+    column_axes: Mapping[str, tuple[int, ...]] = MappingProxyType({})
+    # What they say of each term of a prior that is one function.
+    described: Mapping[str, str] = MappingProxyType({})
 
     def __init__(
         self,

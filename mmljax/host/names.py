@@ -1,66 +1,78 @@
 """What reports call the flattened parameters."""
 
 from collections.abc import Hashable, Mapping
+from itertools import product
 from typing import Any
 
-import numpy as np
-
+from mmljax.core.data.cells import are_positions
 from mmljax.core.data.inputs import reading_of
 from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
 from mmljax.core.spaces.layout import element_names
-from mmljax.core.spaces.record import Labels, prefix_of
+from mmljax.core.spaces.record import Labels, columns_of, prefix_of
+
+Names = tuple[Hashable, ...]
+# For some parameters, the names along some of their axes, which are counted from the last: -1, -2.
+Axes = dict[str, dict[int, Names]]
 
 
-def _titles(model: Model) -> dict[str, tuple[Hashable, ...]]:
-    """What a regression calls its coefficients, by itself, in a mixture or in a table."""
+def _titles(model: Model, columns: Names | None) -> Axes:
+    """Those that run over the columns of `x` or of `y`, in a model by itself, in a mixture or in a table."""
     if model.columns:
-        parts = [(prefix_of(column.key), _titles(column.model)) for column in model.columns]
-        return {prefix + name: own for prefix, titles in parts for name, own in titles.items()}
-    return _titles(model.component) if isinstance(model, Mixture) else dict(getattr(model, "titles", {}))
+        parts = {own.key: _titles(own.model, columns and columns_of(own.key)) for own in model.columns}
+        return {prefix_of(key) + name: own for key, titles in parts.items() for name, own in titles.items()}
+    if isinstance(model, Mixture):
+        return _titles(model.component, columns)
+    titles: Axes = {name: {-1: tuple(own)} for name, own in model.titles.items()}
+    if columns and not are_positions(columns) and len(set(map(str, columns))) == len(columns):
+        titles |= {name: dict.fromkeys(axes, columns) for name, axes in model.column_axes.items()}
+    return titles
 
 
-def labels_of(model: Model, x: Any = None) -> dict[str, tuple[Hashable, ...]]:
-    """For each parameter whose last axis runs over columns or categories, their names.
+def labels_of(model: Model, x: Any = None, columns: Names | None = None) -> Axes:
+    """The names along each axis that runs over columns or categories.
 
-    `x` is a dataset's covariates, which a support that depends on them needs.
+    `x` is a dataset's covariates, which a support that depends on them needs. `columns` are those of its `y`.
     """
     space = reading_of(model, x)
     if isinstance(space, Labels):
         labels = {"p": space.labels}
     else:
         labels = {} if space is None else {f"{prefix_of(key)}p": own for key, own in space.labels.items()}
-    return _fitting(model, labels | _titles(model))
+    return _fitting(model, {name: {-1: own} for name, own in labels.items()} | _titles(model, columns))
 
 
-def _fitting(model: Model, labels: Mapping[str, tuple[Hashable, ...]]) -> dict[str, tuple[Hashable, ...]]:
-    spaces = model.params.items()
+def _fitting(model: Model, labels: Axes) -> Axes:
     return {
         name: labels[name]
-        for name, own in spaces
-        if labels.get(name) and own.shape[-1:] == (len(labels[name]),)
+        for name, space in model.params.items()
+        if name in labels
+        and all(own and space.shape[axis:][:1] == (len(own),) for axis, own in labels[name].items())
     }
 
 
-def display_names(model: Model, x: Any = None) -> list[str]:
+def display_names(model: Model, x: Any = None, columns: Names | None = None) -> list[str]:
     """`layout.element_names()`, with `labels_of` for positions: `colour.p[red]`, `coefficients[dose]`."""
-    return _written(model, labels_of(model, x))
+    return _written(model, labels_of(model, x, columns))
 
 
 def column_names(model: Model) -> list[str]:
     """What a study calls them. It draws labels as their codes, so only coefficients have names."""
-    return _written(model, _fitting(model, _titles(model)))
+    return _written(model, _fitting(model, _titles(model, None)))
 
 
-def _written(model: Model, labels: Mapping[str, tuple[Hashable, ...]]) -> list[str]:
+def _texts(labels: Any) -> list[str]:
+    # Labels such as 1 and "1" print alike.
+    return list(map(str if len(set(map(str, labels))) == len(labels) else repr, labels))
+
+
+def _written(model: Model, labels: Mapping[str, Mapping[int, Names]]) -> list[str]:
     names = []
     for name, own in model.params.items():
-        if not (known := labels.get(name)):
+        if name not in labels:
             names += element_names(name, own.shape)
             continue
-        # Labels such as 1 and "1" print alike.
-        write = str if len(set(map(str, known))) == len(known) else repr
-        names += [
-            f"{name}[{','.join([*map(str, at[:-1]), write(known[at[-1]])])}]" for at in np.ndindex(own.shape)
-        ]
+        sizes = enumerate(own.shape, -len(own.shape))
+        axes = (_texts(labels[name].get(axis, range(size))) for axis, size in sizes)
+        names += [f"{name}[{','.join(at)}]" for at in product(*axes)]
     return names

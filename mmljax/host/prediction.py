@@ -25,7 +25,7 @@ from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
 from mmljax.core.spaces import Categories, Circle, Sphere, wrap
 from mmljax.core.spaces.layout import Theta
-from mmljax.core.spaces.record import Labels, Record
+from mmljax.core.spaces.record import Labels, Record, by_column
 from mmljax.host.data.checks import check_finite, shape_of_rows
 from mmljax.host.data.support import support_for
 from mmljax.host.data.tables import check_values, outside_support
@@ -177,7 +177,7 @@ def _kind_of_mean(model: Model, x: Any) -> str:
     return kinds[-1]
 
 
-def _by_column(model: Model, values: np.ndarray, x: Any, seed: int) -> np.ndarray:
+def _of_table(model: Model, values: np.ndarray, x: Any, seed: int) -> np.ndarray:
     rows, parts, start = () if x is None else (common_length(x=x),), [], 0
     for column in model.columns:
         count, width = len(column.model.layout.angles()), column.at.stop - column.at.start
@@ -189,9 +189,8 @@ def _by_column(model: Model, values: np.ndarray, x: Any, seed: int) -> np.ndarra
 
 
 def _by_class(model: Mixture, values: np.ndarray, x: Any, seed: int) -> np.ndarray:
-    weights, thetas = model.split(model.layout.unflatten(values))
-    each = np.concatenate([theta.reshape(weights.size, -1) for theta in thetas.values()], 1)
-    means = _means(model.component, each, x, None, seed)
+    weights, each = values[:, model.places[:, 0]], values[:, model.places[:, 1:]]
+    means = _means(model.component, each.reshape(weights.size, each.shape[-1]), x, None, seed)
     return np.einsum("fk,fk...->f...", weights, means.reshape(*weights.shape, *means.shape[1:]))
 
 
@@ -204,18 +203,14 @@ def predict(model: Model, values: np.ndarray, x: Any, fitted_x: Any, n: int | No
         support_for(model, like_y, x).check_indexes(like_y, x)
     # The mean of the codes says nothing of labels that are not those codes.
     space = reading_of(model, x)
-    named = [isinstance(own, Labels) and not own.are_codes for own in _spaces_by_element(space)]
+    named = [isinstance(own, Labels) and not own.are_codes for own in by_column(space)]
     return np.where(named, np.nan, means) if any(named) else means
 
 
-def _spaces_by_element(space: Record | Labels | None) -> list[Any]:
-    return [f.space for f in space.fields for _ in f.columns] if isinstance(space, Record) else [space]
-
-
 def _means(model: Model, values: np.ndarray, x: Any, n: int | None, seed: int) -> np.ndarray:
-    angles = np.array([isinstance(space, Circle) for space in _spaces_by_element(reading_of(model, x))])
+    angles = np.array([isinstance(space, Circle) for space in by_column(reading_of(model, x))])
     if model.columns:
-        return _by_column(model, values, x, seed)
+        return _of_table(model, values, x, seed)
     with jax.enable_x64():
         unit = model.parts.row if isinstance(model, Rows) else model
         kind = _kind_of_mean(unit, x)

@@ -44,6 +44,7 @@ class Estimates(NamedTuple):
         mass: The total probability that the likelihood was found to have.
         undetermined: Which values lie along a direction in which the Fisher information is singular.
         scales: What the prior took from each dataset, or None.
+        precision: The widths that a model's own code states. Without one they follow from `stderr`.
     """
 
     values: np.ndarray
@@ -62,6 +63,7 @@ class Estimates(NamedTuple):
     mass: np.ndarray
     undetermined: np.ndarray
     scales: Any = None
+    precision: Any = None
 
 
 def covariance_shape(model: Model) -> tuple[int, int]:
@@ -89,6 +91,7 @@ def blank_estimates(count: int, model: Model, example: Data | None = None) -> Es
         "steps": np.zeros(count, np.int32),
         "undetermined": np.zeros((count, elements), bool),
         "scales": jax.tree.map(lambda leaf: np.full((count, *leaf.shape), np.nan), scales),
+        "precision": None if model.code is None else np.full((count, elements), np.nan),
     }
     floats = {
         name: np.full((count, *shapes.get(name, ())), np.nan)

@@ -14,6 +14,7 @@ import pandas as pd
 from mmljax.core.data.rows import Data
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.fisher.routes import Route
+from mmljax.core.length import cell_edge
 from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
 from mmljax.core.status import SUCCESSES, Status
@@ -98,10 +99,28 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
         """Their standard errors, in the same shapes."""
         return self._by_name(self._stderr)
 
+    @cached_property
+    def widths(self) -> np.ndarray:
+        """`precision`, with a row of flattened values for each dataset."""
+        estimates, edge = self.estimates, cell_edge(self.model.layout.size)
+        widths = estimates.stderr * edge if estimates.precision is None else estimates.precision
+        return self._shown(np.where(np.isnan(estimates.length)[:, None], np.nan, widths))
+
+    @property
+    def precision(self) -> dict[str, Any]:
+        """The width of the cell to which the message rounds each estimate. NaN where there is no message."""
+        return self._by_name(self.widths)
+
+    @property
+    def names(self) -> list[str]:
+        """What reports and frames call the scalar parameters, such as `sd`, `b[0]` and `mean[height]`."""
+        return display_names(self.model, self.example_x, self.columns)
+
     @property
     def labels(self) -> dict[str, list[Hashable]]:
-        """For each parameter whose last axis runs over columns of `x` or over categories, their names."""
-        return {name: list(own) for name, own in labels_of(self.model, self.example_x).items()}
+        """For each parameter whose last axis runs over named columns or over categories, their names."""
+        axes = labels_of(self.model, self.example_x, self.columns)
+        return {name: list(own[-1]) for name, own in axes.items() if -1 in own}
 
     @cached_property
     def covariance(self) -> np.ndarray:
@@ -189,7 +208,7 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
     def undetermined(self) -> Any:
         """A tuple of the names of the scalar parameters that the data do not determine."""
         flags = self.estimates.undetermined
-        names = np.array(display_names(self.model, self.example_x) if flags.any() else [], object)
+        names = np.array(self.names if flags.any() else [], object)
         tuples = np.empty(len(flags), object)
         tuples.fill(())
         for row in np.flatnonzero(flags.any(1)):
@@ -270,10 +289,7 @@ class Fit(_Result[float, int, bool, str]):
             (self._values, self._stderr, *self._ends(level)),
             strict=True,
         )
-        return pd.DataFrame(
-            {"parameter": display_names(self.model, self.example_x)}
-            | {name: column[0] for name, column in columns}
-        )
+        return pd.DataFrame({"parameter": self.names} | {name: column[0] for name, column in columns})
 
     def __repr__(self) -> str:
         outcome = f"status={self.status!r}, length={self.length:.3f}"
@@ -351,7 +367,7 @@ class Fits(_Result[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each dataset: its keys, status and lengths, and each scalar parameter with its error."""
-        names = display_names(self.model, self.example_x)
+        names = self.names
         outcomes = ("ok", "status", "code", "length", "assertion", "detail", "log_likelihood")
         labels = [*outcomes, *names, *(f"stderr_{name}" for name in names)]
         if clashes := [label for label, count in Counter(labels).items() if count > 1]:

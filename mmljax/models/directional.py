@@ -192,4 +192,6 @@ def von_mises_fisher(d: int, *, mu: Any = None, kappa: Any = None) -> Model:
         d: The length of a vector, at least 2.
         mu, kappa: Priors, in place of the uniform one and of `κ^(d-1) / (1 + κ²)^((d+1)/2)`.
     """
-    return _directional(sphere(d), operator.index(d), "von Mises-Fisher", mu, kappa)
+    model = _directional(sphere(d), operator.index(d), "von Mises-Fisher", mu, kappa)
+    model.column_axes = {"mu": (-1,)}
+    return model

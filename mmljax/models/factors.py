@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -41,6 +42,8 @@ DEPENDENT = (
 
 class FactorModel(Model):
     """A factor model for a known number of columns."""
+
+    column_axes = MappingProxyType({"mean": (-1,), "loadings": (-2,), "sd": (-1,)})
 
     def scores(self, params: Mapping[str, np.ndarray], y: Any) -> np.ndarray:
         """The mean of the factors given each row of `y`. The parameters may have a leading axis of fits."""

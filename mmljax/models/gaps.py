@@ -95,6 +95,7 @@ def _estimate(y: Array, weights: Array, *, method: str, scales: Any) -> Coded:
         assertion=jnp.where(square, -math.log(2) - 2 * jnp.log(delta), -2 * jnp.log(width)),
         detail=n * jnp.log(rest + 2 * inset),
         region=~square,
+        precision=dict.fromkeys("ab", jnp.where(square, delta, width)),
         **errors,
     )
 

@@ -245,7 +245,7 @@ def multivariate_normal(d: int, *, mean: Any = None, covariance: Any = None) -> 
     matrices = spaces.covariance(d)
     few = f"there are too few rows: a covariance of {d} columns needs at least {d + 1}"
     of_covariance = {few: lambda scales: scales["rows"] > d} | CONSTANT_COLUMN | FULL_RANK
-    return assemble(
+    model = assemble(
         "multivariate_normal",
         lambda theta: dist.MultivariateNormal(theta["mean"], theta["covariance"]),
         {
@@ -258,3 +258,5 @@ def multivariate_normal(d: int, *, mean: Any = None, covariance: Any = None) -> 
             "covariance": scales["correlation"] * jnp.outer(scales["spread"], scales["spread"]),
         },
     )
+    model.column_axes = {"mean": (-1,), "covariance": (-2, -1)}
+    return model

@@ -1,6 +1,6 @@
 """What the regressions share: a linear predictor, normal noise around one, and their requirements."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -21,13 +21,7 @@ UNRESOLVED = 0.02
 
 
 class Regression(Model):
-    """A model whose starting intercept allows for coefficients that are fixed.
-
-    Attributes:
-        titles: For a parameter, what reports call its elements.
-    """
-
-    titles: Mapping[str, Sequence[str]]
+    """A model whose starting intercept allows for coefficients that are fixed."""
 
     def fix(self, /, **values: Any) -> Model:
         model = super().fix(**values)

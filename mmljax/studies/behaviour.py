@@ -71,7 +71,9 @@ def _model(design: Design, model: Model, probe: Probe) -> Any:
     if scales is not None:
         found += [scales, unmet(model.requires, scales)]
     for method in () if model.code is None or isinstance(model, Rows) else model.code.methods:
-        found.append(by_own_code(Problem(model, method, False, scales), data, probe.key))
+        # A study records no precisions.
+        estimates = by_own_code(Problem(model, method, False, scales), data, probe.key)
+        found.append(estimates._replace(precision=None))
     return [*found, model.starting_values(y, x, scales)]
 
 

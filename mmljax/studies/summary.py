@@ -12,7 +12,7 @@ from mmljax.studies.table import Rows, Schema
 
 ERRORS = ("bias", "mae", "mse", "coverage")
 FAILURE_COLUMNS = ("setting", "n", "method", "status", "candidate", "count")
-_TAKEN = {"parameter", "replicates", "failures", "failure_rate", "mean", "sd", "kl", *ERRORS}
+_TAKEN = {"parameter", "replicates", "failures", "failure_rate", "mean", "sd", "stderr", "kl", *ERRORS}
 
 
 class Moments:
@@ -56,7 +56,7 @@ class Tally:
 
     def __init__(self, schema: Schema, n: int, column: int) -> None:
         self.schema, self.column = schema, column
-        self.rates, self.scores, self.estimates, self.errors = (Moments() for _ in range(4))
+        self.rates, self.scores, self.estimates, self.stderr, self.errors = (Moments() for _ in range(5))
         self.failures: Counter[tuple[str, int]] = Counter()
         # A parameter has a meaning only within its model, so estimates are not averaged across choices.
         self.parameters = schema.parameters_at(n) if schema.candidates is None else []
@@ -67,10 +67,11 @@ class Tally:
         self.failures.update(zip(status[~ok], failed[~ok].tolist(), strict=True))
         self.rates.add(np.vstack([~ok, choice == np.arange(len(schema.candidates or []))[:, None]]))
         numbers = numbers[ok].T
-        self.scores.add(numbers[schema.places(["_kl"] * schema.has_truth + schema.metrics)])
+        self.scores.add(numbers[schema.places(["length", *["_kl"] * schema.has_truth, *schema.metrics])])
         angles = np.isin(names, schema.angles)[:, None]
         estimates = numbers[schema.places(names)]
         self.estimates.add(np.where(angles, np.nan, estimates))
+        self.stderr.add(numbers[schema.places(names, "stderr_")])
         if schema.has_truth:
             errors = estimates - numbers[schema.places(names, "true_")]
             errors = np.where(angles, wrap(errors), errors)
@@ -88,8 +89,8 @@ class Tally:
             else repr
         )
         rates = ["failure_rate", *(f"choice_{show(label)}" for label in labels)]
-        taken = {*_TAKEN, *rates}
-        scores = ["kl"] * schema.has_truth
+        scores = ["length", *["kl"] * schema.has_truth]
+        taken = {*_TAKEN, *rates, "length"}
         for name in schema.metrics:
             while name in taken or name.removesuffix("_mcse") in taken or f"{name}_mcse" in taken:
                 name = f"metric_{name}"
@@ -102,6 +103,7 @@ class Tally:
         records, size = [], len(self.parameters)
         for place, name in enumerate(self.parameters):
             own = self.estimates.columns(["mean"], [place]) | {"sd": self.estimates.final[2][place]}
+            own |= self.stderr.columns(["stderr"], [place])
             if schema.has_truth:
                 own |= self.errors.columns(ERRORS, range(place, len(ERRORS) * size, size))
             records.append({"parameter": name} | counts | own | shared)

@@ -10,7 +10,6 @@ from scipy import stats
 
 import mmljax as mml
 from mmljax.adapters.reports.page import Page, Table
-from mmljax.adapters.reports.precision import precision_of
 from mmljax.adapters.reports.priors import prior_rows
 from tests import zoo
 from tests.studies.cases import NORMAL, quick
@@ -44,7 +43,7 @@ def test_one_parameter_is_stated_to_the_root_of_twelve_over_f():
 def test_uncorrelated_precisions_multiply_to_the_cell_that_the_assertion_pays_for():
     fit = mml.fit(NORMAL, COUNTS)
     density = stats.norm.pdf(fit.params["mu"], 0, 10) * stats.expon.pdf(fit.params["sd"], scale=10)
-    assert fit.assertion == pytest.approx(-np.log(density * precision_of(fit).prod()))
+    assert fit.assertion == pytest.approx(-np.log(density * np.prod([*fit.precision.values()])))
 
 
 def test_a_method_without_a_length_has_no_precision():

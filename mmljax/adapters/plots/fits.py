@@ -18,7 +18,6 @@ from mmljax.core.local.whole import Rows
 from mmljax.core.spaces.layout import element_names
 from mmljax.core.spaces.record import Labels, Record
 from mmljax.host.intervals import intervals
-from mmljax.host.names import display_names
 from mmljax.host.presentation import plot_of
 from mmljax.host.results import Fit, Fits
 from mmljax.models.factors import FactorModel
@@ -31,7 +30,7 @@ def _title(result: Fit | Fits) -> str:
 
 def _element(result: Fit | Fits, parameter: Any) -> tuple[int, str]:
     """The place among the flattened values, and the name in reports, of the one that a user names."""
-    names, plain = display_names(result.model, result.example_x), result.model.layout.element_names()
+    names, plain = result.names, result.model.layout.element_names()
     wanted = parameter
     if isinstance(parameter, str) and parameter not in names:
         space = result.model.params.get(parameter)
@@ -140,7 +139,7 @@ def of_clustering(clustering: Clustering, ax: Any, *, column: Any = None) -> Any
 
 @plot_of.register
 def of_fits(fits: Fits, ax: Any, *, parameter: str | None = None) -> Any:
-    names, ok = display_names(fits.model, fits.example_x), fits.ok
+    names, ok = fits.names, fits.ok
     index, name = (
         _element(fits, names[0] if parameter is None else parameter) if names or parameter else (0, "")
     )

@@ -11,7 +11,6 @@ from jax import Array
 
 from mmljax.adapters.plots.canvas import INK, finish, next_colour
 from mmljax.adapters.reports.fits import number
-from mmljax.adapters.reports.precision import precision_of
 from mmljax.core.data.rows import Data
 from mmljax.core.formula import weighted_length
 from mmljax.core.local.whole import Rows
@@ -134,7 +133,7 @@ def along_parameter(ax: Any, fit: Fit, index: int, name: str, title: str) -> Any
     value, error = fit.estimates.values[0, index], fit.estimates.stderr[0, index]
     ax.axvline(value, color=INK, linewidth=1, label=f"estimate, {number(value, error)}")
     band = {"color": colour, "alpha": 0.15, "linewidth": 0}
-    if (widths := precision_of(fit)) is not None and np.isfinite(width := widths[0, index]):
+    if np.isfinite(width := fit.widths[0, index]):
         ends = np.clip([value - width / 2, value + width / 2], grid[0], grid[-1])
         ax.axvspan(*ends, label=f"precision, {width:.3g}", **band)
     elif error > 0:

@@ -28,11 +28,14 @@ _WORDS = {
     "mae": "mean absolute error of {}",
     "bias": "bias of {}",
     "mean": "mean estimate of {}",
+    "stderr": "mean standard error of {}",
+    "length": "mean message length (nits)",
     "coverage": f"coverage of {LEVEL:.0%} intervals for {{}}",
     "kl": "mean Kullback-Leibler divergence (nits)",
     "choice": "rate of choice",
     "failure_rate": "rate of failure",
 }
+_OF_A_PARAMETER = {"mean", "stderr", *ERRORS}
 _STYLES = (("-", "o"), ("--", "s"), (":", "^"), ("-.", "D"), ("-", "v"), ("--", "P"), (":", "X"), ("-.", "*"))
 # Methods often agree exactly, and open markers show through each other.
 _MARKERS = {"markersize": 6, "fillstyle": "none"}
@@ -53,9 +56,9 @@ def _long(study: Study, metric: str | None, parameter: str | None) -> tuple[pd.D
     metric = metric or next(name for name in ("choice", "mse", *own, "mean", *metrics) if name in metrics)
     place_of(metric, metrics, "metric")
     names = list(dict.fromkeys(summary["parameter"].dropna())) if "parameter" in summary else []
-    if parameter is not None and metric not in {"mean", *ERRORS}:
+    if parameter is not None and metric not in _OF_A_PARAMETER:
         raise ValueError(f"The metric {metric!r} is not of one parameter. Leave `parameter` out.")
-    if metric in {"mean", *ERRORS}:
+    if metric in _OF_A_PARAMETER:
         parameter = names[0 if parameter is None else place_of(parameter, names, "parameter")]
         summary = summary[summary["parameter"] == parameter]
     summary = summary.assign(method=[schema.methods.index(label) for label in summary["method"]])

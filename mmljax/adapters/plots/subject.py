@@ -144,8 +144,7 @@ def subject_of(fit: Fit, classes: np.ndarray | None = None) -> Subject:
     shares: Any = np.ones(1)
     model, values, data = fit.model, fit.estimates.values, fit.data
     if isinstance(model, Mixture):
-        shares, thetas = model.split(model.layout.unflatten(values[0]))
-        values = np.hstack([theta.reshape(model.k, -1) for theta in thetas.values()])
+        shares, values = values[0, model.places[:, 0]], values[0, model.places[:, 1:]]
         model = model.component
         data = data if takes_covariates(model) else data._replace(x=None)
     subject = Subject(model, values, shares, data, "y", short(fit.model.name or "fit"), classes)

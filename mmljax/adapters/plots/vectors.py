@@ -17,7 +17,7 @@ from mmljax.core.data.inputs import reading_of
 from mmljax.core.distributions import innermost
 from mmljax.core.errors import ModelError
 from mmljax.core.spaces import Circle, wrap
-from mmljax.core.spaces.record import Labels, Record
+from mmljax.core.spaces.record import Labels, Record, by_column
 from mmljax.host.sampling import sample
 
 # The probability inside an ellipse.
@@ -67,9 +67,7 @@ def _centres(subject: Subject, places: list[int]) -> np.ndarray | None:
 def spaces_of(subject: Subject) -> list[Any]:
     """The space of each column of a table. Other columns have None."""
     record = reading_of(subject.model, subject.rows.x)
-    if not isinstance(record, Record):
-        return [None] * subject.y.shape[1]
-    return [field.space for field in record.fields for _ in field.columns]
+    return by_column(record) if isinstance(record, Record) else [None] * subject.y.shape[1]
 
 
 def separation(subject: Subject) -> np.ndarray:

@@ -20,7 +20,7 @@ from mmljax.core.data.rows import take
 from mmljax.core.distributions import as_written, prior_density, spaces_of
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.model import Model
-from mmljax.core.prior.factors import Prior
+from mmljax.core.prior.factors import Prior, written_out
 from mmljax.core.spaces import Space
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.template import Template
@@ -97,6 +97,13 @@ class _Parts:
         return inner.expand(batch)
 
 
+def _described(reading: Reading, name: str) -> str:
+    if parents := reading.parents[name]:
+        return f"{reading.families[name]}, given {', '.join(sorted(parents))}"
+    prior = reading.constant("prior", name)
+    return reading.families[name] if prior is None else written_out(as_written(prior))
+
+
 def _assemble(reading: Reading, x: Any, y: Any, independent: bool, fixed: Mapping[str, Any]) -> Model:
     params, parents = {name: reading.space(name) for name in reading.shapes}, reading.parents
     priors = {name: None if parents[name] else reading.constant("prior", name) for name in params}
@@ -107,8 +114,9 @@ def _assemble(reading: Reading, x: Any, y: Any, independent: bool, fixed: Mappin
     parts = _Parts(reading.source, x, y, reading.n, params)
     # `fix` drops the factors of a dict, which conditions on the fixed sites only if they have no free parent.
     drops = fixed and all(parents.get(name, set()) <= fixed.keys() for name in fixed)
+    described = {name: _described(reading, name) for name in params}
     factors = {
-        name: Prior(partial(parts.log_factor, name), "as in the program") if prior is None else prior
+        name: Prior(partial(parts.log_factor, name), described[name]) if prior is None else prior
         for name, prior in priors.items()
     }
     likelihood = parts.of_row if independent else parts.of_dataset
@@ -118,6 +126,7 @@ def _assemble(reading: Reading, x: Any, y: Any, independent: bool, fixed: Mappin
         params=params,
         independent=independent,
     )
+    model.described = described | dict.fromkeys(reading.factors, "a `factor` of the program")
     drawable = not (reading.factors or reading.flat)
     model.sample_prior = partial(parts.sample_prior, {}) if drawable else None
     if fixed:

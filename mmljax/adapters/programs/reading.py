@@ -65,6 +65,7 @@ class Reading:
     Attributes:
         shapes: Of the latent sites, in order.
         parents: The other latent sites on which each one's prior depends.
+        families: The name of each one's distribution.
         factors: The names of the `factor` statements.
         flat: Whether some prior is flat, and so cannot be drawn from.
     """
@@ -96,6 +97,7 @@ class Reading:
         likelihood, self._batch = over_rows(self.source, sites, y.shape)
         self._own_batch, self._discrete = likelihood.batch_shape, likelihood.is_discrete
         self.factors, self.flat = list(sites.factors), any(map(is_flat, sites.latent.values()))
+        self.families = {name: type(innermost(prior)).__name__ for name, prior in sites.latent.items()}
         self._supports = {name: elementwise(prior.support) for name, prior in sites.latent.items()}
         parts = {("prior", name): prior for name, prior in sites.latent.items()}
         parts |= {("bounds", name): bounds_of(prior) for name, prior in sites.latent.items()}

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from mmljax.adapters.reports.page import Page, Table
-from mmljax.adapters.reports.precision import precision_of
 from mmljax.adapters.reports.priors import priors
 from mmljax.core.data.inputs import reading_of
 from mmljax.core.data.rows import take
@@ -17,7 +16,6 @@ from mmljax.core.prior.scales import objection
 from mmljax.core.spaces import wrap
 from mmljax.core.spaces.record import Record
 from mmljax.core.status import EXPLANATIONS, Status
-from mmljax.host.names import display_names
 from mmljax.host.presentation import page_of
 from mmljax.host.prior_mass import prior_defect
 from mmljax.host.results import Fit, Fits
@@ -161,17 +159,19 @@ def _verdict(fit: Fit) -> str:
     return f"Converged (ok), but {_REGION}." if fit.code == "region" else "Converged (ok)."
 
 
+def _widths(result: Fit | Fits) -> np.ndarray | None:
+    return None if np.isnan(result.widths).all() else result.widths
+
+
 def _precision_note(result: Fit | Fits) -> list[str]:
     if not result.model.layout.size or result.method not in {"mml", "mml87"}:
         return []
-    if precision_of(result) is None:
-        return ["The model's own code sets the precision of the estimates, which their errors do not show."]
-    return [PRECISION]
+    return ["The model's own code does not give the precision." if _widths(result) is None else PRECISION]
 
 
 def estimates_of(fit: Fit) -> list[str | Table]:
     """The table of a successful fit's parameters."""
-    frame, widths, shown = fit.to_frame(), precision_of(fit), _shown(fit)
+    frame, widths, shown = fit.to_frame(), _widths(fit), _shown(fit)
     columns = frame[["parameter", "estimate", "stderr", "low", "high"]].iloc[shown].itertuples(index=False)
     rows = [
         [name, number(value, error), number(error), number(low, error), number(high, error)]
@@ -192,7 +192,7 @@ def of_fit(fit: Fit) -> Page:
     if not fit.ok:
         values = fit.estimates.values[0]
         if fit.is_partial and not np.isnan(values).all():
-            names = display_names(fit.model, fit.example_x)
+            names = fit.names
             blocks.append("This is the last point reached. It is not an estimate.")
             blocks += _parameters(
                 ("parameter", "value"), [(names[at], number(values[at])) for at in _shown(fit)], len(values)
@@ -227,7 +227,7 @@ def _statuses(fits: Fits) -> list[str]:
 @page_of.register
 def of_fits(fits: Fits) -> Page:
     ok, estimates = fits.ok, fits.estimates
-    names, good = display_names(fits.model, fits.example_x), int(ok.sum())
+    names, good = fits.names, int(ok.sum())
     verdict = f"{good:,} of {counted(len(fits), 'fit')} converged."
     if good < len(fits):
         verdict += f" {len(fits) - good:,} FAILED: the results are NaN, and left out of the summary."
@@ -239,7 +239,7 @@ def of_fits(fits: Fits) -> Page:
     blocks += [title(fits, counted(len(fits), "dataset")), *missing_cells(fits.missing)]
     if not good:
         return Page(verdict, blocks)
-    rows, angles, widths = [], fits.model.layout.angles(), precision_of(fits)
+    rows, angles, widths = [], fits.model.layout.angles(), _widths(fits)
     for index in _shown(fits):
         name, angle = names[index], angles[index]
         values, error = estimates.values[ok, index], float(np.median(estimates.stderr[ok, index]))

@@ -42,10 +42,14 @@ def _described(prior: Prior, scales: Any) -> str:
 def prior_rows(model: Model, scales: Any) -> list[tuple[str, str]]:
     """A line for each factor of the prior. `scales` is None where there is no one dataset to give them."""
     factors = model.factors or factors_by_column(model.columns)
-    if not factors:
+    if not (names := list(factors or model.described)):
         return [("prior", _plain_function(model))] if model.params else []
-    rows = [(f"prior of {name}", _described(factors[name], scales)) for name in list(factors)[:MAX_PRIORS]]
-    return rows + [("...", f"and {len(factors) - MAX_PRIORS:,} more")] * (len(factors) > MAX_PRIORS)
+    rows = [
+        (f"prior of {name}", _described(factors[name], scales) if factors else model.described[name])
+        for name in names[:MAX_PRIORS]
+    ]
+    rows += [("...", f"and {len(names) - MAX_PRIORS:,} more")] * (len(names) > MAX_PRIORS)
+    return rows + [("", "all given the fixed values")] * (not factors and model.parent is not None)
 
 
 def priors(result: Fit | Fits) -> list[str | Table]:
@@ -58,5 +62,6 @@ def priors(result: Fit | Fits) -> list[str | Table]:
         return [Table(None, prior_rows(result.model, result.scales))]
     first, scales = int(np.argmax(result.ok)), take(result.estimates.scales, result.ok)
     differ = any((leaf != leaf[0]).any() for leaf in jax.tree.leaves(scales))
-    note = f"The prior takes its scale from each dataset. This is that of the one at position {first}."
+    which = f"fits[{first}]" if result.keys is None else str(result.keys[[first]].tolist()[0])
+    note = f"The prior takes its scale from each dataset. This is that of {which}."
     return [*[note] * differ, Table(None, prior_rows(result.model, result.partial(first).scales))]

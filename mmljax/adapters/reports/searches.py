@@ -28,7 +28,11 @@ def of_terms(result: Terms) -> Page:
     }
     lengths = [(name, f"{nits:.3f}", f"{nits / math.log(2):.3f}") for name, nits in parts.items()]
     estimates = Table(("term", "estimate", "stderr"), [*rows, ("sd", f"{result.sd:.6g}", "")])
-    return Page(verdict, [estimates, Table(("message", "nits", "bits"), lengths)])
+    facts = [("prior", "that of models.linear_regression"), ("Fisher information", "in closed form")]
+    caution = "The standard errors take the terms as given, and ignore the search."
+    return Page(
+        verdict, [estimates, caution, Table(("message", "nits", "bits"), lengths), Table(None, facts)]
+    )
 
 
 @page_of.register

@@ -1,16 +1,21 @@
 """What a study says when it is printed."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
+from mmljax.adapters.reports.fits import PRECISION
 from mmljax.adapters.reports.page import Page, Table
 from mmljax.adapters.reports.priors import prior_rows
 from mmljax.core.candidates import takes_covariates
 from mmljax.core.data.inputs import covariates
 from mmljax.core.errors import ModelError
 from mmljax.core.fisher.routes import route_of
+from mmljax.core.length import cell_edge
 from mmljax.core.model import Model
 from mmljax.host.presentation import page_of
 from mmljax.studies.study import Study
@@ -20,6 +25,10 @@ from mmljax.studies.table import LEVEL
 REPORT_LINES = 40
 # The most elements of a true array, and the most candidates, that it describes.
 ELEMENTS = CANDIDATES = 4
+
+_KEYS = ["setting", "n", "method"]
+# Only some methods have these.
+_OPTIONAL = ("stderr", "precision")
 
 
 def setting_text(setting: Any) -> str:
@@ -62,6 +71,42 @@ def _models(study: Study) -> list[str | Table]:
     return blocks + [f"... and {hidden:,} more candidates."] * (hidden > 0)
 
 
+def _table(summary: pd.DataFrame, keys: Sequence[str], means: Sequence[str]) -> Table:
+    """Each mean has its Monte Carlo error beside it, where the summary has one."""
+
+    def cell(row: Any, name: str) -> str:
+        if name in _OPTIONAL and np.isnan(row[name]):
+            return ""
+        return f"{row[name]:.4g}" + (f" ({row[name + '_mcse']:.2g})" if f"{name}_mcse" in row else "")
+
+    rows = summary.head(REPORT_LINES).to_dict("records")
+    lines = [[*(str(row[name]) for name in keys), *(cell(row, name) for name in means)] for row in rows]
+    return Table([*keys, *means], lines)
+
+
+def _estimates(study: Study, summary: pd.DataFrame) -> list[str | Table]:
+    if "parameter" not in summary:
+        return []
+    summary, designs = summary[summary["parameter"].notna()], study.job.designs if study.job else {}
+    edges = {n: cell_edge(own.models[0].layout.size) for n, own in designs.items() if not own.models[0].code}
+    summary = summary.assign(
+        precision=(summary["stderr"] * summary["n"].map(edges).astype(float)).where(summary["length"].notna())
+    )
+    means = ["mean", "sd", *(name for name in _OPTIONAL if summary[name].notna().any())]
+    note = "`mean` and `sd` are of the estimates, and `stderr` is the mean of their standard errors."
+    return [_table(summary, [*_KEYS, "parameter"], means), note + f" {PRECISION}" * ("precision" in means)]
+
+
+def _lengths(summary: pd.DataFrame) -> list[str | Table]:
+    firsts = summary[summary["length"].notna()].drop_duplicates(_KEYS)
+    units = {
+        name + end: firsts["length" + end] / nits
+        for name, nits in (("mean length, nits", 1), ("bits", math.log(2)))
+        for end in ("", "_mcse")
+    }
+    return [_table(firsts.assign(**units), _KEYS, ["mean length, nits", "bits"])] * (len(firsts) > 0)
+
+
 @page_of.register
 def of_study(result: Study) -> Page:
     summary, failed, schema = result.summary(), result.failures()["count"].sum(), result.schema
@@ -71,20 +116,14 @@ def of_study(result: Study) -> Page:
         if failed
         else "None failed."
     )
-    keys = [name for name in ("setting", "n", "method", "parameter", "failures") if name in summary]
-    hidden = {"failure_rate", "mae", *["mean"] * schema.has_truth}
+    keys = [name for name in (*_KEYS, "parameter", "failures") if name in summary]
+    hidden = {"failure_rate", "mae", "mean", "stderr", "length"}
     # A user's estimator gives no intervals.
     hidden |= {name for name in summary.columns.intersection(["coverage"]) if summary[name].isna().all()}
     means = [name for name in summary if f"{name}_mcse" in summary and name not in hidden]
-    lines = [
-        [
-            *(str(row[name]) for name in keys),
-            *(f"{row[name]:.4g} ({row[name + '_mcse']:.2g})" for name in means),
-        ]
-        for row in summary.head(REPORT_LINES).to_dict("records")
-    ]
     note = "Monte Carlo standard errors are in parentheses."
     note += f" Coverage is of {LEVEL:.0%} intervals." * ("coverage" in means)
     note += f" summary() has all {len(summary):,} lines." * (len(summary) > REPORT_LINES)
     settings = [(f"setting {at}", setting_text(own)) for at, own in enumerate(schema.settings[:REPORT_LINES])]
-    return Page(verdict, [Table([*keys, *means], lines), note, Table(None, settings), *_models(result)])
+    blocks = [_table(summary, keys, means), note, *_estimates(result, summary), *_lengths(summary)]
+    return Page(verdict, [*blocks, Table(None, settings), *_models(result)])

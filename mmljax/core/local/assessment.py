@@ -134,7 +134,7 @@ def by_region(task: Task, rules: Rule, anchor: Array, widths: Array) -> Measured
         ),
         spread=own.unflatten(widths) | shared.unflatten(jnp.sqrt(shares @ lines**2)),
         error=error,
-    )
+    ).on_lattice(task.size)
     return Measured(
         coded, evidence, centres, widths, middle, jnp.sqrt(shares @ (steps - shares @ steps) ** 2)
     )

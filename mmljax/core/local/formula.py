@@ -120,4 +120,4 @@ def by_formula(task: Task, solution: Solution) -> Coded:
         steps=solution.steps,
         spread=_for_intervals(task, solution, theta, root),
         error=jnp.sqrt(found.total.variance),
-    )
+    ).on_lattice(task.size)

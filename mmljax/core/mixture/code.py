@@ -12,6 +12,7 @@ from mmljax.core.data.rows import take
 from mmljax.core.fisher.from_support import is_integrable
 from mmljax.core.fisher.information import Query
 from mmljax.core.fisher.routes import information
+from mmljax.core.length import cell_edge
 from mmljax.core.linalg import select
 from mmljax.core.mixture.classes import Classes, Task, alike, resampled
 from mmljax.core.mixture.narrowness import BINDING
@@ -21,7 +22,7 @@ from mmljax.core.mixture.uncertainty import covariance_root
 from mmljax.core.solver.objective import Chart, plain_chart
 from mmljax.core.solver.starts import first_start
 from mmljax.core.solver.verdict import first_of
-from mmljax.core.spaces.layout import Layout, along
+from mmljax.core.spaces.layout import Layout, Theta, along
 from mmljax.core.status import MODEL_FAULTS, Status
 
 # Starts are compared on a sample of this many rows, in which a class of a hundredth still has twenty.
@@ -100,6 +101,18 @@ def order_of(layout: Layout, classes: Classes) -> Array:
     return jnp.argsort(jnp.where(classes.used, firsts, jnp.inf))
 
 
+def _precision(layout: Layout, classes: Classes, n: Array, p: int) -> Theta:
+    """The cells follow from the information in each class's share of the rows, as if they were labelled."""
+
+    def spread(chart: Chart) -> Array:
+        return jnp.linalg.norm(layout.tangents(chart.anchor, jnp.zeros(layout.size), chart.basis), axis=1)
+
+    weights = jax.nn.softmax(classes.log_weights)
+    spreads = layout.unflatten(jax.vmap(spread)(classes.chart))
+    spreads["weights"] = jnp.sqrt(weights * (1 - weights) / n)
+    return {name: own * cell_edge(p) for name, own in spreads.items()}
+
+
 def described(task: Task, layout: Layout, settled: Settled) -> Coded:
     """`layout` is the mixture's."""
     used = layout.spaces["weights"].shape[0]
@@ -133,6 +146,7 @@ def described(task: Task, layout: Layout, settled: Settled) -> Coded:
         status=status_of(task, settled),
         steps=settled.sweeps,
         error=jnp.linalg.norm(last.error),
+        precision=take(_precision(own, classes, last.counts.sum(), layout.size), order),
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.special import gammaln, logsumexp
 
@@ -127,6 +128,11 @@ class Mixture(Model):
 
     def seen(self, x: Any) -> Any:
         return x if takes_covariates(self.component) else None
+
+    @property
+    def places(self) -> np.ndarray:
+        """For each class, where its weight and then its own parameters are among the flattened values."""
+        return np.hstack([np.arange(at.start, at.stop).reshape(self.k, -1) for at in self.layout.elements])
 
     def split(self, theta: Theta) -> tuple[Array, Theta]:
         return theta["weights"], {name: theta[name] for name in self.component.params}

@@ -17,7 +17,7 @@ from mmljax.core.mixture.resolution import Resolution, continuous_cells
 from mmljax.core.model import Model
 from mmljax.core.spaces import Censored, Circle, Space, wrap
 from mmljax.core.spaces.layout import Theta
-from mmljax.core.spaces.record import Record
+from mmljax.core.spaces.record import by_column
 
 # Off a grid, the gaps between values say only how near a class may come to being one value. So the limit
 # comes in as the share of the class within about a gap of its centre rises through these, and leaves a steep
@@ -45,19 +45,15 @@ def typical_row(data: Data, log_densities: Array) -> Data:
     return take(data, jnp.argmin(jnp.where(counted, distance, jnp.inf)))
 
 
-def _angles(space: Space | None) -> Any:
-    spaces = (
-        [own.space for own in space.fields for _ in own.columns] if isinstance(space, Record) else [space]
-    )
-    return np.array([isinstance(own, Circle) for own in spaces])
-
-
 def _centre(space: Space | None, data: Data, logs: Array, resolution: Resolution) -> tuple[Array, Array]:
     """For each column, the mean weighted by density, and the share of the class that is gathered there.
 
     Unlike any one row, these move smoothly with the class, so its sweeps can settle.
     """
-    y, angles = data.y.reshape(len(data.y), -1), _angles(space)
+    y, angles = (
+        data.y.reshape(len(data.y), -1),
+        np.array([isinstance(own, Circle) for own in by_column(space)]),
+    )
     seen = ~jnp.isnan(y) & ~(space.at_censoring_point(y) if isinstance(space, Censored) else jnp.isinf(y))
     weights, y = seen * data.weights[:, None], jnp.where(seen, y, 0)
     logs = jnp.where(data.weights > 0, logs, -jnp.inf)

@@ -72,7 +72,7 @@ class Prior:
         )
 
 
-def _written_out(distribution: Any) -> str:
+def written_out(distribution: Any) -> str:
     inner = distributions.innermost(distribution)
     values = {name: np.asarray(vars(inner)[name]) for name in inner.arg_constraints if name in vars(inner)}
     numbers = (
@@ -91,7 +91,7 @@ def _from_distribution(name: str, distribution: Any, space: Space) -> Prior:
     whole = distributions.expanded(distributions.as_written(distribution), space)
     return Prior(
         distributions.prior_density(whole, space),
-        lambda _: _written_out(distribution),
+        lambda _: written_out(distribution),
         lambda key: distributions.widen(whole).sample(key),
     )
 

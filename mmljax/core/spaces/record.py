@@ -106,3 +106,8 @@ class Record(Space):
             return space.at_censoring_point(cells) if isinstance(space, Censored) else cells < -jnp.inf
 
         return jnp.concatenate([flags(field.space, value[at]) for field, at in self.places()])
+
+
+def by_column(space: Space | None) -> list[Any]:
+    """The space of each column of a table. Any other space is its own only entry."""
+    return [own.space for own in space.fields for _ in own.columns] if isinstance(space, Record) else [space]

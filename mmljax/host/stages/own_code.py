@@ -31,7 +31,10 @@ def _completed(problem: Problem, coded: Coded) -> Coded:
     layout, code, nan = problem.layout, problem.model.code, jnp.full((), np.nan)
     assert code is not None
     theta = layout.check(coded.params, "code")
-    stderr = layout.check(dict.fromkeys(theta, np.nan) | dict(coded.stderr or {}), "stderr")
+    stderr, precision = (
+        layout.check(dict.fromkeys(theta, np.nan) | dict(getattr(coded, name) or {}), name)
+        for name in ("stderr", "precision")
+    )
     spread = {
         name: stderr[name] * jnp.exp(-layout.spaces[name].envelope().log_slope(centre))
         for name, centre in _on_lines(layout, theta).items()
@@ -55,6 +58,7 @@ def _completed(problem: Problem, coded: Coded) -> Coded:
         layout.check(spread, "spread"),
         scalar("code", coded.error, "The error of a length is one number."),
         jnp.asarray(coded.retry, int),
+        precision,
     )
 
 
@@ -78,17 +82,15 @@ def _coded(problem: Problem, number: int, data: Data, key: Array, last: Any, acc
 
 def _estimates(problem: Problem, data: Data, coded: Coded) -> Estimates:
     model, layout, theta = problem.model, problem.layout, dict(coded.params)
-    assert model.code is not None and coded.stderr is not None and coded.spread is not None
+    assert model.code is not None
     values, length, packing = layout.flatten(theta), coded.assertion + coded.detail, model.code.packing
     found = jnp.isfinite(values).all() & (jnp.isfinite(length) | (not problem.has_length))
     found &= jnp.array([space.contains(theta[name]) for name, space in model.params.items()], bool).all()
     unpacked = packing is not None and layout.size <= STORED_COVARIANCE
     fields: dict[str, Any] = {
         "values": jnp.where(layout.angles(), wrap(values), values) if layout.angles().any() else values,
-        "stderr": layout.flatten(dict(coded.stderr)),
         "covariance": packing.unpack(coded.covariance) if packing and unpacked else coded.covariance,
         "centre": layout.flatten(_on_lines(layout, theta)),
-        "spread": layout.flatten(dict(coded.spread)),
         "length": length,
         "detail": coded.detail,
         "mml87": coded.mml87,
@@ -100,6 +102,7 @@ def _estimates(problem: Problem, data: Data, coded: Coded) -> Estimates:
         "mass": jnp.ones(()),
         "undetermined": jnp.zeros(len(values), bool),
     }
+    fields |= {name: layout.flatten(getattr(coded, name)) for name in ("stderr", "spread", "precision")}
     return Estimates(**fields)
 
 

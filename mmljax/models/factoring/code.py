@@ -195,4 +195,4 @@ class FactorCode(NamedTuple):
             steps=steps,
             error=jnp.hypot(pairs.std() / math.sqrt(len(pairs)), rounding),
             **self._errors(theta, departures, n, free_mean=self.free_mean),
-        )
+        ).on_lattice(self.layout.size)

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -104,17 +103,6 @@ def _thetas(task: Task, given: Given, classes: Classes) -> tuple[Any, Array]:
     return jax.vmap(layout.theta)(classes.chart.anchor), order_of(layout, classes)
 
 
-def _spreads(task: Task, given: Given, settled: Settled) -> Array:
-    layout, check = task.problem.layout, settled.check
-
-    def spread(chart: Chart, width: Array) -> Array:
-        return width * jnp.linalg.norm(
-            layout.tangents(chart.anchor, jnp.zeros(layout.size), chart.basis), axis=1
-        )
-
-    return jax.vmap(spread)(settled.last.classes.chart, jnp.where(check.region, check.excess.width, 1))
-
-
 class Found(NamedTuple):
     """A settled mixture, and the `Status` of its fit."""
 
@@ -185,10 +173,6 @@ class Bench(NamedTuple):
         with np.errstate(invalid="ignore"):
             shares = np.exp(logs - logs.max(0))
         return shares / shares.sum(0)
-
-    def spreads(self, data: Data, settled: Settled) -> np.ndarray:
-        """The standard errors that each place's flattened parameters would have if the rows were labelled."""
-        return self.run(_spreads, data, settled)
 
     def estimates(self, data: Data, classes: Classes) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Every place's parameters, and the order in which to list those in use."""

@@ -15,7 +15,6 @@ from threadpoolctl import threadpool_limits
 from mmljax.core.data.rows import Data, take
 from mmljax.core.errors import DataError, FitError, ModelError
 from mmljax.core.fisher.routes import Route, route_of
-from mmljax.core.length import cell_edge
 from mmljax.core.mixture.classes import Classes, Task
 from mmljax.core.mixture.code import described
 from mmljax.core.mixture.model import Mixture, check_component, mixed
@@ -103,17 +102,14 @@ class Clustering(Presented):
         """Each class's share of the rows, in rows."""
         return self._settled.last.counts[self._order]
 
-    @cached_property
+    @property
     def precision(self) -> np.ndarray:
         """For each class, the widths to which the message states its weight and its flattened parameters.
 
         They follow from the information in its share of the rows. Where classes overlap that is finer than
         the standard errors suggest, since those allow for not knowing which rows are whose.
         """
-        with jax.enable_x64():
-            spreads = self._bench.spreads(self._rows, self._settled)[self._order]
-        of_weights = np.sqrt(self.weights * (1 - self.weights) / self.sizes.sum())
-        return np.column_stack([of_weights, spreads]) * cell_edge(self.model.layout.size)
+        return self.fit.widths[0, self.model.places]
 
     @cached_property
     def distinct_labels(self) -> np.ndarray:
@@ -169,9 +165,9 @@ class Clustering(Presented):
     def to_frame(self, level: float = 0.95) -> pd.DataFrame:
         """A row for each class and scalar parameter: its estimate, standard error and interval."""
         fit, model, k = self.fit, self.model, self.k
-        places = np.hstack([np.arange(at.start, at.stop).reshape(k, -1) for at in model.layout.elements])
+        places = model.places
         frame = fit.to_frame(level).iloc[places.ravel()].reset_index(drop=True)
-        frame["parameter"] = ["weight", *display_names(model.component, fit.example_x)] * k
+        frame["parameter"] = ["weight", *display_names(model.component, fit.example_x, fit.columns)] * k
         frame.insert(0, "component", np.repeat(np.arange(k), places.shape[1]))
         return frame
 
