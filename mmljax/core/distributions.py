@@ -136,9 +136,10 @@ def magnitude(logits: Array) -> Array:
 def _log_trials(logits: Array, successes: Array, failures: Array) -> Array:
     """`successes log p + failures log(1 - p)`, from one exponential, which the Fisher information shares."""
     against, size = jnp.where(logits > 0, failures, successes), magnitude(logits)
-    # Only `0 · inf` is masked, so that the derivative in the counts is right at zero too.
-    finite = jnp.where((against == 0) & (size == jnp.inf), 0, size)
-    return -against * finite - (successes + failures) * jnp.log1p(jnp.exp(-size))
+    # `0 · inf` is 0. A mask on the counts would spoil the derivative in them at zero.
+    certain = size == jnp.inf
+    cost = against * jnp.where(certain, 0, size) + jnp.where(certain & (against > 0), jnp.inf, 0)
+    return -cost - (successes + failures) * jnp.log1p(jnp.exp(-size))
 
 
 def log_prob(distribution: Any, value: Array) -> Array:

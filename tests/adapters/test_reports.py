@@ -1,7 +1,6 @@
 """The order and the numbers of reports, and what becomes of users' text in them."""
 
 import re
-from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
@@ -47,8 +46,9 @@ def test_uncorrelated_precisions_multiply_to_the_cell_that_the_assertion_pays_fo
 
 
 def test_a_method_without_a_length_has_no_precision():
-    text = words(replace(mml.fit(zoo.poisson(), COUNTS), method="ml"))
-    assert "precision" not in text and "prior not used" in text
+    fit = mml.fit(zoo.poisson(), COUNTS, method="ml")
+    assert "precision" not in words(fit) and "prior not used" in words(fit)
+    assert np.isnan(fit.precision["rate"])
 
 
 def test_a_batch_has_the_same_order():

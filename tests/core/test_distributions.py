@@ -4,8 +4,10 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 import scipy.stats as exact
+from scipy import special
 
 import mmljax as mml
+from mmljax.core.distributions import log_prob
 
 SPREAD = np.array([[2.0, 0.5], [0.5, 1.0]])
 # Each is built under float32, as in a user's program: the prior, its space, a value and the log-density.
@@ -109,3 +111,11 @@ def test_compound_counts_have_the_right_variance_at_huge_means():
     # Each tolerance is about four standard errors.
     assert np.mean(counts == 0) == pytest.approx(0.2, abs=0.012)
     assert counts[counts > 0].var() == pytest.approx(1.001e9, 0.045)
+
+
+def test_infinite_logits_are_certainties():
+    logits, successes = np.meshgrid([-np.inf, -800, 0, 1.5, np.inf], [0.0, 1, 3])
+    found = jax.vmap(lambda logit, k: log_prob(dist.Binomial(3, logits=logit), k))
+    expected = exact.binom.logpmf(successes, 3, special.expit(logits))
+    expected[1:, 1] = np.log(3) - 800, -2400
+    np.testing.assert_allclose(found(logits.ravel(), successes.ravel()), expected.ravel(), atol=1e-12)

@@ -86,6 +86,9 @@ def test_at_large_n_it_is_the_formula():
     assert fit.length == pytest.approx(formula, abs=0.05)
     assert fit.detail == pytest.approx(len(fisher) / 2 - fit.log_likelihood, abs=0.05)
     np.testing.assert_allclose(np.linalg.eigvals(fisher @ fit.covariance).real, 1, atol=0.1)
+    # A cell's edge lies between √12 standard errors, for one parameter, and √(2πe), for very many.
+    edges = fit.precision["loadings"] / fit.stderr["loadings"]
+    assert (np.sqrt(12) < edges).all() and (edges < np.sqrt(2 * np.pi * np.e)).all()
 
 
 @pytest.mark.parametrize("n", [300, 100_000])
@@ -198,6 +201,7 @@ def test_holzinger_swineford_has_three_factors(data_dir):
     table = pd.read_csv(data_dir / "real" / "holzinger_swineford.csv").loc[:, "x1":"x9"]
     comparison = mml.compare({k: mml.models.factor(k) for k in (2, 3, 4)}, table)
     assert comparison.best == 3
+    assert {"mean[x1]", "loadings[x9,2]", "sd[x5]"} <= set(comparison.fits[3].to_frame()["parameter"])
     # The visual, verbal and speed tests: each is most like another of its own three.
     common = comparison.fits[3].params["loadings"]
     directions = common / np.linalg.norm(common, axis=1, keepdims=True)

@@ -33,6 +33,7 @@ def test_the_published_length_and_the_criteria():
     fit, inset = comparison.fits["gap"], 0.6 / 14
     assert comparison.lengths["gap"] - comparison.lengths["none"] == pytest.approx(published(0.4, 16))
     assert fit.code == "gap" and fit.params == pytest.approx({"a": 0.3 + inset, "b": 0.7 - inset})
+    assert fit.precision == pytest.approx({"a": 2 * inset, "b": 2 * inset})
     assert fit.detail == pytest.approx(-fit.log_likelihood) and comparison.fits["none"].length == 0
     assert fit.log_prob([0.1, 0.5, 1.5]) == pytest.approx([-np.log(0.6 + 2 * inset), -np.inf, -np.inf])
     assert sorted(comparison.to_frame()["aic"]) == pytest.approx([4 + 32 * np.log(0.6), 0])

@@ -52,6 +52,15 @@ def test_the_estimate_is_snobs_fixed_point_and_the_length_is_its_formula(overlap
     assert fit.detail == pytest.approx(1.5 - log_likelihood) and fit.mml87 == pytest.approx(fit.length)
 
 
+def test_precisions_are_those_of_labelled_rows(overlapping):
+    y, counts, fit = overlapping
+    weights, rates = fit.params["weights"], fit.params["rate"]
+    both = joint(weights, rates, y)
+    sizes, edge = counts @ (both / both.sum(1, keepdims=True)), np.exp(0.5 - constant_terms(3) / 3)
+    np.testing.assert_allclose(fit.precision["rate"], edge * np.sqrt(rates / sizes), rtol=1e-4)
+    np.testing.assert_allclose(fit.precision["weights"], edge * np.sqrt(weights.prod() / sizes.sum()))
+
+
 def test_standard_errors_allow_for_the_overlap(overlapping):
     y, counts, fit = overlapping
     at = np.array([fit.params["weights"][0], *fit.params["rate"]])

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -20,6 +21,15 @@ def test_the_estimate_solves_its_equation_in_any_units():
         # The formula is ½(n - d - 2) log det Σ + ½ tr(Σ⁻¹S) + ½(d + 1) Σ log Σᵢᵢ, and a constant.
         scatter = 195 * covariance + 4 * covariance / np.diag(covariance) @ covariance
         assert scatter == pytest.approx(199 * np.cov(Y.T), abs=1e-3)
+
+
+def test_parameters_are_named_after_a_frames_columns():
+    fit = mml.fit(MODEL, pd.DataFrame(Y, columns=["c", "a", "b"]))
+    estimates = fit.to_frame().set_index("parameter")["estimate"]
+    assert fit.labels["mean"] == ["c", "a", "b"] and estimates["mean[a]"] == pytest.approx(Y[:, 1].mean())
+    assert estimates["covariance[a,b]"] == fit.params["covariance"][1, 2]
+    for columns in ([0, 1, 2], ["a", "a", "b"]):
+        assert mml.fit(MODEL, pd.DataFrame(Y, columns=columns)).names[:2] == ["mean[0]", "mean[1]"]
 
 
 def test_each_column_has_the_normals_priors_and_the_correlations_are_uniform():

@@ -72,6 +72,7 @@ def test_the_summary_meets_normal_theory(study):
         ("ml", "mu", "mae", np.sqrt(8 / n / np.pi)),
         ("ml", "mu", "coverage", 2 * stats.t.cdf(stats.norm.ppf(0.975) * np.sqrt(1 - 1 / n), n - 1) - 1),
         ("ml", "mu", "kl", kl),
+        ("ml", "mu", "stderr", 2 * c4 * np.sqrt(n - 1) / n),
         ("moments", "sd", "bias", 2 * (c4 - 1)),
         ("moments", "sd", "ratio", c4),
     ]:
@@ -79,6 +80,15 @@ def test_the_summary_meets_normal_theory(study):
         assert abs(row[column] - exact) < 3.5 * row[f"{column}_mcse"]
     assert summary.loc[("ml", "mu"), "bias_mcse"] == pytest.approx(2 / np.sqrt(n * 4000), rel=0.05)
     assert np.isnan(summary.loc[("moments", "mu"), "coverage"])
+
+
+def test_the_report_gives_mean_lengths_and_precisions(study):
+    rows, lines = study.to_frame().query("method == 'mml'"), str(study).split("\n")
+    last = next(line for line in reversed(lines) if " mml " in line).split()
+    assert [last[3], last[5]] == [f"{rows['length'].mean() / nits:.4g}" for nits in (1, np.log(2))]
+    # Two parameters are stated on the hexagonal lattice.
+    precision = rows["stderr_sd"].mean() / np.sqrt(5 / 36 / np.sqrt(3))
+    assert any(" mml " in line and line.endswith(f" {precision:.4g}") for line in lines)
 
 
 def test_chunks_change_nothing_and_nothing_compiles_again(study, monkeypatch):

@@ -10,6 +10,7 @@ from numpyro.contrib.control_flow import scan
 from scipy import stats
 
 import mmljax as mml
+from mmljax.adapters.reports.priors import prior_rows
 from mmljax.core.data.inputs import sized_for
 from tests import zoo
 
@@ -45,6 +46,13 @@ def test_a_hierarchy_on_a_frame_has_the_length_of_the_formula():
     assert known.independent and known.prior_defect is None
     draws = jax.jit(jax.vmap(known.sample_prior))(jax.random.split(jax.random.key(0), 4000))
     assert draws["effect"].std() == pytest.approx(sd, rel=0.03)
+
+
+def test_a_report_describes_each_sites_prior():
+    assert prior_rows(built(groups, x=pd.DataFrame({"group": GROUP, "dose": X})), None) == [
+        ("prior of spread", "Gamma(concentration=4, rate=4)"),
+        ("prior of effect", "Normal, given spread"),
+    ]
 
 
 def test_ragged_weighted_counts_and_their_draws():
