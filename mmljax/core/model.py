@@ -313,12 +313,16 @@ class Model:
             self.cache["mend"] = needs_mending(as_written, theta)
         return mended_density(as_written, theta) if self.cache["mend"] else as_written(theta)
 
+    def log_densities(self, theta: Theta, data: Data) -> Array:
+        """That of each independent row, whatever its weight."""
+        return jax.vmap(self.log_density, (None, 0, 0))(theta, data.y, data.x)
+
     def total_log_likelihood(self, theta: Theta, data: Data, *, row_elements: int = 1) -> Array:
         if not self.independent:
             return self.log_density(theta, data.y, data.x)
 
         def block(rows: Data) -> Array:
-            return (rows.weights * jax.vmap(self.log_density, (None, 0, 0))(theta, rows.y, rows.x)).sum()
+            return (rows.weights * self.log_densities(theta, rows)).sum()
 
         return over_blocks(block, data, row_elements).sum()
 

@@ -285,6 +285,19 @@ def test_a_missing_cell_has_no_slope_even_where_its_stand_in_overflows():
     assert slopes == {"a.loc": 0, "a.scale": 0, "b.rate": 0.5}
 
 
+def test_rows_with_missing_cells_have_their_slopes_after_they_are_traced():
+    model = sized_for(models.independent({"a": models.categorical(2), "b": POISSON}), None, None)
+    theta = {"a.p": jnp.array([0.25, 0.75]), "b.rate": 2.0}
+    data = Data(jnp.array([[0, np.nan], [np.nan, 3], [1, 4.0]]), None, jnp.ones(3))
+    by_row = jax.jit(lambda theta: jax.vmap(model.log_density, (None, 0, None))(theta, data.y, None))
+    expected = np.log([0.25, 1, 0.75]) + np.append(0, stats.poisson.logpmf([3, 4], 2))
+    for densities in (by_row, lambda theta: model.log_densities(theta, data)):
+        np.testing.assert_allclose(densities(theta), expected)
+        slopes = jax.jacrev(densities)(theta)
+        np.testing.assert_allclose(slopes["a.p"], [[4, 0], [0, 0], [0, 4 / 3]])
+        np.testing.assert_allclose(slopes["b.rate"], [0, 0.5, 1])
+
+
 def test_a_table_is_rugged_only_if_a_column_is(fit):
     data = Data(np.ones((2, 3)), None, np.ones(2))
     heavy = sized_for(models.independent(COLUMNS | {"height": models.student_t()}), None, None)

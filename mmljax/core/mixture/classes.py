@@ -79,8 +79,7 @@ class Task(NamedTuple):
     resolution: Resolution
 
     def log_densities(self, anchor: Array) -> Array:
-        theta, data = self.problem.layout.theta(anchor), self.data
-        logs = jax.vmap(self.problem.model.log_density, (None, 0, 0))(theta, data.y, data.x)
+        logs = self.problem.model.log_densities(self.problem.layout.theta(anchor), self.data)
         return jnp.where(jnp.isnan(logs), -jnp.inf, logs)
 
     def of_class(self, anchor: Array, shares: Array, logs: Array) -> tuple[Weighted, Data]:

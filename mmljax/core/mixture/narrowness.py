@@ -50,10 +50,8 @@ def _centre(space: Space | None, data: Data, logs: Array, resolution: Resolution
 
     Unlike any one row, these move smoothly with the class, so its sweeps can settle.
     """
-    y, angles = (
-        data.y.reshape(len(data.y), -1),
-        np.array([isinstance(own, Circle) for own in by_column(space)]),
-    )
+    y = data.y.reshape(len(data.y), -1)
+    angles = np.array([isinstance(own, Circle) for own in by_column(space)])
     seen = ~jnp.isnan(y) & ~(space.at_censoring_point(y) if isinstance(space, Censored) else jnp.isinf(y))
     weights, y = seen * data.weights[:, None], jnp.where(seen, y, 0)
     logs = jnp.where(data.weights > 0, logs, -jnp.inf)

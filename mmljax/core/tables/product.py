@@ -183,6 +183,14 @@ class Product(Model):
         layout = Layout(_merged(self.columns, lambda column: column.model.reach.layout.spaces))
         return Reach(layout, np.concatenate([column.model.reach.origin for column in self.columns]))
 
+    def log_densities(self, theta: Theta, data: Data) -> Array:
+        """Column by column, so that work on the parameters alone is not repeated for each row's gate."""
+        total = jnp.zeros(len(data.weights))
+        for column in self.columns:
+            own = column.model.log_densities(column.theta(theta), column.data(data))
+            total += jnp.where(column.cells(data.y)[1], 0, own)
+        return total
+
     def total_log_likelihood(self, theta: Theta, data: Data, *, row_elements: int = 1) -> Array:
         if data.x is not None and not accepts(self.log_likelihood, 3):
             raise ModelError("`x` was given, but no column's model takes covariates.")

@@ -8,7 +8,9 @@ from jax import Array
 
 
 def _gated(value: Array, closed: Array) -> Array:
-    return value
+    # Under `vmap` the value must have a row wherever its derivative has one, or JAX cannot differentiate it
+    # once it has been traced, as in `jit` or `cond`. XLA removes the selection.
+    return jnp.where(closed, value, value)
 
 
 gated = jax.custom_jvp(_gated)
