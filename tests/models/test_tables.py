@@ -285,6 +285,7 @@ def test_a_missing_cell_has_no_slope_even_where_its_stand_in_overflows():
     assert slopes == {"a.loc": 0, "a.scale": 0, "b.rate": 0.5}
 
 
+@jax.enable_x64()
 def test_rows_with_missing_cells_have_their_slopes_after_they_are_traced():
     model = sized_for(models.independent({"a": models.categorical(2), "b": POISSON}), None, None)
     theta = {"a.p": jnp.array([0.25, 0.75]), "b.rate": 2.0}
