@@ -35,6 +35,7 @@ def test_links(page):
         assert not heading or heading in headings
 
 
+@pytest.mark.slow
 def test_quickstart(capsys):
     comparison = runpy.run_path(str(ROOT / "examples" / "quickstart.py"))["main"](samples=20_000)
     assert all(fit.code == "mml87" for fit in comparison.fits.values())

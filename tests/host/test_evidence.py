@@ -173,6 +173,7 @@ def test_evidence_agrees_with_an_exact_integral(name):
     assert_agrees(mml.evidence(model, y, x), exact)
 
 
+@pytest.mark.slow
 def test_separated_data_under_a_wide_prior(data_dir):
     table = pd.read_csv(data_dir / "real" / "endometrial.csv")
     y, x = table["HG"].to_numpy(), np.column_stack([np.ones(len(table)), table[["NV", "PI", "EH"]]])

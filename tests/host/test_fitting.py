@@ -36,6 +36,7 @@ def test_a_second_fit_compiles_nothing_and_leaves_the_precision_alone(compilatio
     assert fit.params["sd"] == pytest.approx(Y[:17].std(ddof=1), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_large_batch_matches_the_closed_form_and_a_bad_dataset_harms_no_other():
     ys = np.random.default_rng(1).normal(size=(16_500, 20))
     ys[3, 5], ys[16_385] = np.nan, 1.5
@@ -60,6 +61,7 @@ def test_each_dataset_gets_what_fit_gives_it_at_any_chunk_size():
     np.testing.assert_allclose(fits.length, [fit.length for fit in singly], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_six_hundred_lengths_need_few_compilations(compilations):
     random = np.random.default_rng(3)
     ys = [random.integers(0, 21, n) for n in random.permutation(600) + 1]
@@ -181,6 +183,7 @@ def test_a_dropped_constant_is_found_even_with_a_fisher_function():
         mml.fit(model(np.log(2)), [1, 0, 1, 1])
 
 
+@pytest.mark.slow
 def test_the_monte_carlo_route_reports_its_error():
     model = mml.Model(
         zoo.poisson().log_prior,

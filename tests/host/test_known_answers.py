@@ -182,6 +182,7 @@ def test_a_prior_proportional_to_det_f_gives_firths_estimate():
     )
 
 
+@pytest.mark.slow
 def test_restating_a_model_changes_map_but_not_mml():
     y = np.random.default_rng(6).normal(0, 2, 8)
 

@@ -197,6 +197,7 @@ def test_a_prior_that_a_rotation_changes_is_refused():
         mml.models.factor(1, d=3, loadings=tilted)
 
 
+@pytest.mark.slow
 def test_holzinger_swineford_has_three_factors(data_dir):
     table = pd.read_csv(data_dir / "real" / "holzinger_swineford.csv").loc[:, "x1":"x9"]
     comparison = mml.compare({k: mml.models.factor(k) for k in (2, 3, 4)}, table)

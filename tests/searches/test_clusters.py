@@ -171,6 +171,7 @@ def test_a_component_from_no_catalogue():
     np.testing.assert_allclose(each(found, "scale"), scales, rtol=0.15)
 
 
+@pytest.mark.slow
 def test_steep_lines_keep_their_width_though_rows_repeat():
     x, upper = np.linspace(0, 10, 60), np.arange(60) % 2
     again = np.append(np.arange(60), np.arange(0, 60, 3))

@@ -77,6 +77,7 @@ def test_few_tasks_are_in_flight_and_a_failure_keeps_what_was_done(tmp_path):
     assert_same(quick(path=tmp_path), quick())
 
 
+@pytest.mark.slow
 def test_dask_with_a_worker_killed_midway(tmp_path, monkeypatch, unbroken):
     cluster = LocalCluster(
         n_workers=2,

@@ -38,6 +38,7 @@ def test_counts_by_summation_and_nan_at_a_failure_a_kink_and_a_boundary():
     np.testing.assert_allclose(by_a, np.stack([(1 - p) / total, -np.log(p)], 1), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_catalogue_prior_in_float32_leaves_nothing_behind():
     """The estimate is `(Σy + ½)/(n + 1/A)`."""
     settings = {"mean": 10.0}

@@ -30,6 +30,7 @@ def check(fits, evidence, most):
     assert np.all(fits.length[~region] == fits.mml87[~region])
 
 
+@pytest.mark.slow
 def test_a_needless_second_decay_does_not_win():
     x = np.linspace(0, 4, 30)
     ys = 2 * np.exp(-x) + np.random.default_rng(0).normal(0, 0.1, (20, 30))
@@ -84,6 +85,7 @@ def test_a_sparse_multinomial_keeps_its_published_estimate():
     assert fit.detail == pytest.approx(counts @ (special.digamma(40) - special.digamma(counts + 1)), abs=0.7)
 
 
+@pytest.mark.slow
 def test_von_mises_on_uniform_angles():
     ys = np.random.default_rng(4).uniform(-np.pi, np.pi, (40, 16))
     # The prior's distribution function is 1 - 1/√(1 + κ²).
