@@ -49,6 +49,7 @@ def fixed_model(parent: "Model", values: Mapping[str, Any]) -> "Model":
 
     model = copy.copy(parent)
     model.params, model.layout, model.parent = free, Layout(free), parent
+    model.fixed_values = parent.fixed_values | fixed
     model.log_likelihood = lambda theta, y, x=None: parent.log_density(whole(theta), y, x)
     model.init = init if callable(parent.init) else parent.init and only_free(parent.init)
     model.requires = {message: _knowing(test, fixed) for message, test in parent.requires.items()}

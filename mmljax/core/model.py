@@ -153,8 +153,9 @@ class Model:
         self.layout = Layout(params)
         # Set by `from_distributions`.
         self.likelihood: Callable[..., Any] | None = None
-        # Set by `fix`: the model that it was called on, and why the prior could not be renormalised.
+        # Set by `fix`: the model that it was called on, the values, and why the prior was not renormalised.
         self.parent: Model | None = None
+        self.fixed_values: dict[str, Any] = {}
         self.prior_defect: str | None = None
 
     @classmethod

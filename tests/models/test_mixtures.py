@@ -110,6 +110,22 @@ def test_a_study_matches_components_to_the_truth_in_its_own_order():
     assert frame["rate[1]"].median() == pytest.approx(2, rel=0.3)
 
 
+def test_maximum_likelihood_stops_at_the_least_width_though_no_value_repeats():
+    y = np.append(np.random.default_rng(1).normal(size=39), 9)
+    fit = mml.fit(mml.mixture(mml.models.normal(), 2), y, method="ml")
+    assert fit.status == "boundary" and fit.params["mean"] == pytest.approx([y[:-1].mean(), 9])
+    assert fit.params["sd"] == pytest.approx([y[:-1].std(), np.diff(np.sort(y)).min() / 2], rel=0.01)
+
+
+@jax.enable_x64()
+def test_missing_cells_carry_no_information():
+    y = np.random.default_rng(0).poisson(3.0, (60, 2)).astype(float)
+    y[6:, 1] = np.nan
+    model = mml.mixture(mml.models.independent({0: POISSON, 1: POISSON}), 1)
+    theta = {"weights": np.ones(1), "0.rate": np.array([2.0]), "1.rate": np.array([4.0])}
+    np.testing.assert_allclose(np.diag(mml.fisher_information(model, theta, y=y)), [60 / 2, 6 / 4], rtol=0.05)
+
+
 def test_draws_have_the_mixtures_distribution():
     y = mml.sample(TWO, {"weights": [0.7, 0.3], "rate": [4, 9]}, n=20_000)
     expected = len(y) * joint([0.7, 0.3], [4, 9], np.arange(15)).sum(1)

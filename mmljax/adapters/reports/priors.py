@@ -1,6 +1,7 @@
 """What a report says of the prior."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from mmljax.adapters.reports.page import Table
 from mmljax.core.data.rows import take
 from mmljax.core.errors import ModelError
+from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import Prior
 from mmljax.core.tables.product import factors_by_column
@@ -16,12 +18,29 @@ from mmljax.host.results import Fit, Fits
 
 # More lines than this would bury the rest of a report.
 MAX_PRIORS = 40
+# The most elements of an array that a line shows.
+ELEMENTS = 4
+
+
+def values_text(values: Mapping[str, Any]) -> str:
+    def brief(value: Any) -> str:
+        first = ", ".join(f"{element:.4g}" for element in np.ravel(value)[:ELEMENTS])
+        return f"[{first}{', ...' * (np.size(value) > ELEMENTS)}]" if np.ndim(value) else first
+
+    return ", ".join(f"{name}={brief(value)}" for name, value in values.items())
+
+
+def _fixed(model: Model) -> dict[str, Any]:
+    if isinstance(model, Mixture):
+        return _fixed(model.component)
+    of_columns = (column.named(_fixed(column.model)) for column in model.columns)
+    return {name: value for own in (model.fixed_values, *of_columns) for name, value in own.items()}
 
 
 def _plain_function(model: Model) -> str:
     """A function cannot be described, so it is named, with the first line of its docstring."""
     if model.parent is not None:
-        return f"{_plain_function(model.parent)}, given the fixed values"
+        return _plain_function(model.parent)
     function = model.log_prior
     if not inspect.isfunction(function) or function.__module__.partition(".")[0] == "mmljax":
         return "the model's own function"
@@ -33,7 +52,8 @@ def _plain_function(model: Model) -> str:
 def _described(prior: Prior, scales: Any) -> str:
     try:
         return prior.describe(scales)
-    except ModelError:
+    except (ModelError, AttributeError):
+        # These are what reading the absent scales gives, by index or by a method.
         if scales is not None:
             raise
         return "scaled to each dataset"
@@ -42,14 +62,15 @@ def _described(prior: Prior, scales: Any) -> str:
 def prior_rows(model: Model, scales: Any) -> list[tuple[str, str]]:
     """A line for each factor of the prior. `scales` is None where there is no one dataset to give them."""
     factors = model.factors or factors_by_column(model.columns)
+    fixed = [("given the fixed", values_text(values))] if (values := _fixed(model)) else []
     if not (names := list(factors or model.described)):
-        return [("prior", _plain_function(model))] if model.params else []
+        return [("prior", _plain_function(model))] * bool(model.params) + fixed
     rows = [
         (f"prior of {name}", _described(factors[name], scales) if factors else model.described[name])
         for name in names[:MAX_PRIORS]
     ]
     rows += [("...", f"and {len(names) - MAX_PRIORS:,} more")] * (len(names) > MAX_PRIORS)
-    return rows + [("", "all given the fixed values")] * (not factors and model.parent is not None)
+    return rows + fixed
 
 
 def priors(result: Fit | Fits) -> list[str | Table]:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from mmljax.adapters.reports.fits import PRECISION
 from mmljax.adapters.reports.page import Page, Table
-from mmljax.adapters.reports.priors import prior_rows
+from mmljax.adapters.reports.priors import prior_rows, values_text
 from mmljax.core.candidates import takes_covariates
 from mmljax.core.data.inputs import covariates
 from mmljax.core.errors import ModelError
@@ -23,8 +23,8 @@ from mmljax.studies.table import LEVEL
 
 # The most lines of the summary that a report shows.
 REPORT_LINES = 40
-# The most elements of a true array, and the most candidates, that it describes.
-ELEMENTS = CANDIDATES = 4
+# The most candidates that it describes.
+CANDIDATES = 4
 
 _KEYS = ["setting", "n", "method"]
 # Only some methods have these.
@@ -35,12 +35,7 @@ def setting_text(setting: Any) -> str:
     """The true parameters of one of a study's settings, on one line."""
     if isinstance(setting, str):
         return "drawn from the prior" if setting == "prior" else "data from `generate`"
-
-    def brief(value: Any) -> str:
-        first = ", ".join(f"{element:.4g}" for element in np.ravel(value)[:ELEMENTS])
-        return f"[{first}{', ...' * (np.size(value) > ELEMENTS)}]" if np.ndim(value) else first
-
-    return ", ".join(f"{name}={brief(value)}" for name, value in setting.items()) or "no parameters"
+    return values_text(setting) or "no parameters"
 
 
 def _information(model: Model, x: Any) -> list[tuple[str, str]]:
@@ -89,7 +84,8 @@ def _estimates(study: Study, summary: pd.DataFrame) -> list[str | Table]:
         return []
     summary, designs = summary[summary["parameter"].notna()], study.job.designs if study.job else {}
     edges = {n: cell_edge(own.models[0].layout.size) for n, own in designs.items() if not own.models[0].code}
-    summary = summary.assign(
+    # A user's metric may be called "precision" too.
+    summary = summary.drop(columns="precision_mcse", errors="ignore").assign(
         precision=(summary["stderr"] * summary["n"].map(edges).astype(float)).where(summary["length"].notna())
     )
     means = ["mean", "sd", *(name for name in _OPTIONAL if summary[name].notna().any())]

@@ -15,6 +15,7 @@ from mmljax.core.fisher.information import Information, Query, gram
 from mmljax.core.linalg import diagonal
 from mmljax.core.model import Model
 from mmljax.core.spaces.layout import Theta
+from mmljax.core.spaces.record import Record
 from mmljax.core.status import Status
 
 # The spread of this many independent estimates gives the Monte Carlo error.
@@ -31,13 +32,17 @@ def from_sample(model: Model, query: Query, data: Data) -> Information:
     layout, tangents = model.layout, query.tangents
     n, p = len(data.weights), tangents.shape[1]
     source = jax.lax.stop_gradient(query.sampled_at)
-    by_row = model.independent and data.x is not None
+    # A table's row carries information only in the cells that were observed.
+    is_table = model.independent and isinstance(model.support_of_rows(data.x), Record)
+    missing = jnp.isnan(data.y) if is_table and data.y is not None else None
+    by_row = model.independent and (data.x is not None or missing is not None)
     draws = max(query.draws or (DRAWS if model.independent else DATASETS), 32 * p) // BATCHES
     if by_row:
         draws = max(1, draws // (n if query.draws else padded_size(n)))
 
-    def draw(key: Array, x: Any) -> tuple[Array, Array]:
+    def draw(key: Array, x: Any, missing: Array | None) -> tuple[Array, Array]:
         y = jax.lax.stop_gradient(model.draw(key, source, x, n))
+        y = y if missing is None else jnp.where(missing, jnp.nan, y)
 
         def log_density(theta: Theta) -> Array:
             return model.log_density(theta, y, x)
@@ -48,8 +53,9 @@ def from_sample(model: Model, query: Query, data: Data) -> Information:
         return jnp.exp(value - jax.lax.stop_gradient(log_density(source))), score @ tangents
 
     def batch(key: Array) -> tuple[Array, ...]:
-        def row(index: Array, x: Any) -> tuple[Array, Array]:
-            return jax.vmap(draw, (0, None), -1)(jax.random.split(jax.random.fold_in(key, index), draws), x)
+        def row(index: Array, missing: Array | None, x: Any) -> tuple[Array, Array]:
+            keys = jax.random.split(jax.random.fold_in(key, index), draws)
+            return jax.vmap(draw, (0, None, None), -1)(keys, x, missing)
 
         def total(importance: Array, scores: Array, weights: Array) -> tuple[Array, ...]:
             share = importance * weights / draws
@@ -61,13 +67,14 @@ def from_sample(model: Model, query: Query, data: Data) -> Information:
             )
 
         if not by_row:
-            importance, scores = row(jnp.asarray(0), data.x)
+            importance, scores = row(jnp.asarray(0), None, data.x)
             return total(importance[:, None], scores[..., None], count)
 
         def block(rows: Data) -> tuple[Array, ...]:
-            return total(*jax.vmap(row, out_axes=-1)(rows.y, rows.x), rows.weights)
+            indexes, gaps = rows.y
+            return total(*jax.vmap(row, out_axes=-1)(indexes, gaps, rows.x), rows.weights)
 
-        parts = over_blocks(block, data._replace(y=jnp.arange(n)), 4 * draws * (p + 1))
+        parts = over_blocks(block, data._replace(y=(jnp.arange(n), missing)), 4 * draws * (p + 1))
         return tuple(part.sum(0) for part in parts)
 
     count = data.weights.sum() if model.independent else jnp.ones(())

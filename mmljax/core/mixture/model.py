@@ -61,15 +61,15 @@ def task_for(
 ) -> Task:
     """`scales` are the mixture's. `accuracy` is the user's, for each element of an observation, or None."""
     cells = continuous_cells(component, data).reshape(data.y.shape[1:])
-    inferred = Resolution(scales["resolution"], scales["on_grid"], scales["repeats"])
+    problem = Problem(component, method, careful, with_several(component, scales, 0))
+    matters = scales["repeats"] if problem.has_length else jnp.asarray(cells, float)
+    inferred = Resolution(scales["resolution"], scales["on_grid"], matters)
     resolution = (
         inferred
         if accuracy is None
         else Resolution(jnp.where(cells, accuracy, 0), *[jnp.asarray(cells, float)] * 2)
     )
-    return Task(
-        Problem(component, method, careful, with_several(component, scales, 0)), data, key, resolution
-    )
+    return Task(problem, data, key, resolution)
 
 
 def scales_for(component: Model, data: Data) -> dict[str, Any]:

@@ -27,7 +27,8 @@ LEAST_STEPS, EVEN = 2, 0.01
 class Resolution(NamedTuple):
     """For each element of an observation: the width of a cell, and whether the data were rounded to it.
 
-    `matters` is false where no value repeats and no accuracy was given: there is then nothing to shrink onto.
+    `matters` is false for MML where no value repeats and no accuracy was given: a class on one row saves less
+    than it costs to state. Without a message nothing stops that collapse.
     """
 
     width: Any

@@ -1,6 +1,6 @@
 """A prior written as one factor for each parameter."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -72,14 +72,22 @@ class Prior:
         )
 
 
-def written_out(distribution: Any) -> str:
-    inner = distributions.innermost(distribution)
-    values = {name: np.asarray(vars(inner)[name]) for name in inner.arg_constraints if name in vars(inner)}
+def _as_call(part: Any, names: Iterable[str], first: Sequence[str] = ()) -> str:
+    values = {name: np.asarray(vars(part)[name]) for name in names if name in vars(part)}
     numbers = (
         f"{name}={value.flat[0]:.6g}" if value.size and np.all(value == value.flat[0]) else f"{name}=..."
         for name, value in values.items()
     )
-    return f"{type(inner).__name__}({', '.join(numbers)})"
+    return f"{type(part).__name__}({', '.join([*first, *numbers])})"
+
+
+def written_out(distribution: Any) -> str:
+    inner, parts = distributions.innermost(distribution), []
+    # A named family such as `LogNormal` has a base too, but its own arguments say all.
+    if type(inner).__name__.endswith("Distribution") and hasattr(inner, "base_dist"):
+        transforms = (_as_call(own, ("loc", "scale", "exponent")) for own in getattr(inner, "transforms", ()))
+        parts = [written_out(inner.base_dist), *transforms]
+    return _as_call(inner, inner.arg_constraints, parts)
 
 
 def _from_distribution(name: str, distribution: Any, space: Space) -> Prior:
