@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from mmljax.core.data.rows import take
+from mmljax.host.execution.programs import kept
 from mmljax.host.execution.rewriting import rewritten
 
 # The most replicates that run together, and the most numbers that one of their arrays may hold.
@@ -75,11 +76,12 @@ def over_replicates(
     """
     leaves, structure = jax.tree.flatten((shared, take(own, slice(1))))
     key = (name, device, structure, *((leaf.shape, leaf.dtype) for leaf in leaves))
-    if key not in cache:
+
+    def build() -> tuple[Any, int]:
         with _compiling:
-            if key not in cache:
-                cache[key] = _compile(function, device, shared, own)
-    compiled, block = cache[key]
+            return _compile(function, device, shared, own)
+
+    compiled, block = kept(cache, key, build)
     count, lead, shared = len(jax.tree.leaves(own)[0]), first % block, jax.device_put(shared, device)
     parts = [
         compiled(shared, take(own, np.clip(np.arange(start, start + block), 0, count - 1)))

@@ -14,6 +14,7 @@ import numpy as np
 
 from mmljax.core.data.rows import Data, take
 from mmljax.core.solver.objective import Problem
+from mmljax.host.execution.programs import kept
 from mmljax.host.execution.rewriting import FAST, rewritten
 from mmljax.host.records import Chunk
 
@@ -207,7 +208,6 @@ class Engine:
 
     def _compiled(self, kernel: Callable[..., Any], static: tuple[Any, ...], lanes: int, inputs: Any) -> Any:
         leaves, structure = jax.tree.flatten(inputs[3:])
-        cache = static[0].model.cache
         name = (
             kernel,
             static,
@@ -217,13 +217,14 @@ class Engine:
             structure,
             *(leaf.shape for leaf in leaves),
         )
-        if name not in cache:
+
+        def build() -> Any:
+            function = _over_datasets(
+                lambda data, *rest: kernel(static[0].given(data), *static[1:], data, *rest),
+                self.shared,
+                lanes,
+            )
             with _compiling:
-                if name not in cache:
-                    function = _over_datasets(
-                        lambda data, *rest: kernel(static[0].given(data), *static[1:], data, *rest),
-                        self.shared,
-                        lanes,
-                    )
-                    cache[name] = compile_for(self.device, function, inputs)
-        return cache[name]
+                return compile_for(self.device, function, inputs)
+
+        return kept(static[0].model.cache, name, build)

@@ -1,7 +1,6 @@
 """The compiled steps of a search for classes. None depends on how many classes are in use."""
 
 import math
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from mmljax.core.mixture.starts import features, partition, spreads
 from mmljax.core.model import Model
 from mmljax.core.solver.objective import Chart
 from mmljax.host.execution.engine import compile_for, workers
+from mmljax.host.execution.programs import kept
 
 # Up to this many rows, a sweep's time is mostly overhead, so all such data share one compilation.
 FEW_ROWS = 1024
@@ -55,12 +55,8 @@ def compiled(model: Model, name: Any, function: Callable[..., Any], *inputs: Any
     """`function(*inputs)` as NumPy arrays, compiled once for each `name` and form of the inputs."""
     leaves, structure = jax.tree.flatten(inputs)
     key = (name, structure, *((leaf.shape, leaf.dtype) for leaf in leaves))
-    if key not in model.cache:
-        # Threads compile different steps at once, but not the same one twice.
-        with model.cache.setdefault((threading.Lock, key), threading.Lock()):
-            if key not in model.cache:
-                model.cache[key] = compile_for(workers()[0], function, inputs)
-    return jax.tree.map(np.asarray, model.cache[key](*inputs))
+    program = kept(model.cache, key, lambda: compile_for(workers()[0], function, inputs))
+    return jax.tree.map(np.asarray, program(*inputs))
 
 
 class Given(NamedTuple):

@@ -1,0 +1,63 @@
+"""Keeping compiled programs, without running out of room for them.
+
+XLA maps a program into memory in hundreds of pieces. Linux allows a process 65,530 mappings by default, and
+XLA ends the process when they run out. A few dozen models that are fitted, compared and simulated reach that.
+"""
+
+import gc
+import sys
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+import jax
+
+# The share of the free mappings that programs may take. The rest is for those that are being compiled.
+SHARE = 0.8
+
+
+def mappings() -> tuple[int, int]:
+    """How many this process has, and how many it may have."""
+    used = Path("/proc/self/maps").read_bytes().count(b"\n")
+    return used, int(Path("/proc/sys/vm/max_map_count").read_text())
+
+
+@dataclass(eq=False)
+class _Slot:
+    program: Any = None
+    lock: Any = field(default_factory=threading.Lock)
+
+
+class _Shelf:
+    """Every kept program. `floor` is how many mappings were left when they were last dropped."""
+
+    def __init__(self) -> None:
+        self.slots, self.floor, self.lock = WeakSet[_Slot](), 0, threading.Lock()
+
+    def make_room(self, slot: _Slot) -> None:
+        with self.lock:
+            used, limit = mappings()
+            if used - self.floor > SHARE * (limit - self.floor):
+                for other in self.slots:
+                    other.program = None
+                jax.clear_caches()
+                gc.collect()
+                self.floor = mappings()[0]
+            self.slots.add(slot)
+
+
+_shelf = _Shelf()
+
+
+def kept(cache: dict[Any, Any], name: Hashable, build: Callable[[], Any]) -> Any:
+    """What `build` compiles. Threads may build different names at once, but not the same one twice."""
+    slot = cache.setdefault(name, _Slot())
+    with slot.lock:
+        if (program := slot.program) is None:
+            if sys.platform == "linux":
+                _shelf.make_room(slot)
+            program = slot.program = build()
+    return program
