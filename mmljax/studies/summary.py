@@ -12,7 +12,18 @@ from mmljax.studies.table import Rows, Schema
 
 ERRORS = ("bias", "mae", "mse", "coverage")
 FAILURE_COLUMNS = ("setting", "n", "method", "status", "candidate", "count")
-_TAKEN = {"parameter", "replicates", "failures", "failure_rate", "mean", "sd", "stderr", "kl", *ERRORS}
+_TAKEN = {
+    "parameter",
+    "replicates",
+    "failures",
+    "failure_rate",
+    "mean",
+    "sd",
+    "stderr",
+    "length",
+    "kl",
+    *ERRORS,
+}
 
 
 class Moments:
@@ -89,8 +100,8 @@ class Tally:
             else repr
         )
         rates = ["failure_rate", *(f"choice_{show(label)}" for label in labels)]
+        taken = {*_TAKEN, *rates}
         scores = ["length", *["kl"] * schema.has_truth]
-        taken = {*_TAKEN, *rates, "length"}
         for name in schema.metrics:
             while name in taken or name.removesuffix("_mcse") in taken or f"{name}_mcse" in taken:
                 name = f"metric_{name}"

@@ -62,13 +62,12 @@ def task_for(
     """`scales` are the mixture's. `accuracy` is the user's, for each element of an observation, or None."""
     cells = continuous_cells(component, data).reshape(data.y.shape[1:])
     problem = Problem(component, method, careful, with_several(component, scales, 0))
-    matters = scales["repeats"] if problem.has_length else jnp.asarray(cells, float)
-    inferred = Resolution(scales["resolution"], scales["on_grid"], matters)
-    resolution = (
-        inferred
-        if accuracy is None
-        else Resolution(jnp.where(cells, accuracy, 0), *[jnp.asarray(cells, float)] * 2)
-    )
+    everywhere = jnp.asarray(cells, float)
+    if accuracy is None:
+        matters = scales["repeats"] if problem.has_length else everywhere
+        resolution = Resolution(scales["resolution"], scales["on_grid"], matters)
+    else:
+        resolution = Resolution(jnp.where(cells, accuracy, 0), on_grid=everywhere, matters=everywhere)
     return Task(problem, data, key, resolution)
 
 
