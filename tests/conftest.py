@@ -39,10 +39,12 @@ def data_dir():
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_compilations(tmp_path_factory, worker_id):
-    """Many tests build the same model afresh. Within one run, the workers compile each program once."""
+    """Many tests build the same model afresh. Within one run, the workers compile each program once.
+
+    Set JAX_COMPILATION_CACHE_DIR to keep the programs from one run to the next.
+    """
     base = tmp_path_factory.getbasetemp()
-    jax.config.update(
-        "jax_compilation_cache_dir", str((base if worker_id == "master" else base.parent) / "jax")
-    )
+    folder = (base if worker_id == "master" else base.parent) / "jax"
+    jax.config.update("jax_compilation_cache_dir", os.environ.get("JAX_COMPILATION_CACHE_DIR", str(folder)))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     compilation_cache.reset_cache()
