@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import mmljax as mml
+from mmljax.models.families.counts import LogPoisson
 from mmljax.models.families.special import log_gap, stirling_error, trigamma_excess
 
 # For each model, SciPy's distribution, and parameters on both sides of each switch between formulas.
@@ -168,3 +169,15 @@ def test_divergences_are_mean_log_ratios(name):
     divergence = jax.jit(lambda p, q: model.distribution(p, None).divergence(model.distribution(q, None)))
     expected = probability @ (reference(name, true, y) - reference(name, other, y))
     assert divergence(theta_of(name, true), theta_of(name, other)) == pytest.approx(expected, rel=1e-9)
+
+
+def test_a_poisson_in_logs_is_right_past_the_underflow_of_its_rate():
+    y = np.array([0.0, 1, 0, 3, 7, 1e6, 0])
+    log_rate = np.array([-9999, -9999, 0.3, -720, 2, np.log(1.001e6), -np.inf])
+    value, slope = jax.vmap(jax.value_and_grad(lambda log, y: LogPoisson(log).log_prob(y)))(log_rate, y)
+    expected = y[:-1] * log_rate[:-1] - np.exp(log_rate[:-1]) - special.gammaln(y[:-1] + 1)
+    np.testing.assert_allclose(value, [*expected, 0], rtol=1e-9)
+    np.testing.assert_allclose(slope, y - np.exp(log_rate), rtol=1e-9)
+    assert LogPoisson(-9999).divergence(LogPoisson(1)) == pytest.approx(np.e)
+    assert LogPoisson(1).divergence(LogPoisson(-9999)) == pytest.approx(np.e * 9999)
+    assert LogPoisson(1).divergence(LogPoisson(1.5)) == pytest.approx(np.exp(1.5) - 1.5 * np.e)

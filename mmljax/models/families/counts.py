@@ -12,7 +12,7 @@ from numpyro.distributions import constraints
 
 from mmljax.core.distributions import draw
 from mmljax.models.families.scalar import Scalar, Terms
-from mmljax.models.families.special import HALF_LOG_2PI, log_gap, stirling_error
+from mmljax.models.families.special import HALF_LOG_2PI, gap_from_log, log_gap, stirling_error
 
 # The negative binomial's integrand is a square below the first of these, and `e⁻ᵗ` past the second, so
 # each end leaves out under 1e-10 of it.
@@ -58,6 +58,37 @@ class Poisson(Scalar):
     @property
     def mean(self) -> Array:
         return self.rate
+
+
+class LogPoisson(Poisson):
+    """A Poisson given by the log of its rate, which stays right where the rate itself underflows."""
+
+    arg_constraints = {"log_rate": constraints.real}  # noqa: RUF012
+    log_rate: Array
+
+    @property
+    def rate(self) -> Array:  # type: ignore[override]
+        return jnp.exp(self.log_rate)
+
+    def log_prob(self, value: Array) -> Array:
+        # A count of zero at no exposure is certain, and `0 · -inf` must not spoil that.
+        log_rate = jnp.where((value == 0) & jnp.isneginf(self.log_rate), 0, self.log_rate)
+        count = jnp.where(value > 0, value, 1)
+        gap = gap_from_log((self.rate - count) / count, log_rate - jnp.log(count))
+        at_zero = value * (log_rate + np.euler_gamma) - self.rate
+        return jnp.where(value > 0, _log_peak(value) - count * gap, at_zero)
+
+    def fisher_terms(self) -> Terms:
+        return [(self.rate, self.log_rate)]
+
+    def divergence(self, other: Any) -> Array | None:
+        if not isinstance(other, LogPoisson):
+            return super().divergence(other)
+        change = other.log_rate - self.log_rate
+        near = jnp.abs(change) < 1
+        small = jnp.where(near, change, 0)
+        far = other.rate - self.rate * (1 + change)
+        return jnp.where(near, self.rate * gap_from_log(jnp.expm1(small), small), far)
 
 
 class Geometric(Scalar):

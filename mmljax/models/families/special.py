@@ -29,12 +29,17 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
 
 def log_gap(excess: Array, ratio: Array) -> Array:
     """`r - 1 - log r`, from `r - 1` and `r`, each of which the caller works out without cancellation."""
+    return gap_from_log(excess, jnp.log(jnp.where(jnp.abs(excess) < NEAR_ONE, 1, ratio)))
+
+
+def gap_from_log(excess: Array, log_ratio: Array) -> Array:
+    """`r - 1 - log r`, from `r - 1` and `log r`, for an `r` that may underflow."""
     near = jnp.abs(excess) < NEAR_ONE
     small = jnp.where(near, excess, 0)
     # log r = 2 atanh v.
     v = small / (2 + small)
     series = v * (small - v * v * polynomial([2 / odd for odd in range(3, 15, 2)], v * v))
-    return jnp.where(near, series, excess - jnp.log(jnp.where(near, 1, ratio)))
+    return jnp.where(near, series, excess - log_ratio)
 
 
 def stirling_error(x: Array) -> Array:
