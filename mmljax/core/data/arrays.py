@@ -1,5 +1,7 @@
 """Reading numbers as users hold them: lists, NumPy, JAX and pandas, concrete or traced."""
 
+from collections.abc import Iterable
+from datetime import date, time, timedelta
 from numbers import Number
 from typing import Any
 
@@ -9,6 +11,13 @@ import numpy as np
 import pandas as pd
 
 from mmljax.core.errors import DataError
+
+# NumPy counts its durations as integers, and pandas' types descend from Python's.
+_TIMES = (np.timedelta64, np.datetime64, timedelta, date, time)
+_CONVERT_TIMES = (
+    'Convert it to real numbers, in units of your choice, as in durations / np.timedelta64(1, "D"). From '
+    "dates, subtract a starting date first."
+)
 
 
 def place(index: tuple[int, ...]) -> str:
@@ -45,6 +54,8 @@ def _from_objects(objects: np.ndarray, name: str) -> np.ndarray:
     for index, item in np.ndenumerate(objects):
         if item is None or item is pd.NA or item is np.ma.masked:
             values.append(np.nan)
+        elif isinstance(item, _TIMES):
+            raise DataError(f"{name} holds {item!r} at {place(index)}. {_CONVERT_TIMES}")
         elif isinstance(item, Number | np.bool_) and not isinstance(item, complex | np.complexfloating):
             values.append(item if isinstance(item, int | np.integer) else float(item))  # type: ignore[arg-type]
         elif isinstance(item, list | tuple | np.ndarray):
@@ -59,8 +70,17 @@ def _from_objects(objects: np.ndarray, name: str) -> np.ndarray:
     return array.astype(float) if array.dtype == object else array
 
 
+def refuse_times(arrays: Iterable[Any], name: str) -> None:
+    """Refuse arrays of dates or durations. As objects or as floats they would lose their units unnoticed."""
+    for array in arrays:
+        if isinstance(array, np.ndarray) and array.dtype.kind in "mM":
+            raise DataError(f"{name} has the type {array.dtype}. {_CONVERT_TIMES}")
+
+
 def _from_sequence(items: Any, name: str) -> Any:
     kinds = set(map(type, items))
+    if any(issubclass(kind, np.ndarray) for kind in kinds):
+        refuse_times(items, name)
     if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
         # NumPy would drop the masks of rows.
         items = [np.ma.filled(item.astype(float), np.nan)[()] if np.ma.isMA(item) else item for item in items]
@@ -72,6 +92,7 @@ def _from_sequence(items: Any, name: str) -> Any:
         raise DataError(
             f"The rows of {name} differ in length. For several datasets, use `fit_many`."
         ) from None
+    refuse_times([array], name)
     # One string turns every number beside it into a string, which would hide the row at fault.
     return array if array.dtype.kind in "fiub" else _from_objects(np.array(items, object), name)
 
@@ -120,8 +141,7 @@ def numbers(value: Any, name: str) -> Any:
         return np.where(value.mask, np.nan, numbers(np.where(value.mask, np.zeros_like(array), array), name))
     if array.dtype.kind in "fiub" or jnp.issubdtype(array.dtype, jnp.floating):
         return array
-    if array.dtype.kind in "mM" or isinstance(array, jax.core.Tracer):
-        raise DataError(
-            f"{name} has the type {array.dtype}. Convert it to real numbers, in units of your choice."
-        )
+    refuse_times([array], name)
+    if isinstance(array, jax.core.Tracer):
+        raise DataError(f"{name} has the type {array.dtype}. Convert it to real numbers.")
     return _from_objects(array.astype(object), name)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from mmljax.core.data.arrays import is_table, numbers
+from mmljax.core.data.arrays import is_table, numbers, refuse_times
 from mmljax.core.errors import DataError
 from mmljax.core.spaces.record import Labels, Record
 
@@ -36,6 +36,7 @@ def as_array(y: Any, name: str = "`y`") -> Any:
     try:
         return numbers(y, name)
     except DataError:
+        refuse_times(y if isinstance(y, list | tuple) else (), name)
         array = np.array(y, object)
         if not array.ndim or any(isinstance(item, list | tuple | np.ndarray) for item in array.flat):
             raise
