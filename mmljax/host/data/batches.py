@@ -43,6 +43,7 @@ from mmljax.host.data.checks import (
     shape_of_rows,
 )
 from mmljax.host.data.groups import Group, Listed, Stacked, widen
+from mmljax.host.data.weights import check_total
 
 # The groups, each dataset's total weight, and the names of the columns of `y`.
 Batch = tuple[list[Group], np.ndarray, tuple[Any, ...] | None]
@@ -387,5 +388,11 @@ def read_batch(model: Model, ys: Any, xs: Any, x: Any, weights: Any) -> Batch:
         part for value in (ys, xs, None if shared_weights else each) for _, part in named_parts(value, "``")
     ]
     if all(isinstance(part, np.ndarray) for part in parts):
-        return _stacked(model, ys, xs, common, vector if shared_weights else each)
-    return _listed(model, ys, own, weights_of, x is not None)
+        batch = _stacked(model, ys, xs, common, vector if shared_weights else each)
+    else:
+        batch = _listed(model, ys, own, weights_of, x is not None)
+    if vector is not None:
+        # A dataset's missing cells are its own fault, so none is missing here.
+        example = batch[0][0].example
+        check_total(model, np.zeros(example.y.shape), example.weights)
+    return batch

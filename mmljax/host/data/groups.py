@@ -11,6 +11,7 @@ from mmljax.core.data.rows import BLOCK_ELEMENTS, Data, map_in_order, take
 from mmljax.core.model import Model
 from mmljax.core.status import Status
 from mmljax.host.data.support import by_row, support_for
+from mmljax.host.data.weights import too_few_rows
 from mmljax.host.records import Chunk
 
 
@@ -63,6 +64,11 @@ class Group:
         """The number of rows that one of its datasets has without padding."""
         return self.rows
 
+    @property
+    def weightless(self) -> int:
+        """The number of rows of the first dataset that have a weight of zero, and are not padding."""
+        return self.own_rows(0) - int(np.count_nonzero(self.example.weights))
+
     def _read(self, start: int, stop: int) -> Data:
         raise NotImplementedError
 
@@ -98,6 +104,9 @@ class Group:
             status[np.isinf(data.y).any((1, 2)) | np.isnan(data.y).all(1).any(1)] = Status.MISSING_DATA
         for leaf in jax.tree.leaves((None if is_table else data.y, None if self.shared_x else data.x)):
             status[~by_row(np.isfinite(leaf)).all(1)] = Status.MISSING_DATA
+        # Only fractions can total too few rows, and most data have none.
+        if np.any(data.weights != np.floor(data.weights)):
+            status[too_few_rows(self.model, data.y, data.weights)] = Status.INVALID_WEIGHTS
         if not self.shared_weights:
             status[~data.weights.any(1)] = Status.EMPTY
             status[~valid_weights(data.weights).all(1)] = Status.INVALID_WEIGHTS

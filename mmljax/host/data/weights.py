@@ -1,0 +1,63 @@
+"""Whether weights, which are frequencies, total enough rows for a model."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from mmljax.core.errors import DataError
+from mmljax.core.model import Model
+
+# Weights that were scaled to sum to 1 are too few for any model, however small it is.
+LEAST_TOTAL = 2.0
+# Weights that were scaled to a total miss it by rounding, which is this large if they were held in float32.
+ROUNDING = 1e-6
+
+
+def _rows_needed(model: Model, values: int, weights: np.ndarray) -> np.ndarray:
+    """For each dataset, the least total of fractional weights. A row holds `values` numbers.
+
+    The parameters use up as many values as there are of them, and one more row is needed to show the noise.
+    """
+    used = model.layout.size / values
+    rows = np.count_nonzero(weights, axis=-1)
+    # With fewer rows than that the prior does the work, and weights of about 1 each must still be allowed.
+    needed = np.where(rows >= used, np.minimum(rows, math.ceil(used) + 1), rows / 2)
+    return np.maximum(needed, LEAST_TOTAL)
+
+
+def _parts(model: Model, y: np.ndarray, weights: np.ndarray) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """For the model and each of a table's columns: its name, the weights that it sees, and what it needs."""
+    yield "the model", weights, _rows_needed(model, math.prod(y.shape[2:]), weights)
+    for column in model.columns:
+        cells = y[..., column.at]
+        seen = np.where(np.isnan(cells).all(-1), 0, weights)
+        name = f"column {column.key!r}, without its missing cells,"
+        yield name, seen, _rows_needed(column.model, cells.shape[-1], seen)
+
+
+def _is_short(weights: np.ndarray, needed: np.ndarray) -> np.ndarray:
+    # Whole weights are the same as repeated rows, of which the model itself says how many it needs.
+    is_fractional = (weights != np.floor(weights)).any(-1)
+    with np.errstate(invalid="ignore"):
+        return is_fractional & (weights.sum(-1) < needed * (1 - ROUNDING))
+
+
+def too_few_rows(model: Model, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Which datasets' weights total too little. `y` has the datasets first, and `weights` may be shared."""
+    short = np.zeros(len(y), bool)
+    for _, seen, needed in _parts(model, y, weights):
+        short |= _is_short(seen, needed)
+    return short
+
+
+def check_total(model: Model, y: np.ndarray, weights: np.ndarray) -> None:
+    """Refuse one dataset whose weights total too little."""
+    for name, seen, needed in _parts(model, y[None], weights[None]):
+        if _is_short(seen, needed)[0]:
+            raise DataError(
+                f"`weights` are frequencies: a weight of 3 is the row three times. So weights that sum to "
+                f"{seen.sum():.6g} stand for that many rows, but {name} needs at least {needed[0]:.6g}. If "
+                "they give only the rows' relative importance, scale them to sum to the number of "
+                "observations, as in weights / weights.mean()."
+            )
