@@ -17,6 +17,8 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
+from mmljax.host.execution.programs import mappings
+
 gc.set_threshold(100_000, 20, 100)
 
 TESTS = Path(__file__).parent
@@ -48,3 +50,13 @@ def shared_compilations(tmp_path_factory, worker_id):
     jax.config.update("jax_compilation_cache_dir", os.environ.get("JAX_COMPILATION_CACHE_DIR", str(folder)))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     compilation_cache.reset_cache()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """The library never clears JAX's caches, which the tests' own calls fill with thousands of programs."""
+    yield
+    used, limit = mappings()
+    if used > limit / 2:
+        jax.clear_caches()
+        gc.collect()
