@@ -21,6 +21,7 @@ from mmljax.core.distributions import as_written, prior_density, spaces_of
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import Prior, written_out
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Space
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.template import Template
@@ -86,7 +87,7 @@ class _Parts:
     def of_dataset(self, theta: Theta, x: Any) -> Any:
         n = self.n if x is None else len(jax.tree.leaves(x)[0])
         if n != self.n:
-            with jax.enable_x64():
+            with in_float64():
                 own, other = (Reading(self.source, self.x, self.y, rows) for rows in (self.n, n))
             if not own.has_prior_of(other):
                 raise DataError(
@@ -187,7 +188,7 @@ class Converted(Template):
         form = (structure, *((row.shape, row.dtype) for row in rows))
 
         def build() -> Model:
-            with jax.core.eval_context(), jax.enable_x64():
+            with jax.core.eval_context(), in_float64():
                 if shape is None:
                     shapes = self._row_shapes(x, n or MARKERS[0])
                 else:

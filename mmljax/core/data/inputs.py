@@ -15,6 +15,7 @@ from mmljax.core.data.observed import observed
 from mmljax.core.data.rows import Data, Frame, map_in_order
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces.record import Field, Labels, Record
 from mmljax.core.tracing.user_code import call
 
@@ -136,7 +137,7 @@ def reading_of(model: Model, x: Any) -> Record | Labels | None:
     if not may_name(model):
         return None
     if reading_of not in model.cache:
-        with jax.enable_x64():
+        with in_float64():
             jax.eval_shape(probe, example_row(x))
     return model.cache[reading_of]
 

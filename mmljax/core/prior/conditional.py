@@ -13,6 +13,7 @@ from mmljax.core.prior.blocks import DIVERGENT, block_mass, total
 from mmljax.core.prior.line import Mass
 from mmljax.core.prior.reach import Reach, explore, trace
 from mmljax.core.prior.survey import Survey
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.tracing.program import run
 
@@ -131,5 +132,5 @@ def conditional_prior(
     free = Layout({name: space for name, space in reach.layout.spaces.items() if name not in fixed})
     if not free.size:
         return Conditional(lambda theta: jnp.zeros(()), None, True)
-    with jax.core.eval_context(), jax.enable_x64():
+    with jax.core.eval_context(), in_float64():
         return _condition(log_prior, reach, fixed, free, defect)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Box, Space
 from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.tracing.program import Program
@@ -218,7 +219,7 @@ class _Explorer:
 def explore(log_prior: Callable[[Theta], Array], layout: Layout) -> Reach:
     """Look for walls, unless the prior has no operation that could build one or is itself being traced."""
     unchanged = Reach(layout, layout.origin())
-    with jax.core.eval_context(), jax.enable_x64():
+    with jax.core.eval_context(), in_float64():
         program = trace(log_prior, layout)
         varying = program.downstream(program.arguments[0])
         ends = [end for space in layout.spaces.values() for end in vars(space).values()]

@@ -10,6 +10,7 @@ from jax import Array
 
 from mmljax.core.data.rows import Data, take
 from mmljax.core.errors import ModelError
+from mmljax.core.settings import in_float64
 from mmljax.core.tracing.program import Program
 from mmljax.core.tracing.user_code import call
 
@@ -50,6 +51,6 @@ def unmet(requires: Mapping[str, Callable[..., Any]], scales: Any) -> Array:
 
 def objection(requires: Mapping[str, Callable[..., Any]], scales: Any) -> str | None:
     """Why a dataset with these concrete scales cannot be fitted, if it cannot."""
-    with jax.enable_x64():
+    with in_float64():
         flags = np.asarray(unmet(requires, jax.tree.map(jnp.asarray, scales)))
     return [*requires, NOT_FINITE][flags.argmax()] if flags.any() else None

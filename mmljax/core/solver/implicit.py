@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from mmljax.core.data.rows import Data
 from mmljax.core.distributions import innermost
@@ -23,6 +22,7 @@ from mmljax.core.fisher.routes import Route, information, route_for
 from mmljax.core.length import half_log_det
 from mmljax.core.linalg import diagonal, invert
 from mmljax.core.model import Model
+from mmljax.core.settings import standard_settings
 from mmljax.core.solver.descent import askew, is_sampled
 from mmljax.core.solver.objective import Problem
 from mmljax.core.spaces import Box, Categories, Counts
@@ -57,13 +57,14 @@ class Minimum(NamedTuple):
 def _opened(function: Callable[..., Any], *arguments: Any) -> tuple[Callable[..., Any], list[Array]]:
     """`function` with a new first argument, for the traced values that it closes over; and those values."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    jaxpr, structure = traced.jaxpr, jax.tree.structure(shapes)
+    structure = jax.tree.structure(shapes)
     known = [None if isinstance(value, jax.core.Tracer) else value for value in traced.consts]
 
     def opened(closure: list[Array], *arguments: Any) -> Any:
         given = iter(closure)
-        closed = ClosedJaxpr(jaxpr, [next(given) if value is None else value for value in known])
-        return jax.tree.unflatten(structure, jaxpr_as_fun(closed)(*jax.tree.leaves(arguments)))
+        constants = [next(given) if value is None else value for value in known]
+        results = jax.core.eval_jaxpr(traced, constants, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(structure, results)
 
     return opened, [value for value in traced.consts if isinstance(value, jax.core.Tracer)]
 
@@ -181,6 +182,7 @@ def differentiable(
         return find(others[0], inputs[1], key, others[1])
 
     @partial(minimum.defjvp, symbolic_zeros=True)
+    @standard_settings()
     def _(primals: Any, tangents: Any) -> tuple[Minimum, Minimum]:
         found, (inputs, key, bounds, _) = minimum(*primals), primals
         length, place = early or trace(inputs[1], key)[0]

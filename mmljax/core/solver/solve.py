@@ -14,6 +14,7 @@ from mmljax.core.data.rows import Data
 from mmljax.core.linalg import zeros_like
 from mmljax.core.model import Model, check_size
 from mmljax.core.prior.scales import unmet
+from mmljax.core.settings import standard_settings
 from mmljax.core.solver.descent import (
     DEFAULT_STEPS,
     MAX_ROUNDS,
@@ -29,6 +30,7 @@ from mmljax.core.solver.scoring import scoring
 from mmljax.core.solver.starts import first_start
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.status import Status
+from mmljax.core.tracing.factorisations import deadlock_free
 from mmljax.core.tracing.freshness import up_to_date
 
 
@@ -111,13 +113,13 @@ def solve(
         ['0.70', '0.10']
     """
     optimizer = None if optimizer is scoring() else optimizer
-    with up_to_date(model):
+    with standard_settings(), up_to_date(model):
         built = sized_for(model, y, x)
         check_size(built.params)
         problem, name = Problem(built, "mml87", careful=True), (_solve, optimizer)
         values = built.layout.check({} if init is None else init, "init", partial=True)
         if name not in built.cache:
-            built.cache[name] = jax.jit(lambda *arguments: _solve(problem, optimizer, *arguments))
+            built.cache[name] = jax.jit(deadlock_free(partial(_solve, problem, optimizer)))
         solution = built.cache[name](as_data(built, y, x), jax.random.key(seed), values)
     if built.cache.get(differentiable):
         # The model may outlive the trace whose values it has read.

@@ -1,11 +1,11 @@
 """A traced function as a flat list of operations, which can be analysed and run in parts."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from mmljax.core.tracing.gate import is_gate
 
@@ -55,7 +55,7 @@ class Program:
         self.constants: dict[int, Any] = {}
         self.operations: list[Operation] = []
         self._seen: dict[Any, list[int]] = {}
-        inputs = iter(traced.jaxpr.invars)
+        inputs = iter(traced.invars)
         self.arguments = [[self._new(next(inputs)) for _ in jax.tree.leaves(tree)] for tree in arguments]
         self.results = self._open(traced, [value for leaves in self.arguments for value in leaves])
         self.operations = self.needed_for(self.results)
@@ -65,7 +65,7 @@ class Program:
         return len(self.types) - 1
 
     def _open(self, traced: Any, inputs: Sequence[int]) -> list[int]:
-        known = dict(zip(traced.jaxpr.invars, inputs, strict=True))
+        known = dict(zip(traced.invars, inputs, strict=True))
 
         def constant(variable: Any, value: Any) -> int:
             number = as_number(value)
@@ -78,9 +78,9 @@ class Program:
         def read(variable: Any) -> int:
             return constant(variable, variable.val) if isinstance(variable, Literal) else known[variable]
 
-        for variable, value in zip(traced.jaxpr.constvars, traced.consts, strict=True):
+        for variable, value in zip(traced.constvars, traced.consts, strict=True):
             known[variable] = constant(variable, value)
-        for equation in traced.jaxpr.eqns:
+        for equation in traced.eqns:
             sources = tuple(read(variable) for variable in equation.invars)
             if equation.primitive.name == "jit":
                 outputs = self._open(equation.params["jaxpr"], sources)
@@ -91,7 +91,7 @@ class Program:
                     self.operations.append(Operation(equation, sources, tuple(self._seen[key])))
                 outputs = self._seen[key]
             known.update(zip(equation.outvars, outputs, strict=True))
-        return [read(variable) for variable in traced.jaxpr.outvars]
+        return [read(variable) for variable in traced.outvars]
 
     def compare_with_zero(self, comparison: Operation, difference: Operation) -> None:
         """Rewrite a comparison of `a` with `b` as the equivalent one of their `difference` with 0."""
@@ -124,15 +124,26 @@ class Program:
         return reached
 
 
+def nested_equations(equation: JaxprEqn) -> Iterator[JaxprEqn]:
+    """The equations within this one, at any depth."""
+    for jaxpr in jaxprs_in_params(equation.params):
+        for inner in jaxpr.eqns:
+            yield inner
+            yield from nested_equations(inner)
+
+
+def apply(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """The outputs of an equation's operation on `operands`."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(result) if primitive.multiple_results else [result]
+
+
 def run(operations: Iterable[Operation], values: dict[int, Any]) -> dict[int, Any]:
     """`values`, extended with the outputs of `operations`. A value that was given is never replaced."""
     values = dict(values)
     for equation, inputs, outputs in operations:
-        primitive = equation.primitive
-        with equation.ctx.manager:
-            result = primitive.bind(
-                *(values[i] for i in inputs), **primitive.get_bind_params(equation.params)
-            )
-        for index, value in zip(outputs, result if primitive.multiple_results else [result], strict=True):
+        for index, value in zip(outputs, apply(equation, [values[i] for i in inputs]), strict=True):
             values.setdefault(index, value)
     return values

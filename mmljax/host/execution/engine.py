@@ -13,9 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from mmljax.core.data.rows import Data, take
+from mmljax.core.settings import in_float64
 from mmljax.core.solver.objective import Problem
+from mmljax.core.tracing.rewriting import rewritten
+from mmljax.host.execution.logarithms import FAST
 from mmljax.host.execution.programs import kept
-from mmljax.host.execution.rewriting import FAST, rewritten
 from mmljax.host.records import Chunk
 
 Task = TypeVar("Task")
@@ -87,7 +89,7 @@ def in_parallel(function: Callable[[Task, Any], Result], tasks: Iterable[Task]) 
     """`function(task, device)` for each task, in float64 and in order, with few results held at once."""
 
     def work(task: Task, device: Any) -> Result:
-        with jax.enable_x64():
+        with in_float64():
             return function(task, device)
 
     devices = workers()

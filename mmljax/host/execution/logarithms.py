@@ -4,12 +4,14 @@ XLA takes float64 logarithms one at a time, through the C library, and they are 
 batch of fits. These use only arithmetic, and are right to a few units in the last place.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import JaxprEqn
+
+from mmljax.core.tracing.factorisations import FACTORISATION_RULES
+from mmljax.core.tracing.rewriting import Rules, as_call
 
 # Smaller arrays do not repay the longer compilation.
 LEAST_SIZE = 512
@@ -37,10 +39,13 @@ def _log(x: Array, less_one: Array | None) -> Array:
 LOGARITHMS = {"log": jax.jit(lambda x: _log(x, None)), "log1p": jax.jit(lambda x: _log(1 + x, x))}
 
 
-def vectorised(equation: Any) -> Any:
+def vectorised(equation: JaxprEqn) -> JaxprEqn:
     """A jaxpr's equation for a logarithm, replaced if it is large."""
     kind = equation.invars[0].aval
     if kind.dtype != np.float64 or kind.size < LEAST_SIZE:
         return equation
-    (call,) = jax.make_jaxpr(LOGARITHMS[equation.primitive.name])(kind).eqns
-    return equation.replace(primitive=call.primitive, params=call.params)
+    return as_call(equation, LOGARITHMS[equation.primitive.name])
+
+
+# For a function whose derivatives have all been taken.
+FAST: Rules = {**FACTORISATION_RULES, **dict.fromkeys(LOGARITHMS, vectorised)}
