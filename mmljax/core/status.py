@@ -93,7 +93,10 @@ EXPLANATIONS = {
     Status.OUTSIDE_SUPPORT: (
         "an observation lies outside the model's support (on a sphere, it is not of unit length)"
     ),
-    Status.INVALID_WEIGHTS: "a weight is negative, missing (NaN) or infinite",
+    Status.INVALID_WEIGHTS: (
+        "a weight is negative, missing (NaN) or infinite, or the weights, which are frequencies, total too "
+        "few rows for the model"
+    ),
     Status.EMPTY: "the dataset is empty",
     Status.UNSUITABLE: "the data do not meet one of the model's requirements",
 }

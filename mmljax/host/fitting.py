@@ -146,6 +146,7 @@ def fit_datasets(
         columns=datasets.columns,
         keys=datasets.keys,
         data=jax.tree.map(np.array, datasets.groups[0].example) if len(datasets) == 1 else None,
+        weightless=datasets.groups[0].weightless,
     )
 
 

@@ -60,6 +60,8 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
     columns: tuple[Any, ...] | None = None
     # A single dataset is kept, to be plotted. It is padded with rows of weight zero.
     data: Data | None = None
+    # The number of its rows to which the user gave a weight of zero.
+    weightless: int = 0
     missing: dict[Hashable, Number] = field(default_factory=dict)
 
     def _out(self, array: np.ndarray) -> Any:
