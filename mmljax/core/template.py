@@ -10,6 +10,7 @@ import numpy as np
 from mmljax.core.data.inputs import example_row
 from mmljax.core.errors import ModelError
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.core.tracing.user_code import accepts, declares
 
 
@@ -52,7 +53,7 @@ class Template(Model):
         order = tuple(x) if isinstance(x, dict) else ()
         key = (Template, structure, order, *keywords.values(), *((row.shape, row.dtype) for row in rows))
         if key not in self.cache:
-            with jax.core.eval_context(), jax.enable_x64():
+            with jax.core.eval_context(), in_float64():
                 model = self.build(y, x, **keywords)
             if not isinstance(model, Model):
                 raise ModelError(f"A Template's function must return a Model, not {type(model).__name__}.")

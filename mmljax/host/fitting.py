@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from mmljax.core.errors import DataError, FitError, ModelError
 from mmljax.core.fisher.routes import route_of
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.core.solver.objective import METHODS, Problem
 from mmljax.core.solver.scoring import scoring
 from mmljax.core.status import EXPLANATIONS, MODEL_FAULTS, Status
@@ -188,7 +189,7 @@ def fit(
         >>> print(mml.fit(coin, [1, 0, 1, 1]).params["p"].round(4))  # (3 + ½) / (4 + 1)
         0.7
     """
-    with jax.enable_x64(), up_to_date(model):
+    with in_float64(), up_to_date(model):
         datasets = one_dataset(model, y, x, weights)
         options = options_for(
             datasets.model, method, init=init, optimizer=optimizer, max_steps=max_steps, seed=seed
@@ -229,7 +230,7 @@ def fit_many(
         progress: Whether to show a progress bar. By default, on long work in a terminal or a notebook.
         model, method, accuracy, init, optimizer, max_steps, seed: As for `fit`.
     """
-    with jax.enable_x64(), up_to_date(model):
+    with in_float64(), up_to_date(model):
         datasets = many_datasets(model, ys, xs, x, weights)
         options = options_for(
             datasets.model, method, init=init, optimizer=optimizer, max_steps=max_steps, seed=seed
@@ -242,7 +243,7 @@ def posterior_regions(model: Model, datasets: Datasets, seed: int) -> list[tuple
 
     They are in `model.reach.layout`, best first. There are none if the posterior is improper.
     """
-    with jax.enable_x64():
+    with in_float64():
         options, rows = options_for(model, "mml", seed=seed), np.zeros(1, int)
         engine = Engine(datasets.groups[0].chunk(0, 1), Shape(1, 1), workers()[0], options.seed)
         minimiser, start = Minimiser(engine, options.problem), starting_points(engine, options, rows)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Sphere, wrap
 from mmljax.core.spaces.stacked import unit_of
 from mmljax.core.status import Status
@@ -24,7 +25,7 @@ def intervals(model: Model, method: str, estimates: Estimates, level: float) -> 
     values, centre = estimates.values, estimates.centre
     from_line = model.cache.setdefault(("from_line", method == "ml"), jax.jit(envelope.from_line))
     # A model's own code may put an estimate exactly on an edge, where this is `inf - inf`.
-    with jax.enable_x64(), np.errstate(invalid="ignore"):
+    with in_float64(), np.errstate(invalid="ignore"):
         ends = np.asarray(from_line(centre + z * estimates.spread))
     # An edge is infinitely far along the line.
     on_edge = (estimates.status == Status.BOUNDARY)[:, None] | (estimates.stderr == 0)

@@ -17,6 +17,7 @@ from mmljax.core.fisher.routes import Route
 from mmljax.core.length import cell_edge
 from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.core.status import SUCCESSES, Status
 from mmljax.host import prediction
 from mmljax.host.intervals import intervals
@@ -137,7 +138,7 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
                     f"The covariance of {p:,} parameters would take {size / 1e9:,.1f} GB. Use `stderr`"
                     + (", or the covariance of one fit at a time." if len(stored) > 1 else ".")
                 )
-            with jax.enable_x64():
+            with in_float64():
                 stored = np.asarray(jax.jit(jax.vmap(packing.unpack))(stored))
         return self._out(self._shown(stored))
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -20,6 +19,7 @@ from mmljax.core.linalg import invert
 from mmljax.core.model import MAX_PARAMETERS, Model
 from mmljax.core.prior.factors import Prior, factors_of
 from mmljax.core.prior.scales import Scales
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Box, Space, positive, real
 from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.template import Template
@@ -254,5 +254,5 @@ def factor(k: int, *, d: int | None = None, mean: Any = None, loadings: Any = No
 
     if d is None:
         return _Factors(build, name=f"factor({k})")
-    with jax.enable_x64():
+    with in_float64():
         return _built(int(d), int(k), given)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from mmljax.adapters.reports.page import Page, Table
@@ -13,6 +12,7 @@ from mmljax.core.data.inputs import reading_of
 from mmljax.core.data.rows import take
 from mmljax.core.fisher.routes import Route, route_of
 from mmljax.core.prior.scales import objection
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces import wrap
 from mmljax.core.spaces.record import Record
 from mmljax.core.status import EXPLANATIONS, Status
@@ -90,7 +90,7 @@ def _explanation(result: Fit | Fits, position: int) -> str:
 def _routes(result: Fit | Fits) -> dict[Route, list[str]]:
     """The routes that were taken, each with the columns of a table that took it."""
     routes: dict[Route, list[str]] = {}
-    with jax.enable_x64():
+    with in_float64():
         for column in (column for column in result.model.columns if column.model.params):
             routes.setdefault(route_of(column.model, column.x(result.example_x)), []).append(str(column.key))
     return routes or {result.route: []}

@@ -14,6 +14,7 @@ from jax import Array
 from mmljax.core.data.rows import BLOCK_ELEMENTS, take
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import product
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Space
 from mmljax.core.spaces.layout import Layout, Theta
 
@@ -105,7 +106,7 @@ class Parts:
     def priors(self) -> tuple[Model, Model]:
         """The priors that must each integrate to 1: the shared one, and a row's given some shared values."""
         layout, origin = self.shared.reach
-        with jax.enable_x64():
+        with in_float64():
             somewhere = jax.jit(
                 lambda: layout.theta(layout.move(jnp.asarray(origin), jnp.full(layout.size, ASKEW)))
             )

@@ -21,6 +21,7 @@ from mmljax.core.local.stages import block_code
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import sampler
 from mmljax.core.prior.reach import Reach
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Box, Space
 from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.tracing.user_code import call
@@ -161,7 +162,7 @@ class Rows(Model):
     def fix(self, /, **values: Any) -> Model:
         """A row parameter takes one value for all the rows, or one for each."""
         parts = self.definition
-        with jax.enable_x64():
+        with in_float64():
             spread = {name: self._for_each_row(name, value) for name, value in values.items()}
             fixed = jax.tree.map(np.asarray, self.layout.check_inside(spread, "fix", edges=True))
         of_rows = {name: value for name, value in fixed.items() if name in parts.own}

@@ -17,7 +17,7 @@ from mmljax.core.prior.reach import in_batches
 from mmljax.core.solver.objective import Problem
 from mmljax.core.spaces import Circle, Sphere
 from mmljax.core.spaces.layout import Layout
-from mmljax.host.execution.rewriting import rewritten
+from mmljax.core.tracing.factorisations import deadlock_free
 from mmljax.host.integration.proposal import Proposal, student
 from mmljax.host.prior_mass import prior_survey
 
@@ -96,7 +96,7 @@ class PosteriorDensity:
     def _compiled(self, function: Callable[..., Array], *shared: Any) -> Callable[[np.ndarray], Array]:
         if function not in self.model.cache:
             mapped = jax.vmap(partial(function, self.model), (*[None] * len(shared), 0))
-            self.model.cache[function] = jax.jit(rewritten(mapped))
+            self.model.cache[function] = jax.jit(deadlock_free(mapped))
         return partial(self.model.cache[function], *shared)
 
     def _steps_to(self, point: np.ndarray) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,6 +10,7 @@ from mmljax.core.data.rows import Data, take
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.model import Model
 from mmljax.core.prior.scales import counts_padding, objection, unmet
+from mmljax.core.settings import in_float64
 from mmljax.core.solver.objective import Problem
 from mmljax.core.status import Status
 from mmljax.host.data.groups import Group
@@ -47,7 +47,7 @@ def first_scales(group: Group, *, only: bool = False) -> Any:
         return None
     for position in range(min(group.count, TRIED)):
         if (chunk := group.chunk(position, position + 1)).status[0] == Status.OK:
-            with jax.enable_x64():
+            with in_float64():
                 engine = Engine(chunk, Shape(1, 1), workers()[0], 0)
                 scales, suitable = take(scales_and_suitability(engine, group.model, np.zeros(1, int)), 0)
             if suitable:

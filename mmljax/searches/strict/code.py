@@ -9,6 +9,7 @@ from scipy.special import entr
 
 from mmljax.core.errors import FitError
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Box
 from mmljax.core.spaces.layout import element_names
 from mmljax.host.presentation import Presented
@@ -73,7 +74,7 @@ def smml(model: Model) -> StrictMML:
         >>> mml.smml(coin).groups
         [(0, 5), (6, 14), (15, 23), (24, 29), (30, 30)]
     """
-    with jax.enable_x64():
+    with in_float64():
         line = line_of(model)
         table = tabulate(line)
         r = marginal(line, table)
