@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array
 
 from mmljax.core.data.rows import Data
+from mmljax.core.distributions import innermost
+from mmljax.core.fisher.families import Family
 from mmljax.core.local.whole import Rows
 from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
@@ -75,6 +77,23 @@ def _model(design: Design, model: Model, probe: Probe) -> Any:
         estimates = by_own_code(Problem(model, method, False, scales), data, probe.key)
         found.append(estimates._replace(precision=None))
     return [*found, model.starting_values(y, x, scales)]
+
+
+def likelihood_place(model: Model) -> int:
+    """Where the log-likelihood stands among the leaves of a model's part."""
+    return 2 if isinstance(model, Mixture) else 1
+
+
+def family_information(model: Model, x: Any) -> Any:
+    """The information that a `Family` brings, if the likelihood is one."""
+    if isinstance(model, Mixture):
+        return family_information(model.component, model.seen(x))
+    if model.likelihood is None:
+        return [family_information(column.model, column.x(x)) for column in model.columns]
+    family = innermost(model.example_distribution(model.first_unit(x)))
+    if not isinstance(family, Family) or type(family).fisher_terms is Family.fisher_terms:
+        return None
+    return [term[:2] for term in family.fisher_terms()]
 
 
 def _data(design: Design, probe: Probe) -> Any:

@@ -1,7 +1,9 @@
 """A chunk's rows as CSV, and back, with every float exact."""
 
 import io
+import re
 import sys
+import unicodedata
 from itertools import chain
 from typing import Any
 
@@ -9,11 +11,29 @@ import numpy as np
 
 from mmljax.studies.table import KEYS, Rows, Schema, Span, objects
 
+_MONTHS = (
+    "jan|january|feb|february|mar|march|apr|april|may|jun|june|jul|july|aug|august|sep|sept|september|"
+    "oct|october|nov|november|dec|december"
+)
+# What a spreadsheet would not leave as text. A leading apostrophe counts, so that the mark can be undone.
+_NOT_TEXT = re.compile(
+    rf"""
+    [=+\-@\#'].*                                                  # a formula, or an error such as #N/A
+    | true | false
+    | (?=.*\d) (?: [\d\W] | (?<=\d)[et] | [ap]m | (?:{_MONTHS})(?![a-z]) )+  # a number, a date or a time
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
 
 def _field(label: Any) -> str:
     """Text on one line. It is for people and their tools: mmljax reads labels from `study.json`."""
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(label))
-    return '"' + text.replace('"', '""') + '"' if {",", '"'} & set(text) else text
+    # Spreadsheets skip leading spaces, and some take full-width signs for the usual ones.
+    if isinstance(label, str) and _NOT_TEXT.fullmatch(unicodedata.normalize("NFKC", text).strip()):
+        text = "'" + text
+    # A semicolon is the separator in many countries.
+    return '"' + text.replace('"', '""') + '"' if {",", ";", '"'} & set(text) else text
 
 
 def _header(schema: Schema) -> list[str]:

@@ -5,7 +5,7 @@ import socket
 import threading
 import uuid
 from collections import OrderedDict
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from itertools import count, islice
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 
 from mmljax.core.errors import ModelError
-from mmljax.host.execution.engine import in_parallel
+from mmljax.host.execution.engine import CPU_LANES, in_parallel, workers
 from mmljax.studies import chunk_file
 from mmljax.studies.fingerprint import difference, fingerprint
 from mmljax.studies.job import Job
@@ -23,6 +23,8 @@ from mmljax.studies.trial import Evidence, run_trials
 # An executor does not say how many workers it has. This many chunks are in flight, and two more for each
 # worker that has answered, so the number grows to suit any cluster and no further.
 IN_FLIGHT = 8
+# A small study is cut into this many chunks for an executor.
+EXECUTOR_CHUNKS = 64
 # The jobs whose compiled functions a worker keeps.
 JOBS_KEPT = 4
 
@@ -46,7 +48,7 @@ def _finish(job: Job, span: Span, device: Any, encoded: bool) -> Finished:
     return Finished(span, chunk_file.encode(job.schema, span, rows) if encoded else rows, evidence)
 
 
-def on_devices(job: Job, spans: Iterable[Span], *, encoded: bool) -> Generator[Finished, None, None]:
+def _on_devices(job: Job, spans: Iterable[Span], *, encoded: bool) -> Generator[Finished, None, None]:
     yield from in_parallel(lambda span, device: _finish(job, span, device, encoded), spans)
 
 
@@ -82,7 +84,7 @@ def _on_worker(token: str, pickled: bytes, span: Span, encoded: bool) -> tuple[A
     return (socket.gethostname(), os.getpid(), threading.get_ident()), finished
 
 
-def on_executor(
+def _on_executor(
     executor: Executor, job: Job, spans: Iterable[Span], *, encoded: bool
 ) -> Generator[Finished, None, None]:
     """Chunks in the order in which they finish."""
@@ -115,3 +117,20 @@ def on_executor(
             future.cancel()
         with _loading:
             _jobs.pop(token, None)
+
+
+def _chunks(job: Job, gaps: list[Span], threads: int) -> Iterator[Span]:
+    share = -(-sum(gap.stop - gap.start for gap in gaps) // (threads * CPU_LANES)) * CPU_LANES
+    for gap in gaps:
+        size = job.chunk_size or min(share, job.capacity(gap.n))
+        for start in range(gap.start, gap.stop, size):
+            yield gap._replace(start=start, stop=min(start + size, gap.stop))
+
+
+def run(
+    job: Job, spans: list[Span], executor: Executor | None, *, encoded: bool
+) -> Generator[Finished, None, None]:
+    """These replicates, in chunks, from the executor or else from this machine's devices."""
+    if executor is None:
+        return _on_devices(job, _chunks(job, spans, len(workers())), encoded=encoded)
+    return _on_executor(executor, job, _chunks(job, spans, EXECUTOR_CHUNKS), encoded=encoded)

@@ -1,6 +1,7 @@
 """Whether two calls of `simulate` are the same study, in any process and under any version of JAX."""
 
 import hashlib
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from mmljax.core.data.rows import Frame, take
 from mmljax.core.model import Model
 from mmljax.studies import behaviour
 from mmljax.studies.behaviour import Probe
+from mmljax.studies.design import Design
 from mmljax.studies.job import Job
 from mmljax.studies.table import Span
 from mmljax.studies.traces import Trace
@@ -86,6 +88,14 @@ def _over_sizes(sketches: list[dict[str, list[Any]]]) -> dict[str, list[Any]]:
     return {name: [sketch for own in sketches for sketch in own[name]] for name in sketches[0]}
 
 
+def _programs(job: Job) -> str | None:
+    """One digest of every traced function, which a change in any branch alters. None if one is unknown."""
+    traces = [t for n, own in job.traces.items() for t in (*own.values(), job.trace_of_the_rest(n))]
+    if any(trace.calls_python for trace in traces):
+        return None
+    return hashlib.sha256("".join(trace.digest for trace in traces).encode()).hexdigest()
+
+
 def fingerprint(job: Job, *, probed: bool = True) -> dict[str, Any]:
     """What decides a study's rows, beside its schema, in JSON's types. Only `probed` compiles anything."""
     design, digest = job.design, hashlib.sha256()
@@ -104,6 +114,7 @@ def fingerprint(job: Job, *, probed: bool = True) -> dict[str, Any]:
         },
         "values": _over_sizes([_values(job, n, probed) for n in design.sizes]),
         "versions": _versions(),
+        "programs": _programs(job) if probed else None,
         "constants": _over_sizes(
             [{name: _constants(t) for name, t in own.items()} for own in job.traces.values()]
         ),
@@ -121,3 +132,17 @@ def difference(stored: dict[str, Any], given: dict[str, Any]) -> str | None:
             name for name in names if not _agree(stored[kind].get(name, []), given[kind][name], tolerance)
         ]
     return changed[0] if changed else None
+
+
+def without_defaults(whole: dict[str, Any], design: Design, models: Collection[Model]) -> dict[str, Any]:
+    """The fingerprint with only the parameters and the likelihood of these models, which have defaults."""
+    forms = whole["exact"]["model"]
+    # The stored study may have another number of models, which is then found to be a difference.
+    places = {place for place, model in enumerate(design.all_models) if model in models}
+    forms = [form[:1] if place in places else form for place, form in enumerate(forms)]
+    values = dict(whole["values"])
+    for model in models:
+        name = behaviour.model_name(design, model)
+        place = behaviour.likelihood_place(model)
+        values[name] = whole["values"].get(name, [])[place : place + 1]
+    return whole | {"exact": whole["exact"] | {"model": forms}, "values": values}

@@ -4,6 +4,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mmljax.core.data.rows import Data
@@ -53,6 +54,17 @@ class Job:
         """Of each of the user's functions, at each size. Their digests name what is compiled from them."""
         return {n: behaviour.traces(design, self._shapes[n]) for n, design in self.designs.items()}
 
+    def trace_of_the_rest(self, n: int) -> Trace:
+        """Of what `traces` leaves out: the whole drawing of a replicate, and the information of families."""
+        design = self.designs[n]
+
+        def rest(shared: Any) -> Any:
+            drawn = generation.draw(design, n, shared, jnp.uint32(0))
+            x = drawn.x if design.x is None else shared[-1]
+            return drawn, [behaviour.family_information(model, x) for model in design.models]
+
+        return Trace(rest, self._shared(Span(0, n, 0, 1), 0))
+
     def size(self, n: int) -> _Size:
         if n not in self._sizes:
             design, (_, y, x) = self.designs[n], self._shapes[n]
@@ -75,12 +87,16 @@ class Job:
     def capacity(self, n: int) -> int:
         return min(shape.capacity for shape in self.size(n).shapes.values())
 
+    def _shared(self, span: Span, repeat: int) -> tuple[Any, ...]:
+        design = self.designs[span.n]
+        key = generation.stream(design, span.setting, span.n)
+        return key, np.uint32(repeat), design.settings[span.setting], design.x
+
     def draw(self, span: Span, device: Any, repeat: int = 0) -> Drawn:
         design, traces = self.designs[span.n], self.traces[span.n]
-        shared = generation.stream(design, span.setting, span.n), np.uint32(repeat)
         return over_replicates(
             partial(generation.draw, design, span.n),
-            (*shared, design.settings[span.setting], design.x),
+            self._shared(span, repeat),
             np.arange(span.start, span.stop, dtype=np.uint32),
             cache=self._samplers[span.n],
             name=(span.n, traces["generator"].digest, design.source and traces["model"].digest),

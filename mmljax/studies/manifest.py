@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from mmljax.studies import fingerprint
 from mmljax.studies.table import Schema
 
 FORMAT, VERSION = "mmljax study", 1
@@ -51,9 +50,22 @@ class Damaged(ValueError):
 
 @dataclass(frozen=True)
 class Manifest:
+    """A stored study's description.
+
+    Attributes:
+        fingerprint: That of the call which began the study.
+        verified: The `code` of a later call that gave all the stored rows again, and then added to them.
+    """
+
     schema: Schema
     fingerprint: dict[str, Any]
     replicates: int
+    verified: dict[str, Any] | None = None
+
+    @property
+    def code(self) -> dict[str, Any]:
+        """The `versions` and the `programs` that are known to give the rows. The latter may be unknown."""
+        return self.verified or {name: self.fingerprint.get(name) for name in ("versions", "programs")}
 
     @cached_property
     def _columns(self) -> dict[str, Any]:
@@ -65,6 +77,7 @@ class Manifest:
         return _digest([self._columns, self.fingerprint | {"versions": None}])
 
     def difference(self, given: "Manifest") -> str | None:
+        """The first argument in which the two schemas differ, if there is one."""
         for name, own in self._columns.items():
             if _digest(own) != _digest(given._columns[name]):
                 return {
@@ -73,11 +86,13 @@ class Manifest:
                     "angles": "parameters",
                     "absent": "parameters",
                 }.get(name, name)
-        return fingerprint.difference(self.fingerprint, given.fingerprint)
+        return None
 
     def encode(self) -> bytes:
         head = {"format": FORMAT, "version": VERSION, "id": self.id, "replicates": self.replicates}
         body = head | self._columns | {"fingerprint": self.fingerprint}
+        if self.verified is not None:
+            body["verified"] = self.verified
         lines = (
             f" {json.dumps(key)}: {json.dumps(value)}"
             for key, value in (body | {"checksum": _digest(body)}).items()
@@ -100,4 +115,5 @@ class Manifest:
         if body.pop("checksum", None) != _digest(body):
             raise Damaged("Its checksum is wrong.")
         columns = {name: body[name] for name in Schema.__dataclass_fields__}
-        return cls(Schema(**_with_labels(columns, _read)), body["fingerprint"], body["replicates"])
+        schema = Schema(**_with_labels(columns, _read))
+        return cls(schema, body["fingerprint"], body["replicates"], body.get("verified"))

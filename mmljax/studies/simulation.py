@@ -1,7 +1,8 @@
 """`simulate`."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from pathlib import Path
@@ -15,7 +16,6 @@ from mmljax.core.model import Model
 from mmljax.core.tracing.freshness import up_to_date
 from mmljax.host.comparison import check_measures
 from mmljax.host.data.datasets import Datasets
-from mmljax.host.execution.engine import CPU_LANES, workers
 from mmljax.host.fitting import WITNESSES, blame_model, progress_bar, whole_number
 from mmljax.host.prior_mass import prior_defect
 from mmljax.host.sampling import NOT_DRAWN
@@ -26,6 +26,7 @@ from mmljax.studies.fingerprint import fingerprint
 from mmljax.studies.generation import Drawn
 from mmljax.studies.job import Job
 from mmljax.studies.manifest import Manifest
+from mmljax.studies.reuse import Reuse
 from mmljax.studies.store import Directory, Store
 from mmljax.studies.study import Study
 from mmljax.studies.table import Span
@@ -33,8 +34,6 @@ from mmljax.studies.trial import Evidence
 
 # A replicate's number enters its key as 32 bits.
 MAX_REPLICATES = 2**32
-# A small study is cut into this many chunks for an executor, which does not say how many workers it has.
-EXECUTOR_CHUNKS = 64
 # The replicates that are drawn to check the models against, before any work.
 PREVIEW = 8
 
@@ -96,25 +95,11 @@ class _Witnesses:
                 ) from None
 
 
-def _chunks(job: Job, gaps: list[Span], threads: int) -> Iterator[Span]:
-    share = -(-sum(gap.stop - gap.start for gap in gaps) // (threads * CPU_LANES)) * CPU_LANES
-    for gap in gaps:
-        size = job.chunk_size or min(share, job.capacity(gap.n))
-        for start in range(gap.start, gap.stop, size):
-            yield gap._replace(start=start, stop=min(start + size, gap.stop))
-
-
 def _fill(job: Job, store: Store, executor: Executor | None, progress: bool | None) -> Study:
-    gaps = [gap for cell in job.schema.cells for gap in store.missing(Span(*cell, 0, job.replicates))]
-    left, encoded, witnesses = (
-        sum(g.stop - g.start for g in gaps),
-        isinstance(store, Directory),
-        _Witnesses(job),
-    )
-    if executor is None:
-        results = dispatch.on_devices(job, _chunks(job, gaps, len(workers())), encoded=encoded)
-    else:
-        results = dispatch.on_executor(executor, job, _chunks(job, gaps, EXECUTOR_CHUNKS), encoded=encoded)
+    gaps = store.gaps(job.schema.cells, job.replicates)
+    left = sum(gap.stop - gap.start for gap in gaps)
+    witnesses = _Witnesses(job)
+    results = dispatch.run(job, gaps, executor, encoded=isinstance(store, Directory))
     is_whole = left == job.replicates * len(job.schema.cells)
     with progress_bar(left, progress) as bar, closing(results):
         for span, content, evidence in results:
@@ -124,6 +109,33 @@ def _fill(job: Job, store: Store, executor: Executor | None, progress: bool | No
             store.add(span, content)
             bar.update(span.stop - span.start)
     return Study(job.replicates, job.schema, store, job)
+
+
+def _stored(job: Job, path: Path, executor: Executor | None, progress: bool | None) -> Study:
+    """Nothing is written, not even the lock, unless rows must be added and are known to belong."""
+    given = Manifest(job.schema, fingerprint(job), job.replicates)
+    store = Directory.at(path, given)
+    reuse = Reuse(job, store, given, executor, progress)
+    if store.has_manifest and not store.gaps(job.schema.cells, job.replicates):
+        change = reuse.check_showing()
+        study = Study(job.replicates, job.schema, store, job, is_outdated=change is not None)
+        if change is not None:
+            warnings.warn(
+                f"{path} was made by other versions of mmljax or JAX, and today's give other rows: {change}. "
+                "These are the stored rows. For today's, choose another `path`.",
+                stacklevel=3,
+            )
+    else:
+        reuse.check_adding()
+        with store.writing(given):
+            study = _fill(job, store, executor, progress)
+    if store.strays:
+        warnings.warn(
+            f"{path} holds chunks that are damaged or of another study, {len(store.strays):,} in all, "
+            f"such as {min(store.strays)}. They were left alone, and not read.",
+            stacklevel=3,
+        )
+    return study
 
 
 def simulate(
@@ -169,7 +181,8 @@ def simulate(
 
     Raises:
         ModelError: If a model or a function is mistaken, or if `compare` would refuse the candidates.
-        ValueError: If `path` holds anything but this study.
+        ValueError: If `path` holds anything but this study, or rows are to be added to some that today's code
+            does not give.
 
     Examples:
         >>> import mmljax as mml, numpyro.distributions as dist
@@ -203,6 +216,4 @@ def simulate(
         _check_models(job)
         if path is None:
             return _fill(job, Store(), executor, progress)
-        manifest = Manifest(job.schema, fingerprint(job), replicates)
-        with Directory.writing(Path(path).expanduser().absolute(), manifest) as store:
-            return _fill(job, store, executor, progress)
+        return _stored(job, Path(path).expanduser().absolute(), executor, progress)

@@ -10,12 +10,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from mmljax.studies import chunk_file
 from mmljax.studies.manifest import Damaged, Manifest
-from mmljax.studies.table import Rows, Span
+from mmljax.studies.table import Rows, Span, joined
 
 MANIFEST, LOCK, PARTIAL = "study.json", ".mmljax-lock", ".mmljax-partial"
 _CHUNK = re.compile(r"chunk-s([0-9]+)-n([0-9]+)-([0-9]{10})-([0-9]{10})-[0-9a-f]{16}\.csv")
@@ -49,6 +50,15 @@ class Store:
     def missing(self, wanted: Span) -> list[Span]:
         return [part for part, holder in self._walk(wanted) if holder is None]
 
+    def gaps(self, cells: list[tuple[int, int]], replicates: int) -> list[Span]:
+        """What it lacks of the first replicates, at these settings and sizes."""
+        return [gap for cell in cells for gap in self.missing(Span(*cell, 0, replicates))]
+
+    def held(self, setting: int, n: int) -> list[Span]:
+        """All the replicates that it holds of one setting and size, in parts that do not overlap."""
+        stop = max((span.stop for span in self._cells[setting, n]), default=0)
+        return [part for part, holder in self._walk(Span(setting, n, 0, stop)) if holder is not None]
+
     def read(self, wanted: Span) -> Iterator[Rows]:
         for part, holder in self._walk(wanted):
             assert holder is not None
@@ -80,24 +90,45 @@ def _locked(path: Path) -> Iterator[None]:
         yield
 
 
+def _listing(path: Path) -> dict[str, tuple[int, int]]:
+    """What another run would change by writing there."""
+    files = (file for file in path.iterdir() if file.name == MANIFEST or _CHUNK.fullmatch(file.name))
+    stats = {file.name: file.stat() for file in files if file.is_file()}
+    return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
+
+
 class Directory(Store):
     """Chunks as files, each named after its replicates and its checksum. Only their names stay in memory.
 
+    No file is ever deleted or overwritten, except an unfinished write and the study's own intact manifest.
+
     Attributes:
-        damaged: The files that are named like chunks, and fail their checksums.
+        has_manifest: Whether `manifest` was read from the directory.
+        strays: The files that are named like chunks, and fail their checksums: damaged, or another study's.
     """
 
-    def __init__(self, path: Path, manifest: Manifest) -> None:
+    def __init__(self, path: Path, given: Manifest | None = None) -> None:
+        """Read the directory. The `given` manifest stands in for one that is missing or damaged."""
         super().__init__()
-        self.path, self.manifest, self.damaged = path, manifest, []
+        self.path = path
+        self.strays: dict[str, Span] = {}
         self._is_recorded = False
-        for file in path.iterdir():
-            if match := _CHUNK.fullmatch(file.name):
+        # This comes before any reading, so that another run's write from here on is noticed.
+        self._found = _listing(path) if path.exists() else {}
+        try:
+            self.manifest = Manifest.decode((path / MANIFEST).read_bytes())
+        except (Damaged, FileNotFoundError):
+            if given is None:
+                raise
+            self.manifest = given
+        self.has_manifest = self.manifest is not given
+        for name in self._found:
+            if match := _CHUNK.fullmatch(name):
                 span = Span(*map(int, match.groups()))
-                if self._name(span, file.read_bytes()) == file.name:
-                    super().add(span, file.name)
+                if self._name(span, (path / name).read_bytes()) == name:
+                    super().add(span, name)
                 else:
-                    self.damaged.append(file)
+                    self.strays[name] = span
 
     def _name(self, span: Span, content: bytes) -> str:
         stem = f"chunk-s{span.setting}-n{span.n}-{span.start:010}-{span.stop:010}"
@@ -117,17 +148,29 @@ class Directory(Store):
         finally:
             partial.unlink(missing_ok=True)
 
-    def record(self) -> None:
+    def _set_aside(self, name: str) -> None:
+        """What looks like damage may be someone's edit, so the file is kept under a name that is free."""
+        places = (self.path / f"damaged-{number}-{name}" for number in count(1))
+        (self.path / name).rename(next(place for place in places if not os.path.lexists(place)))
+        self.strays.pop(name, None)
+
+    def _record(self) -> None:
         """Write the manifest. This waits for the first chunk, so that a model that fails claims no path."""
-        file, content = self.path / MANIFEST, self.manifest.encode()
+        file = self.path / MANIFEST
+        content = self.manifest.encode()
+        if file.exists() and not self.has_manifest:
+            self._set_aside(MANIFEST)
         if not (file.exists() and file.read_bytes() == content):
             self._write(MANIFEST, content)
+        self.has_manifest = True
         self._is_recorded = True
 
     def add(self, span: Span, content: bytes) -> None:
         if not self._is_recorded:
-            self.record()
+            self._record()
         name = self._name(span, content)
+        if (self.path / name).exists():
+            self._set_aside(name)
         self._write(name, content)
         super().add(span, name)
 
@@ -137,49 +180,54 @@ class Directory(Store):
             raise ValueError(f"{file} is missing or damaged. Repeat the call of `simulate` to redo it.")
         return chunk_file.decode(self.manifest.schema, content)
 
+    def _set_aside_redone(self) -> None:
+        """A stray is known to be this study's if the rows that were redone give the checksum in its name."""
+        for name, span in list(self.strays.items()):
+            if span.start < span.stop and not self.missing(span):
+                content = chunk_file.encode(self.manifest.schema, span, joined(list(self.read(span))))
+                if self._name(span, content) == name:
+                    self._set_aside(name)
+
     @classmethod
     def open(cls, path: Path) -> "Directory":
         try:
-            return cls(path, Manifest.decode((path / MANIFEST).read_bytes()))
+            return cls(path)
         except Damaged as error:
             raise ValueError(
                 f"{path / MANIFEST} is damaged. {error} Repeat the call of `simulate` to restore it."
             ) from None
 
     @classmethod
-    def _for(cls, path: Path, given: Manifest) -> "Directory":
-        """The store in which the study belongs, or the refusal. Nothing is written."""
-        if not {file.name for file in path.iterdir()} - {LOCK, PARTIAL}:
-            return cls(path, given)
-        try:
-            stored = Manifest.decode((path / MANIFEST).read_bytes())
-        except (Damaged, FileNotFoundError):
-            # A chunk whose checksum holds under this study's id proves whose the directory is.
-            if (store := cls(path, given))._cells:
-                return store
+    def at(cls, path: Path, given: Manifest) -> "Directory":
+        """The study that `path` holds, or else the `given` one if it can go there. Nothing is written."""
+        if path.exists() and not path.is_dir():
+            raise ValueError(f"`path` must be a directory, but {path} is a file.")
+        if os.access(path / LOCK, os.W_OK):
+            # A busy directory is refused before any time is spent on checking its rows.
+            with _locked(path):
+                pass
+        others = {file.name for file in path.iterdir()} - {LOCK, PARTIAL} if path.exists() else set()
+        store = cls(path, given)
+        # A chunk whose checksum holds under this study's id proves whose the directory is.
+        if others and not (store.has_manifest or store._cells):
             raise ValueError(
                 f"{path} is not empty, and has no readable {MANIFEST} or chunk of this study. Choose a new "
                 "or empty directory as `path`."
-            ) from None
-        if changed := stored.difference(given):
-            raise ValueError(
-                f"{path} holds a different study: this call differs in its {changed}. Nothing was "
-                "overwritten. Repeat the original call to resume it, or choose another `path`."
             )
-        return cls(path, replace(stored, replicates=max(stored.replicates, given.replicates)))
+        return store
 
-    @classmethod
     @contextmanager
-    def writing(cls, path: Path, given: Manifest) -> Iterator["Directory"]:
-        if path.exists() and not path.is_dir():
-            raise ValueError(f"`path` must be a directory, but {path} is a file.")
-        path.mkdir(parents=True, exist_ok=True)
-        if not (path / LOCK).exists():
-            # Not even the lock is put in a directory that will be refused.
-            cls._for(path, given)
-        with _locked(path):
-            store = cls._for(path, given)
-            for file in [*store.damaged, path / PARTIAL]:
-                file.unlink(missing_ok=True)
-            yield store
-            store.record()
+    def writing(self, given: Manifest) -> Iterator[None]:
+        """Lock the directory, for the chunks of a call that is known to give the rows already there."""
+        stored = self.manifest
+        self.path.mkdir(parents=True, exist_ok=True)
+        with _locked(self.path):
+            if _listing(self.path) != self._found:
+                raise ValueError(f"Another run has just written to {self.path}. Repeat the call.")
+            verified = stored.verified if stored.code == given.code else given.code
+            replicates = max(stored.replicates, given.replicates)
+            self.manifest = replace(stored, replicates=replicates, verified=verified)
+            (self.path / PARTIAL).unlink(missing_ok=True)
+            yield
+            self._record()
+            self._set_aside_redone()

@@ -42,12 +42,14 @@ class Study(Presented):
         replicates: The number at each setting and size.
         schema: What the rows mean: the settings, sizes, methods, candidates and parameters.
         job: How the replicates were made, or None for a study that was opened from its directory.
+        is_outdated: Whether `simulate` returned stored rows that today's version of mmljax does not give.
     """
 
     replicates: int
     schema: Schema
     _store: Store
     job: Job | None = None
+    is_outdated: bool = False
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], *, replicates: int | None = None) -> "Study":
@@ -55,10 +57,10 @@ class Study(Presented):
         store = Directory.open(Path(path).expanduser().absolute())
         schema = store.manifest.schema
         count = store.manifest.replicates if replicates is None else whole_number(replicates, "replicates", 1)
-        if gaps := [gap for cell in schema.cells for gap in store.missing(Span(*cell, 0, count))]:
+        if gaps := store.gaps(schema.cells, count):
             whole = min(gap.start for gap in gaps)
             raise ValueError(
-                f"The study in {path} is {'damaged' if store.damaged else 'unfinished'}: only the first "
+                f"The study in {path} is {'damaged' if store.strays else 'unfinished'}: only the first "
                 f"{whole:,} of {count:,} replicates are complete. Repeat the call of `simulate` to finish it"
                 + (f", or pass replicates={whole}." if whole else ".")
             )

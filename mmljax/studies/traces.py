@@ -55,9 +55,14 @@ class Trace:
         return self._run(*(leaf.reshape(kind.shape) for leaf, kind in pairs))
 
     @cached_property
+    def calls_python(self) -> bool:
+        """Whether it has a callback, of which nothing is known."""
+        return _calls_python({"": self._traced})
+
+    @cached_property
     def digest(self) -> str:
-        """Within one process, traces with equal digests compute the same. What a callback does is unknown."""
-        if _calls_python({"": self._traced}):
+        """Traces with equal digests compute the same, in every branch. The converse does not hold."""
+        if self.calls_python:
             return uuid.uuid4().hex
         return hashlib.sha256((str(self._traced) + self.checksum).encode()).hexdigest()
 

@@ -64,3 +64,7 @@ def coded(params, estimate, methods=("mml",), sd=1.0):
 def assert_same(one, other):
     pd.testing.assert_frame_equal(one.to_frame(extras=True), other.to_frame(extras=True), check_exact=True)
     pd.testing.assert_frame_equal(one.summary(), other.summary(), check_exact=True)
+
+
+def snapshot(path):
+    return {file.name: (file.read_bytes(), file.stat().st_mtime_ns) for file in path.iterdir()}

@@ -1,3 +1,4 @@
+import csv
 import errno
 import json
 import os
@@ -6,12 +7,15 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import mmljax as mml
-from mmljax.studies import fingerprint, store
+from mmljax.studies import chunk_file, fingerprint, store
 from tests.studies.cases import (
     DOSES,
     LINE,
@@ -23,15 +27,12 @@ from tests.studies.cases import (
     moments,
     quick,
     slope,
+    snapshot,
 )
 
 
 def chunks(path):
     return sorted(path.glob("chunk-*.csv"))
-
-
-def snapshot(path):
-    return {file.name: (file.read_bytes(), file.stat().st_mtime_ns) for file in path.iterdir()}
 
 
 @pytest.fixture(scope="module")
@@ -92,15 +93,29 @@ def test_damaged_chunks_are_redone_and_other_files_kept(path, unbroken):
     for read in (opened.to_frame, lambda: mml.Study.open(path)):
         with pytest.raises(ValueError, match="damaged"):
             read()
+    damaged = {file.name: file.read_bytes() for file in (cut, flipped)}
     assert_same(quick(path=path, chunk_size=33), unbroken)
     assert kept.items() <= snapshot(path).items() and not cut.exists()
+    assert damaged == {name: (path / f"damaged-1-{name}").read_bytes() for name in damaged}
 
 
-def test_another_studys_chunk_is_not_believed(path, tmp_path, unbroken):
+def test_an_edited_chunk_is_kept_each_time_that_its_name_is_needed(path, unbroken):
+    file = chunks(path)[0]
+    for note in ("first note", "second note"):
+        file.write_text(note)
+        assert_same(quick(path=path, chunk_size=25), unbroken)
+    assert [file.read_text() for file in sorted(path.glob("damaged-*"))] == ["first note", "second note"]
+
+
+def test_another_studys_chunks_are_neither_believed_nor_touched(path, tmp_path, unbroken):
     quick(path=tmp_path / "other", seed=1, chunk_size=25)
     chunks(path)[0].unlink()
-    shutil.copy(chunks(tmp_path / "other")[0], path)
-    assert_same(quick(path=path), unbroken)
+    foreign = [Path(shutil.move(file, path)).name for file in chunks(tmp_path / "other")]
+    kept = {name: snapshot(path)[name] for name in foreign}
+    with pytest.warns(UserWarning, match="another study, 4 in all"):
+        assert_same(quick(path=path, chunk_size=25), unbroken)
+    assert kept.items() <= snapshot(path).items()
+    assert_same(mml.Study.open(path), unbroken)
 
 
 def test_a_damaged_manifest_is_restored_only_by_its_own_study(path, unbroken):
@@ -113,6 +128,7 @@ def test_a_damaged_manifest_is_restored_only_by_its_own_study(path, unbroken):
         quick(path=path, seed=1)
     assert_same(quick(path=path), unbroken)
     assert file.read_text() == content
+    assert '"replicates": 10,' in (path / "damaged-1-study.json").read_text()
     file.write_text(json.dumps(json.loads(content) | {"version": 2}))
     with pytest.raises(ValueError, match="format version 2"):
         quick(path=path)
@@ -162,6 +178,41 @@ def test_a_directory_of_other_things_is_left_alone(tmp_path, name):
         with pytest.raises(ValueError, match=message):
             quick(path=path)
     assert snapshot(tmp_path) == before
+
+
+FORMULAS = ["=1+1", "+a", "-b", "@c", " =d", "＝e", "#N/A", "'f", '=g("h", 1)']
+VALUES = ["007", "1-2", "1e3", "50%", "TRUE", "SEPT2", "12:30 pm", "2020-01-01T10:00"]
+WORDS = ["mml", "b[0]", "0.rate", "2-stage", "may", "e1", "margin 5", "a=b", "a;=b", "_x", "NA"]
+
+
+def test_users_text_stays_text_in_a_spreadsheet(tmp_path):
+    labels = [*FORMULAS, *VALUES, *WORDS, -1, ("=a", 1)]
+    model = mml.Model(
+        lambda theta: 0.0,
+        lambda theta, y: -((y - theta["=mu"]) ** 2) / 2,
+        params={"=mu": mml.real()},
+        sample=lambda key, theta: theta["=mu"] + jax.random.normal(key),
+    )
+    options = {"model": model, "truth": {"=mu": 1}, "replicates": 1}
+    study = quick(
+        **options,
+        methods={"-m": lambda y: {"=mu": y.mean()}},
+        metrics={"@error": lambda model, params, truth: jnp.zeros(())},
+        path=tmp_path,
+    )
+    header, row = csv.reader(chunks(tmp_path)[0].read_text().splitlines())
+    assert {"'=mu", "true_=mu", "'@error"} < set(header) and row[3] == "'-m"
+    assert_same(mml.Study.open(tmp_path), study)
+    assert {"=mu", "@error"} < set(study.to_frame()) and study.to_frame()["method"][0] == "-m"
+    (cells,) = csv.reader([",".join(map(chunk_file._field, labels))])
+    assert cells == [*(f"'{text}" for text in FORMULAS + VALUES), *WORDS, "-1", "('=a', 1)"]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.text("=+-@'\",; 1a\\", min_size=1))
+def test_any_text_is_no_formula_and_can_be_read_back(text):
+    ((cell,),) = csv.reader([chunk_file._field(text)])
+    assert not cell.strip().startswith(tuple("=+-@")) and cell.removeprefix("'") == text
 
 
 def test_a_label_that_cannot_be_stored_is_refused(tmp_path):

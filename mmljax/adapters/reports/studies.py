@@ -52,6 +52,8 @@ def _models(study: Study) -> list[str | Table]:
     """The prior of each model that was fitted, and the route to its information."""
     if study.job is None:
         return ["A stored study holds no model, so its prior and the route to `F` are not shown."]
+    if study.is_outdated:
+        return ["The rows were stored by another version, whose priors and intervals may not be today's."]
     n = max(study.job.designs)
     design, blocks = study.job.designs[n], list[str | Table]()
     if not any(design.fitted_by(label) for label in design.methods):
