@@ -23,13 +23,14 @@ from mmljax.core.fisher.families import Family
 from mmljax.core.local.whole import Rows
 from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Categories, Circle, Sphere, wrap
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.spaces.record import Labels, Record, by_column
+from mmljax.core.tracing.factorisations import deadlock_free
 from mmljax.host.data.checks import check_finite, shape_of_rows
 from mmljax.host.data.support import support_for
 from mmljax.host.data.tables import check_values, outside_support
-from mmljax.host.execution.rewriting import rewritten
 
 # The pairs of a fit and a row that are evaluated at once: many of a formula, few of an integral.
 FORMULAS = 4096
@@ -152,7 +153,7 @@ def _over_pairs(function: Callable[..., Array], values: np.ndarray, units: Any, 
 
 def _compiled(model: Model, key: Any, function: Callable[[Theta, Any], Array]) -> Callable[..., Array]:
     batched = jax.vmap(lambda values, unit: function(model.layout.unflatten(values), unit))
-    return model.cache.setdefault(key, jax.jit(rewritten(batched)))
+    return model.cache.setdefault(key, jax.jit(deadlock_free(batched)))
 
 
 def _kind_of_mean(model: Model, x: Any) -> str:
@@ -211,7 +212,7 @@ def _means(model: Model, values: np.ndarray, x: Any, n: int | None, seed: int) -
     angles = np.array([isinstance(space, Circle) for space in by_column(reading_of(model, x))])
     if model.columns:
         return _of_table(model, values, x, seed)
-    with jax.enable_x64():
+    with in_float64():
         unit = model.parts.row if isinstance(model, Rows) else model
         kind = _kind_of_mean(unit, x)
         if isinstance(model, Mixture) and kind != "circular" and not angles.any():
@@ -296,7 +297,7 @@ def log_prob(model: Model, values: np.ndarray, y: Any, x: Any, fitted_x: Any) ->
     y, x, possible = _new_data(model, np.reshape(y, 1) if single else y, x, fitted_x)
     density = model.row_densities if isinstance(model, Rows) else model.log_density
     function = _compiled(model, "log_prob", lambda theta, unit: density(theta, *unit))
-    with jax.enable_x64():
+    with in_float64():
         densities = _over_pairs(
             function, values, (y, x) if model.independent else take((y, x), None), FORMULAS
         )

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 
 from mmljax.core.errors import ModelError
+from mmljax.core.settings import in_float64
 from mmljax.host.execution.engine import CPU_LANES, in_parallel, workers
 from mmljax.studies import chunk_file
 from mmljax.studies.fingerprint import difference, fingerprint
@@ -72,7 +73,7 @@ def _on_worker(token: str, pickled: bytes, span: Span, encoded: bool) -> tuple[A
             "The executor forked its workers, and JAX hangs after a fork. Make it with "
             'mp_context=multiprocessing.get_context("spawn").'
         )
-    with jax.enable_x64():
+    with in_float64():
         with _loading:
             if token not in _jobs:
                 _jobs[token] = _loaded(pickled)

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from mmljax.core.data.rows import take
+from mmljax.core.tracing.factorisations import deadlock_free
 from mmljax.host.execution.programs import kept
-from mmljax.host.execution.rewriting import rewritten
 
 # The most replicates that run together, and the most numbers that one of their arrays may hold.
 CPU_LIMITS, ACCELERATOR_LIMITS = (1024, 2**20), (2**15, 2**26)
@@ -40,7 +40,7 @@ def _compile(function: Callable[..., Any], device: Any, shared: Any, own: Any) -
     block, room = CPU_LIMITS if device.platform == "cpu" else ACCELERATOR_LIMITS
     placed = jax.sharding.make_single_device_sharding(device)
     mapped = jax.jit(
-        rewritten(lambda shared, own: jax.vmap(function, (None, 0))(shared, own)),
+        deadlock_free(lambda shared, own: jax.vmap(function, (None, 0))(shared, own)),
         in_shardings=placed,
         keep_unused=True,
     )

@@ -13,6 +13,7 @@ import numpy as np
 
 from mmljax.core.errors import ModelError
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.core.tracing.freshness import up_to_date
 from mmljax.host.comparison import check_measures
 from mmljax.host.data.datasets import Datasets
@@ -199,7 +200,7 @@ def simulate(
             f"`executor` must be a concurrent.futures.Executor, not {type(executor).__name__}. With Dask, "
             "pass client.get_executor()."
         )
-    with jax.enable_x64(), up_to_date(model, candidates):
+    with in_float64(), up_to_date(model, candidates):
         design = design_for(
             model,
             truth=truth,

@@ -14,6 +14,7 @@ import pandas as pd
 from mmljax.core.data.frames import as_pandas
 from mmljax.core.data.inputs import reading_of
 from mmljax.core.data.rows import Frame, take
+from mmljax.core.settings import in_float64
 from mmljax.host.fitting import whole_number
 from mmljax.host.presentation import Presented
 from mmljax.host.sampling import as_held
@@ -128,7 +129,7 @@ class Study(Presented):
             raise ValueError(f"`n` must be one of the study's sizes, {sizes}, not {n!r}.")
         span = Span(int(setting), int(n or sizes[0]), int(replicate), int(replicate) + 1)
         design = job.designs[span.n]
-        with jax.enable_x64():
+        with in_float64():
             drawn = job.draw(span, jax.local_devices()[0])
             group = job.group(design.all_models[0], drawn)
         space = reading_of(group.model, group.example.x)

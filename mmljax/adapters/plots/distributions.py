@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-import jax
 import numpy as np
 
 from mmljax.adapters.plots.canvas import BARS, INK, entry, finish, name_ticks, next_colour, whole_ticks
 from mmljax.adapters.plots.subject import GRID, Subject, weighted_quantiles
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Categories, Censored
 
 # Narrower bars than so many make cannot be told apart.
@@ -102,7 +102,7 @@ def _censored(ax: Any, subject: Subject, space: Censored) -> None:
 def distribution(ax: Any, subject: Subject, title: str) -> Any:
     """Scalar observations without covariates."""
     y, weights, support = subject.y[:, 0], subject.rows.weights, subject.support
-    with jax.enable_x64():
+    with in_float64():
         space = subject.model.support_at(None)
     whole, total = support.discrete and bool(np.all(y == np.floor(y))), weights.sum()
     if isinstance(space, Categories):

@@ -15,6 +15,7 @@ from mmljax.core.data.rows import Data
 from mmljax.core.formula import weighted_length
 from mmljax.core.local.whole import Rows
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Covariance, Simplex, Sphere
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.spaces.stacked import unit_of
@@ -123,7 +124,7 @@ def along_parameter(ax: Any, fit: Fit, index: int, name: str, title: str) -> Any
     """`index` is that of one of the flattened values."""
     objective, quantity, caveat = _objective(fit)
     grid, colour = _grid(fit, index), next_colour(ax)
-    with jax.enable_x64():
+    with in_float64():
         held, *others = _curves(fit, index, grid, objective)
     alone = fit.model.layout.size == 1
     ax.plot(grid, held, color=colour, label=None if alone else "the others held at their estimates")

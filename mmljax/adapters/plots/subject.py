@@ -14,6 +14,7 @@ from mmljax.core.data.rows import Data, Frame, map_in_order, padded_size
 from mmljax.core.errors import ModelError
 from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Circle, wrap
 from mmljax.core.spaces.record import Labels
 from mmljax.host import prediction
@@ -111,7 +112,7 @@ class Subject(NamedTuple):
         rows = np.minimum(np.arange(max(GRID, padded_size(count))), count - 1)
         y, x = y[rows].reshape(-1, *self.rows.y.shape[1:]), map_in_order(lambda leaf: leaf[rows], x)
         compiled = model.cache.setdefault(Subject, jax.jit(jax.vmap(model.log_density, (None, 0, 0))))
-        with jax.enable_x64():
+        with in_float64():
             logs = np.array([compiled(model.layout.unflatten(own), y, x) for own in self.values])
         possible = self.support.contains(y[None], x, True)[0]
         return self.shares[:, None] * np.exp(np.where(possible, logs, -np.inf))[:, :count]
@@ -125,7 +126,7 @@ class Subject(NamedTuple):
         if model.likelihood is None or self.rows.x is not None:
             return None
         each = jax.vmap(lambda values: read(model.distribution(model.layout.unflatten(values), None)))
-        with jax.enable_x64():
+        with in_float64():
             return jax.device_get(jax.jit(each)(self.values))
 
     def means(self, x: Any) -> np.ndarray | None:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 
@@ -17,6 +16,7 @@ from mmljax.core.errors import ModelError
 from mmljax.core.fisher.routes import route_of
 from mmljax.core.length import cell_edge
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.host.presentation import page_of
 from mmljax.studies.study import Study
 from mmljax.studies.table import LEVEL
@@ -41,7 +41,7 @@ def setting_text(setting: Any) -> str:
 def _information(model: Model, x: Any) -> list[tuple[str, str]]:
     """Nothing, for a model that only the user's own estimators can fit."""
     try:
-        with jax.enable_x64():
+        with in_float64():
             route = route_of(model, x).value if model.code is None else model.code.fisher
     except ModelError:
         return []

@@ -30,6 +30,7 @@ from mmljax.core.data.rows import Data, Frame, padded_size, take
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.fisher.routes import Route, route_of
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces.record import Record
 from mmljax.core.status import Status
 from mmljax.host.data.checks import (
@@ -222,7 +223,7 @@ class _Reader:
         """Trace the likelihood now, so that one dataset with the wrong columns cannot fail the whole call."""
         model, shape = self.model, shape_of_rows(self.model, data.y, data.x)
         example = data.y.reshape(-1, *shape).astype(float), widen(data.x), np.ones(len(data.y))
-        with jax.enable_x64():
+        with in_float64():
             jax.eval_shape(
                 lambda data: model.total_log_likelihood(model.example_theta(), Data(*data)), example
             )

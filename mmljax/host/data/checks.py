@@ -17,6 +17,7 @@ from mmljax.core.data.rows import Data, Frame
 from mmljax.core.errors import DataError
 from mmljax.core.local.whole import Rows
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.host.data.groups import valid_weights, widen
 
 
@@ -95,7 +96,7 @@ def shape_of_rows(model: Model, y: np.ndarray, x: Any) -> tuple[int, ...]:
         *((leaf.shape[1:], leaf.dtype) for leaf in leaves),
     )
     if key not in model.cache:
-        with jax.enable_x64():
+        with in_float64():
             model.cache[key] = observation_shape(model, y.shape, widen(x))
     return model.cache[key]
 

@@ -15,6 +15,7 @@ from mmljax.core.distributions import admits
 from mmljax.core.errors import DataError
 from mmljax.core.local.whole import Rows
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Box, Censored, Circle, Counts, Space
 from mmljax.core.spaces.record import Record
 from mmljax.core.tracing.indexing import indexes_within
@@ -42,7 +43,7 @@ def _in_blocks(function: Callable[..., Array], y: np.ndarray, x: Any, block: int
     block = max(1, min(block, BLOCK_ELEMENTS // elements))
     period = len((jax.tree.leaves(x) or [y])[0])
     parts = []
-    with jax.enable_x64():
+    with in_float64():
         for start in range(0, len(y), block):
             index = np.minimum(np.arange(start, start + block), len(y) - 1)
             parts.append(np.asarray(function(y[index], take(x, index % period))))
@@ -82,7 +83,7 @@ class Support:
         self._fixed: Space | None = None
         self._check: Callable[..., Array] | None = None
         # Tracing reads the space without running, and so without compiling, any of the model's operations.
-        with jax.enable_x64():
+        with in_float64():
             jax.eval_shape(self._read_space, x)
             if self.kind is None and model.likelihood is not None:
                 self._read_constraint(y, x)
@@ -178,7 +179,7 @@ class Support:
 
     def describe(self, x: Any, row: int) -> str:
         """The support of one row of a dataset, in words."""
-        with jax.enable_x64():
+        with in_float64():
             x = jax.tree.map(jnp.asarray, take(x, row) if self.model.independent or self.kind else x)
             return str(self.model.support_at(x) if self.kind else self.model.example_distribution(x).support)
 

@@ -13,6 +13,7 @@ from mmljax.core.data.levels import listed
 from mmljax.core.data.rows import take
 from mmljax.core.errors import DataError
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces.record import Labels, Record
 from mmljax.host.data.checks import check_finite
 
@@ -74,7 +75,7 @@ def check_observed(record: Record, y: np.ndarray) -> None:
 
 def outside_support(model: Model, given: Any, y: np.ndarray, x: Any, row: int) -> DataError:
     """The error for a row of a table that is outside the model's support."""
-    with jax.enable_x64():
+    with in_float64():
         record = model.support_at(jax.device_put(take(x, row)))
         assert isinstance(record, Record)
         field, at = next((f, at) for f, at in record.places() if not f.contains(jax.device_put(y[row, at])))
