@@ -12,6 +12,7 @@ from jax import Array
 from mmljax.core.errors import ModelError
 from mmljax.core.prior.conditional import conditional_prior
 from mmljax.core.prior.factors import product, sampler
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.tracing.user_code import declares
 
@@ -29,7 +30,7 @@ def _knowing(test: Callable[..., Any], values: Mapping[str, Any]) -> Callable[..
 def fixed_model(parent: "Model", values: Mapping[str, Any]) -> "Model":
     if parent.code is not None:
         raise ModelError("The model's own code covers all its parameters, so none of them can be fixed.")
-    with jax.enable_x64():
+    with in_float64():
         fixed = jax.tree.map(np.asarray, parent.layout.check_inside(values, "fix", edges=True))
     free = {name: space for name, space in parent.params.items() if name not in fixed}
     kept = np.array(

@@ -11,6 +11,7 @@ from mmljax.core.candidates import sharing_covariates
 from mmljax.core.data.cells import are_positions
 from mmljax.core.errors import DataError, FitError, ModelError
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.core.tracing.freshness import up_to_date
 from mmljax.host.comparison_results import Comparison, Comparisons
 from mmljax.host.criteria import Criteria
@@ -200,7 +201,7 @@ def compare(
         >>> mml.compare({"fair": coin.fix(p=0.5), "biased": coin}, [1, 0], weights=[80, 20]).best
         'biased'
     """
-    with jax.enable_x64(), up_to_date(models):
+    with in_float64(), up_to_date(models):
         return _compare(models, one_dataset, (y, x, weights), prior, seed, accuracy=accuracy, progress=False)[
             0
         ]
@@ -226,5 +227,5 @@ def compare_many(
         ys, xs, x, weights, accuracy, seed, chunk_size, progress: As for `fit_many`.
     """
     settings = {"accuracy": accuracy, "chunk_size": chunk_size, "progress": progress}
-    with jax.enable_x64(), up_to_date(models):
+    with in_float64(), up_to_date(models):
         return _compare(models, many_datasets, (ys, xs, x, weights), prior, seed, **settings)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from mmljax.core.errors import DataError, ModelError
+from mmljax.core.settings import in_float64
 from mmljax.host.data.datasets import Datasets
 from mmljax.host.fitting import fit_datasets, options_for
 from mmljax.host.results import Fits
@@ -83,7 +84,7 @@ class Criteria:
 
     @cached_property
     def scores(self) -> dict[Hashable, Scores]:
-        with jax.enable_x64():
+        with in_float64():
             if not self._unchanged():
                 reason = "the data were changed after the comparison"
                 return {label: _absent(fits, reason) for label, fits in self._fits.items()}

@@ -11,6 +11,7 @@ from mmljax.core.errors import FitError, ModelError
 from mmljax.core.fisher.routes import Route, route_of
 from mmljax.core.local.whole import Rows
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.core.tracing.freshness import up_to_date
 from mmljax.host.data.datasets import Datasets, one_dataset
 from mmljax.host.fitting import posterior_regions, whole_number
@@ -67,7 +68,7 @@ def evidence(
         >>> round(mml.evidence(coin, [1, 0, 1, 1]).length, 1)  # log 20
         3.0
     """
-    with jax.enable_x64(), up_to_date(model):
+    with in_float64(), up_to_date(model):
         datasets = one_dataset(model, y, x, weights)
         model, random = datasets.model, np.random.default_rng(whole_number(seed, "seed", 0))
         check_dimension(model)
@@ -101,7 +102,7 @@ def posterior(
     """
     if (draws := whole_number(draws, "draws", 1)) > MAX_DRAWS:
         raise ValueError(f"`draws` is {draws:,}, past the limit of {MAX_DRAWS:,}.")
-    with jax.enable_x64(), up_to_date(model):
+    with in_float64(), up_to_date(model):
         datasets = one_dataset(model, y, x, weights)
         model, random = datasets.model, np.random.default_rng(whole_number(seed, "seed", 0))
         check_dimension(model)

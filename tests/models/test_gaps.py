@@ -54,7 +54,7 @@ def test_ends_ties_weights_and_padding():
 
 
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
-@given(st.lists(st.floats(0.001, 0.999), min_size=1, max_size=8), st.sampled_from([0.3, 1, 1, 4]))
+@given(st.lists(st.floats(0.001, 0.999), min_size=1, max_size=8), st.sampled_from([2.3, 1, 1, 4]))
 def test_the_length_is_never_below_the_evidence(y, weight):
     fit = mml.fit(GAP, np.resize(y, 16), weights=weight * (np.arange(16) < len(y)))
     assert fit.length >= evidence_length(y, weight * len(y)) - 1e-6

@@ -29,6 +29,7 @@ from mmljax.host.data.checks import (
 from mmljax.host.data.groups import Group, Listed, widen
 from mmljax.host.data.keys import without_keys
 from mmljax.host.data.tables import check_observed, check_values, outside_support
+from mmljax.host.data.weights import check_total
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +102,8 @@ def one_dataset(model: Model, y: Any, x: Any = None, weights: Any = None) -> Dat
     check_values(model, y, data.y, data.x, frequencies > 0)
     check_finite("`x`", x, data.x, frequencies > 0)
     data = data._replace(y=data.y.reshape(n, *shape_of_rows(model, data.y, data.x)))
+    if weights is not None:
+        check_total(model, data.y, frequencies)
     rows = padded_size(n) if model.independent else n
     group = Listed(model, [data], np.arange(1), rows, shared_weights=not model.independent)
     chunk = group.chunk(0, 1)

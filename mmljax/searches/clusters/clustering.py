@@ -22,6 +22,7 @@ from mmljax.core.mixture.narrowness import BINDING
 from mmljax.core.mixture.settling import Settled
 from mmljax.core.model import Model
 from mmljax.core.prior.scales import objection
+from mmljax.core.settings import in_float64
 from mmljax.core.solver.objective import Problem
 from mmljax.core.status import EXPLANATIONS, MODEL_FAULTS, SUCCESSES, Status
 from mmljax.core.tracing.freshness import up_to_date
@@ -89,8 +90,8 @@ class Clustering(Presented):
 
     @property
     def labels(self) -> np.ndarray:
-        """The likeliest class of each row."""
-        return self.responsibilities.argmax(1)
+        """The likeliest class of each row, or -1 for a row of weight zero, which was not read."""
+        return np.where(np.isnan(self.responsibilities[:, 0]), -1, self.responsibilities.argmax(1))
 
     @property
     def limited(self) -> list[int]:
@@ -114,7 +115,7 @@ class Clustering(Presented):
     @cached_property
     def distinct_labels(self) -> np.ndarray:
         """The likeliest class of each row of `fit.data`, in which the rows are sorted and repeats merged."""
-        with jax.enable_x64():
+        with in_float64():
             return self._bench.shares(self._rows, self._settled.last.classes)[self._order].argmax(0)
 
     @property
@@ -132,7 +133,7 @@ class Clustering(Presented):
                 Problem(model, "mml", False), task.data, described(task, model.layout, settled)
             )
 
-        with jax.enable_x64():
+        with in_float64():
             estimates = self._bench.run(describe, rows, settled, name=(described, self.k))
         scales = self._bench.given.scales | {"several": np.float64(self.k > 1)}
         return Fit(
@@ -177,7 +178,7 @@ class Clustering(Presented):
 
 def _log_joint(bench: Bench, classes: Classes, order: np.ndarray, data: Data) -> np.ndarray:
     """The log of each class's weight times its density, with a row for each row."""
-    with jax.enable_x64():
+    with in_float64():
         return bench.log_joint(padded(data), classes)[order, : len(data.weights)].T
 
 
@@ -232,7 +233,7 @@ def cluster(
         DataError, ModelError, FitError: With the cause.
     """
     most = math.inf if max_components is None else whole_number(max_components, "max_components", 1)
-    with jax.enable_x64(), up_to_date(component):
+    with in_float64(), up_to_date(component):
         datasets = one_dataset(component, y, x, weights)
         component, data, widths = datasets.model, datasets.groups[0].example, datasets.widths(accuracy)
         check_component(component)
