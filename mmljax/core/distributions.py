@@ -64,6 +64,11 @@ def innermost(distribution: Any) -> Any:
     return distribution
 
 
+def is_ours(distribution: Any) -> bool:
+    """Whether its class is one of this library's own, which a user's subclass of one is not."""
+    return type(distribution).__module__.startswith("mmljax.")
+
+
 def elementwise(constraint: Any) -> Any:
     while isinstance(constraint, constraints.independent):
         constraint = constraint.base_constraint
@@ -205,6 +210,13 @@ def _poisson(key: Array, rate: Array) -> Array:
     return jnp.where(valid, count + jax.random.poisson(key, rate), jnp.nan)
 
 
+def _multinomial(key: Array, total: Array, shares: Array) -> Array:
+    """NumPyro's sampler draws `total_count_max` items, however small a scalar `total_count` is."""
+    # JAX's versions disagree on whether its `shape` has the last axis, so it is not passed.
+    totals = jnp.broadcast_to(jnp.asarray(total, float), shares.shape[:-1])
+    return jax.random.multinomial(key, totals, shares)
+
+
 def draw(distribution: Any, key: Array) -> Array:
     """One draw. The families whose own samplers end in JAX's Poisson are drawn by ours."""
     inner, shape = innermost(distribution), distribution.shape()
@@ -216,11 +228,12 @@ def draw(distribution: Any, key: Array) -> Array:
     if isinstance(inner, dist.discrete.ZeroInflatedProbs):
         counts = draw(inner.base_dist.expand(shape), second)
         return jnp.where(jax.random.bernoulli(first, inner.gate, shape), 0, counts)
+    if isinstance(inner, dist.DirichletMultinomial):
+        # Taken in logs, the shares do not all round to zero at small concentrations.
+        shares = jax.nn.softmax(jax.random.loggamma(first, inner.concentration, shape))
+        return _multinomial(second, inner.total_count, shares)
     if isinstance(inner, dist.MultinomialProbs | dist.MultinomialLogits):
-        # NumPyro's sampler draws `total_count_max` items, however small a scalar `total_count` is.
-        # JAX's versions disagree on whether its `shape` has the last axis, so it is not passed.
-        totals = jnp.broadcast_to(jnp.asarray(inner.total_count, float), shape[:-1])
-        return jax.random.multinomial(key, totals, jnp.broadcast_to(inner.probs, shape))
+        return _multinomial(key, inner.total_count, jnp.broadcast_to(inner.probs, shape))
     return distribution.sample(key)
 
 

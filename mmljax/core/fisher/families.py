@@ -17,12 +17,13 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import polygamma
 
 from mmljax.core.data.rows import Data, over_blocks
-from mmljax.core.distributions import innermost, magnitude, of_length
+from mmljax.core.distributions import innermost, is_ours, magnitude, of_length
 from mmljax.core.fisher.information import Information, Query, exact, gram
 from mmljax.core.linalg import matmul
 from mmljax.core.model import Model
 from mmljax.core.series.autoregression import Autoregression
-from mmljax.core.spaces.layout import along
+from mmljax.core.spaces.layout import Theta, along
+from mmljax.core.tracing.logs import in_logs, needs_logs
 
 
 class Square(NamedTuple):
@@ -59,8 +60,13 @@ def _reciprocal(variance: Any) -> Array:
     The input is masked wherever the derivative, `-1 / variance²`, would overflow.
     """
     variance = jnp.asarray(variance, float)
-    certain = (variance >= 0) & (variance < jnp.finfo(variance.dtype).tiny ** 0.5)
-    return jnp.where(certain, 0, 1 / jnp.where(certain, 1, variance))
+    certain = jnp.abs(variance) < jnp.finfo(variance.dtype).tiny ** 0.5
+    return jnp.where(certain, 0, jax.lax.reciprocal(jnp.where(certain, 1, variance)))
+
+
+def _log_scale(scale: Any) -> Array:
+    """A scale that has rounded to 0 no longer moves, and carries no information."""
+    return jnp.log(jnp.where(scale > 0, scale, 1.0))
 
 
 def _logistic_variance(logits: Array) -> Array:
@@ -115,7 +121,7 @@ def _autoregression(d: Any) -> list[Square]:
 
 
 def _location_scale(of_location: float, of_scale: float) -> Callable[[Any], list[Square]]:
-    return lambda d: [Square(of_location / d.scale**2, d.loc), Square(of_scale / d.scale**2, d.scale)]
+    return lambda d: [Square(of_location / d.scale**2, d.loc), Square(of_scale, _log_scale(d.scale))]
 
 
 FAMILIES: dict[type, Callable[[Any], list[Square]]] = {
@@ -134,7 +140,7 @@ FAMILIES: dict[type, Callable[[Any], list[Square]]] = {
     dist.MultinomialProbs: _multinomial,
     dist.MultinomialLogits: _multinomial,
     dist.Poisson: lambda d: [Square(_reciprocal(d.rate), d.rate)],
-    dist.Exponential: lambda d: [Square(1 / d.rate**2, d.rate)],
+    dist.Exponential: lambda d: [Square(1.0, _log_scale(d.rate))],
     dist.Gamma: _gamma,
 }
 
@@ -143,32 +149,52 @@ def has_known_matrix(distribution: Any) -> bool:
     return type(innermost(distribution)) in FAMILIES or isinstance(innermost(distribution), Family)
 
 
+def _squares(distribution: Any) -> list[Square]:
+    if isinstance(distribution, Family):
+        return [Square(*term) for term in distribution.fisher_terms()]
+    return FAMILIES[type(distribution)](distribution)
+
+
+def _is_in_logs(distribution: Any) -> bool:
+    """Whether its terms were written to hold at any predictor, so that there is no need to look at them."""
+    takes_logits = isinstance(
+        distribution, dist.BernoulliLogits | dist.BinomialLogits | dist.CategoricalLogits
+    )
+    return takes_logits or is_ours(distribution)
+
+
 def from_family(model: Model, query: Query, data: Data) -> Information:
     layout, theta = model.layout, query.theta
     n = None if model.independent else len(data.weights)
 
     def row(x: Any) -> list[tuple[Array, Array]]:
-        def squares(theta: Any) -> list[Square]:
-            distribution = innermost(of_length(model.distribution(theta, x), n))
-            if isinstance(distribution, Family):
-                return [Square(*term) for term in distribution.fisher_terms()]
-            return FAMILIES[type(distribution)](distribution)
+        def as_written(theta: Theta, _: None) -> list[tuple[Array, Array]]:
+            squares = _squares(innermost(of_length(model.distribution(theta, x), n)))
+            return [(jnp.asarray(own.weight, float), jnp.asarray(own.value, float)) for own in squares]
+
+        def pairs(theta: Theta) -> list[tuple[Array, Array]]:
+            return in_logs(as_written, theta, None) if model.cache[from_family] else as_written(theta, None)
 
         def values(change: Array) -> list[Array]:
-            return [jnp.asarray(square.value, float) for square in squares(layout.displace(theta, change))]
+            return [value for _, value in pairs(layout.displace(theta, change))]
 
         whole = of_length(model.distribution(theta, x), n)
         inner = innermost(whole)
+        if from_family not in model.cache:
+            model.cache[from_family] = not _is_in_logs(inner) and needs_logs(as_written, theta, None)
+        squares = _squares(inner)
+        if model.cache[from_family]:
+            squares = [own._replace(weight=pair[0]) for own, pair in zip(squares, pairs(theta), strict=True)]
         copies = math.prod(whole.shape()) / math.prod(inner.shape())
         terms = []
         for square, change in zip(
-            squares(theta), along(values, jnp.zeros(len(query.tangents)), query.tangents)[1], strict=True
+            squares, along(values, jnp.zeros(len(query.tangents)), query.tangents)[1], strict=True
         ):
             change = change if square.linear is None else jax.vmap(square.linear)(change)
             shape = jnp.broadcast_shapes(jnp.shape(square.weight), change.shape[1:])
             shape = shape if len(shape) > len(inner.batch_shape) else inner.batch_shape
             change = jax.vmap(lambda column, shape=shape: jnp.broadcast_to(column, shape))(change)
-            # A scale that has rounded to 0 no longer moves, and carries no information.
+            # Where a scale has rounded to 0, the location's weight is infinite and of no use.
             weight = jnp.where(
                 jnp.isinf(square.weight), 0, jnp.where(square.weight >= 0, square.weight, jnp.nan)
             )

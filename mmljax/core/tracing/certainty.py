@@ -66,3 +66,11 @@ def mended_density(log_density: Callable[[Theta], Array], theta: Theta) -> Array
         else:
             values |= run([operation], inputs)
     return jnp.asarray(values[program.results[0]])
+
+
+def xlogy(x: Array, y: Array | float) -> Array:
+    return _MENDED["xlogy"](x, jnp.asarray(y, x.dtype))
+
+
+def xlog1py(x: Array, y: Array | float) -> Array:
+    return _MENDED["xlog1py"](x, jnp.asarray(y, x.dtype))
