@@ -16,8 +16,10 @@ from mmljax.core.fisher.routes import information
 from mmljax.core.length import constant_terms, half_log_det
 from mmljax.core.linalg import diagonal, whiten
 from mmljax.core.model import Model, check_size
+from mmljax.core.settings import standard_settings
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.status import EXPLANATIONS, Status
+from mmljax.core.tracing.factorisations import deadlock_free
 from mmljax.core.tracing.freshness import up_to_date
 
 # Each derivation of `F` resolves half the digits of its square root's condition, and the last confirms it.
@@ -92,7 +94,7 @@ def _run(function: Callable[..., Any], model: Model, theta: Any, data: Data, see
         known = {name: value for name, value in theta.items() if not isinstance(value, jax.core.Tracer)}
         layout.check_inside(known, "theta", edges=True)
     if function not in model.cache:
-        model.cache[function] = jax.jit(partial(function, model))
+        model.cache[function] = jax.jit(deadlock_free(partial(function, model)))
     value, fault, mass = model.cache[function](theta, data, seed)
     if not isinstance(value, jax.core.Tracer) and int(fault) != Status.OK:
         raise ModelError(
@@ -146,7 +148,7 @@ def fisher_information(
         >>> print(f"{mml.fisher_information(model, {'rate': 4.0}, n=10)[0, 0]:.3f}")
         2.500
     """
-    with up_to_date(model):
+    with standard_settings(), up_to_date(model):
         model = sized_for(model, y, x, n)
         return _run(_matrix, model, theta, _rows(model, x, n, y), seed)
 
@@ -168,6 +170,6 @@ def message_length(model: Model, theta: Mapping[str, Any], y: Any, x: Any = None
     """
     if y is None:
         raise DataError("A message length needs the data. Pass `y`.")
-    with up_to_date(model):
+    with standard_settings(), up_to_date(model):
         model = sized_for(model, y, x)
         return _run(weighted_length, model, theta, as_data(model, y, x), seed)

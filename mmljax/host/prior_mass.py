@@ -14,6 +14,7 @@ from mmljax.core.prior.blocks import DIVERGENT, block_mass, total
 from mmljax.core.prior.line import Mass
 from mmljax.core.prior.reach import explore
 from mmljax.core.prior.survey import Survey
+from mmljax.core.settings import in_float64
 from mmljax.host.integration.proposal import student
 from mmljax.host.integration.rounds import MAX_DIMENSION, Integral, integrate, scout
 from mmljax.host.integration.tempering import Effort
@@ -130,5 +131,5 @@ def prior_defect(model: Model, scales: Any = None) -> str | None:
             return _constant_defect(float(model.log_prior_at(model.example_theta(), scales)))
         return _defect(prior_survey(model, scales))
 
-    with jax.enable_x64():
+    with in_float64():
         return _remembered(model, "prior_defect", scales, find)

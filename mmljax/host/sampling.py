@@ -13,6 +13,7 @@ from mmljax.core.data.rows import take
 from mmljax.core.draw import draw_dataset
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces.record import Labels, Record
 from mmljax.core.template import Template
 from mmljax.core.tracing.freshness import up_to_date
@@ -105,7 +106,7 @@ def sample(
         0.3
     """
     x, (n,) = fixed_covariates(x, [] if n is None else [whole_number(n, "n", 1)])
-    with jax.enable_x64(), up_to_date(model):
+    with in_float64(), up_to_date(model):
         model = built_to_draw(model, params, x, n)
         # A fit's Monte Carlo draws start from the seed's own key, and must not be these data.
         key = jax.random.fold_in(jax.random.key(whole_number(seed, "seed", 0), impl="threefry2x32"), 2**31)

@@ -19,6 +19,7 @@ from mmljax.core.fisher.from_support import is_integrable
 from mmljax.core.fisher.information import Information, Query
 from mmljax.core.fisher.routes import information
 from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Categories
 from mmljax.core.spaces.record import Field, Labels, Record, columns_of, labelled
 from mmljax.core.status import EXPLANATIONS, Status
@@ -140,7 +141,7 @@ class _Table(Template):
                 model = unbuilt.sized(own_y, own_x, n)
             _check_model(key, model)
             if (known := (_Form, key, model, own_x is None)) not in self.cache:
-                with jax.core.eval_context(), jax.enable_x64(), naming(f"Column {key!r}"):
+                with jax.core.eval_context(), in_float64(), naming(f"Column {key!r}"):
                     self.cache[known] = _form(key, model, example_row(own_x))
             field, shape, moves = self.cache[known]
             if isinstance(field.space, Categories) and not (
@@ -157,7 +158,7 @@ class _Table(Template):
         # Labels are told apart by how they are written, since False equals 0.
         built = (Product, *(column.model for column in columns), repr(record.labels), frozenset(moving))
         if built not in self.cache:
-            with jax.core.eval_context(), jax.enable_x64():
+            with jax.core.eval_context(), in_float64():
                 self.cache[built] = Product(columns, record, frozenset(moving))
         return self.cache[built]
 

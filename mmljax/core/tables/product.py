@@ -17,6 +17,7 @@ from mmljax.core.errors import ModelError
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import Prior
 from mmljax.core.prior.reach import Reach
+from mmljax.core.settings import in_float64
 from mmljax.core.solver.objective import Problem
 from mmljax.core.solver.starts import first_start
 from mmljax.core.spaces.layout import Layout, Theta
@@ -204,7 +205,7 @@ class Product(Model):
     def fix(self, /, **values: Any) -> Model:
         if not values:
             return self
-        with jax.enable_x64():
+        with in_float64():
             self.layout.check(values, "fix", partial=True)
         columns = []
         for column in self.columns:

@@ -25,4 +25,4 @@ def _slope(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[A
 def is_gate(equation: Any) -> bool:
     """Whether a traced equation is `gated`, whose value does not depend on its flag."""
     is_custom = equation.primitive.name == "custom_jvp_call"
-    return is_custom and equation.params["call_jaxpr"].jaxpr.debug_info.func_name == _gated.__name__
+    return is_custom and equation.params["call_jaxpr"].debug_info.func_name == _gated.__name__
