@@ -4,7 +4,7 @@ import os
 import socket
 import threading
 import uuid
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from itertools import count, islice
@@ -53,11 +53,21 @@ def _on_devices(job: Job, spans: Iterable[Span], *, encoded: bool) -> Generator[
     yield from in_parallel(lambda span, device: _finish(job, span, device, encoded), spans)
 
 
+def _operations(job: Job) -> dict[str, list[Counter[str]]]:
+    """Those of each of the user's functions, at each size. They show most changes in a rare branch."""
+    names = next(iter(job.traces.values()))
+    return {name: [traces[name].operations for traces in job.traces.values()] for name in names}
+
+
 def _loaded(pickled: bytes) -> Job:
     import cloudpickle
 
-    job, expected = cloudpickle.loads(pickled)
-    if changed := difference(expected, fingerprint(job, probed=False)):
+    job, expected, operations = cloudpickle.loads(pickled)
+    found = fingerprint(job, probed=False)
+    changed = difference(expected, found)
+    if changed is None and expected["versions"] == found["versions"]:
+        changed = next((name for name, own in _operations(job).items() if own != operations[name]), None)
+    if changed:
         raise ModelError(
             f"On a worker the study differs in its {changed}. Functions of an imported module travel by "
             "name, so each worker needs the same code, the same values in that module's globals, and the "
@@ -92,7 +102,7 @@ def _on_executor(
     import cloudpickle
 
     token, spans = uuid.uuid4().hex, iter(spans)
-    pickled = cloudpickle.dumps((job, fingerprint(job, probed=False)))
+    pickled = cloudpickle.dumps((job, fingerprint(job, probed=False), _operations(job)))
     _callers.add(os.getpid())
     pending: set[Future[Any]] = set()
     seen: set[Any] = set()

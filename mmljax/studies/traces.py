@@ -2,6 +2,7 @@
 
 import hashlib
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -32,6 +33,13 @@ def _calls_python(parameters: dict[str, Any]) -> bool:
     return "callback" in parameters or any(
         _calls_python(equation.params) for program in inner_programs(parameters) for equation in program.eqns
     )
+
+
+def _operation_names(parameters: dict[str, Any]) -> Iterator[str]:
+    for program in inner_programs(parameters):
+        for equation in program.eqns:
+            yield equation.primitive.name
+            yield from _operation_names(equation.params)
 
 
 def _as_array(constant: Any) -> np.ndarray:
@@ -65,6 +73,11 @@ class Trace:
         if self.calls_python:
             return uuid.uuid4().hex
         return hashlib.sha256((str(self._traced) + self.checksum).encode()).hexdigest()
+
+    @cached_property
+    def operations(self) -> Counter[str]:
+        """How often it uses each primitive. Unlike `digest`, this does not depend on the order of a set."""
+        return Counter(_operation_names({"": self._traced}))
 
     @cached_property
     def constants(self) -> list[np.ndarray]:

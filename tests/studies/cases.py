@@ -15,10 +15,15 @@ NORMAL = mml.Model.from_distributions(
 )
 TRUTH = {"mu": 1.0, "sd": 2.0}
 DDOF = 1
+EXTREME = jnp.max
 
 
 def moments(y, x):
     return {"mu": y.mean(), "sd": y.std(ddof=DDOF)}
+
+
+def guarded(y):
+    return {"mu": jnp.where(y.max() > 100, EXTREME(y), y.mean()), "sd": y.std()}
 
 
 def quick(model=NORMAL, **options):

@@ -4,6 +4,7 @@ import sys
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
+import jax.numpy as jnp
 import pytest
 from distributed import Client, LocalCluster
 
@@ -47,6 +48,12 @@ def test_a_worker_with_other_globals_is_refused(monkeypatch):
     executor = Elsewhere(lambda: monkeypatch.setattr(cases, "DDOF", 2))
     with pytest.raises(mml.ModelError, match="On a worker the study differs in its method 0"):
         quick(executor=executor)
+
+
+def test_a_worker_whose_function_differs_in_a_rare_branch_is_refused(monkeypatch):
+    executor = Elsewhere(lambda: monkeypatch.setattr(cases, "EXTREME", jnp.min))
+    with pytest.raises(mml.ModelError, match="On a worker the study differs in its method 0"):
+        quick(executor=executor, methods={"guarded": cases.guarded})
 
 
 def test_a_forked_worker_raises_where_it_would_hang(monkeypatch):
@@ -107,6 +114,9 @@ def test_dask_with_a_worker_killed_midway(tmp_path, monkeypatch, unbroken):
 
 # Starting a process costs seconds, so one with two devices serves the tests below. The last of them kills it.
 START = """
+import sys
+# Another installed package may be called `tests`.
+sys.path.append(folder)
 import jax
 jax.config.update("jax_num_cpu_devices", 2)
 from mmljax.studies import mapping
@@ -116,7 +126,7 @@ mapping._compile = lambda *arguments: mapping.compiled.append(arguments[1].id) o
 COMPILED = "sorted(__import__('mmljax').studies.mapping.compiled)"
 DEVICES = """
 from mmljax.studies import dispatch
-from tests.studies.cases import quick
+from cases import quick
 used, run = set(), dispatch.run_trials
 dispatch.run_trials = lambda job, span, device: used.add(device) or run(job, span, device)
 quick(path=path, chunk_size=20)
@@ -124,7 +134,7 @@ assert len(used) == 2
 """
 KILLED = """
 import os
-from tests.studies.cases import quick
+from cases import quick
 left = iter(range(4))
 def fsync(descriptor):
     if next(left, None) is None:
@@ -137,7 +147,9 @@ quick(path=path, chunk_size=10)
 
 @pytest.fixture(scope="module")
 def process():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), exec, (START, {})) as pool:
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), exec, (START, {"folder": os.path.dirname(__file__)})
+    ) as pool:
         yield pool
 
 
