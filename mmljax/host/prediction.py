@@ -1,8 +1,9 @@
 """Means and log-densities of new data, at the estimates of one fit or many."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from mmljax.core.data.levels import Levels, Withheld
 from mmljax.core.data.rows import BLOCK_ELEMENTS, Frame, padded_size, take
 from mmljax.core.distributions import of_length
 from mmljax.core.draw import expectation
-from mmljax.core.errors import DataError
+from mmljax.core.errors import DataError, ModelError
 from mmljax.core.fisher.families import Family
 from mmljax.core.local.whole import Rows
 from mmljax.core.mixture.model import Mixture
@@ -178,53 +179,124 @@ def _kind_of_mean(model: Model, x: Any) -> str:
     return kinds[-1]
 
 
-def _of_table(model: Model, values: np.ndarray, x: Any, seed: int) -> np.ndarray:
+class _Request(NamedTuple):
+    """How means are to be found.
+
+    Attributes:
+        n: The number of rows of dependent data without `x`.
+        strict: Whether a row whose likelihood is no density is an error, and not just NaN.
+    """
+
+    n: int | None
+    seed: int
+    strict: bool
+
+
+def _of_table(model: Model, values: np.ndarray, x: Any, request: _Request) -> np.ndarray:
     rows, parts, start = () if x is None else (common_length(x=x),), [], 0
     for column in model.columns:
         count, width = len(column.model.layout.angles()), column.at.stop - column.at.start
         own = column.x(x)
-        means = _means(column.model, values[:, start : (start := start + count)], own, None, seed)
+        means = _means(column.model, values[:, start : (start := start + count)], own, request)
         means = means.reshape(len(values), *(rows if own is not None else (1,) * len(rows)), width)
         parts.append(np.broadcast_to(means, (len(values), *rows, width)))
     return np.concatenate(parts, -1)
 
 
-def _by_class(model: Mixture, values: np.ndarray, x: Any, seed: int) -> np.ndarray:
+def _by_class(model: Mixture, values: np.ndarray, x: Any, request: _Request) -> np.ndarray:
     weights, each = values[:, model.places[:, 0]], values[:, model.places[:, 1:]]
-    means = _means(model.component, each.reshape(weights.size, each.shape[-1]), x, None, seed)
+    means = _means(model.component, each.reshape(weights.size, each.shape[-1]), x, request)
     return np.einsum("fk,fk...->f...", weights, means.reshape(*weights.shape, *means.shape[1:]))
+
+
+def _of_successes(values: np.ndarray, results: np.ndarray) -> np.ndarray:
+    """The results of the fits that succeeded. The others' statuses say why theirs are NaN."""
+    return results[~np.isnan(values).any(1)]
+
+
+def _warn_of_nan(values: np.ndarray, results: np.ndarray, what: str, why: str) -> None:
+    if (unknown := np.isnan(_of_successes(values, results))).any():
+        # The user called a method of a result, which called this module.
+        warnings.warn(f"{unknown.sum():,} of {unknown.size:,} {what} are NaN: {why}.", RuntimeWarning, 4)
+
+
+def _check_masses(values: np.ndarray, masses: np.ndarray) -> None:
+    """A row that fails under every fit is the model's fault. One fit's failure must not stop a batch."""
+    faulty = np.isnan(_of_successes(values, masses)).all(0).ravel()
+    if faulty.any():
+        where = f" at {faulty.sum():,} of {len(faulty):,} rows, first at row {faulty.argmax()}"
+        raise ModelError(
+            f"The likelihood does not integrate to 1 over `y`{where * (len(faulty) > 1)}, so it gives no "
+            "mean. If `x` holds an event indicator, a censored row's likelihood is a probability of "
+            "survival, and no density. To predict the uncensored value, pass an `x` that marks every row as "
+            "an event, as in x.assign(event=1). Otherwise restore the normalising constant, and check "
+            "`support`."
+        )
+
+
+def _checked_means(model: Model, values: np.ndarray, x: Any, request: _Request) -> np.ndarray:
+    means = _means(model, values, x, request)
+    if x is not None and len(means):
+        like_y = np.zeros(means.shape[1:])
+        support_for(model, like_y, x).check_indexes(like_y, x)
+    return means
+
+
+def _without_labels(model: Model, x: Any, means: np.ndarray) -> np.ndarray:
+    """The mean of the codes says nothing of labels that are not those codes."""
+    named = [isinstance(own, Labels) and not own.are_codes for own in by_column(reading_of(model, x))]
+    return np.where(named, np.nan, means) if any(named) else means
+
+
+def known_means(model: Model, values: np.ndarray, x: Any, fitted_x: Any, n: int | None) -> np.ndarray:
+    """`predict`, with NaN for any row that has no mean. It is for a caller that reports such rows itself."""
+    x = _new_covariates(x, fitted_x)
+    return _without_labels(model, x, _checked_means(model, values, x, _Request(n, 0, strict=False)))
 
 
 def predict(model: Model, values: np.ndarray, x: Any, fitted_x: Any, n: int | None, seed: int) -> np.ndarray:
     """The mean of `y`, for each fit and each row of `x`. Dependent data without `x` have `n` rows."""
     x = _new_covariates(x, fitted_x)
-    means = _means(model, values, x, n, seed)
-    if x is not None and len(means):
-        like_y = np.zeros(means.shape[1:])
-        support_for(model, like_y, x).check_indexes(like_y, x)
-    # The mean of the codes says nothing of labels that are not those codes.
-    space = reading_of(model, x)
-    named = [isinstance(own, Labels) and not own.are_codes for own in by_column(space)]
-    return np.where(named, np.nan, means) if any(named) else means
+    means = _checked_means(model, values, x, _Request(n, seed, strict=True))
+    _warn_of_nan(values, means, "predictions", "the distribution has no mean, or none that could be computed")
+    return _without_labels(model, x, means)
 
 
-def _means(model: Model, values: np.ndarray, x: Any, n: int | None, seed: int) -> np.ndarray:
+def _over_rows(
+    model: Model,
+    values: np.ndarray,
+    x: Any,
+    of_unit: Callable[[Theta, Any], Array],
+    *,
+    key: Any,
+    is_formula: bool,
+) -> np.ndarray:
+    """`of_unit(theta, x)` for each fit and each row of `x`, or for the whole of dependent data."""
+
+    def of_dataset(theta: Theta, x: Any) -> Array:
+        if not isinstance(model, Rows):
+            return of_unit(theta, x)
+        elements = 1 if is_formula else BLOCK_ELEMENTS // INTEGRALS
+        return model.each_row(lambda theta, row: of_unit(theta, row.x), theta, None, x, elements)
+
+    units = x if model.independent else take(x, None)
+    function = _compiled(model, key, of_dataset)
+    found = _over_pairs(function, values, units, FORMULAS if is_formula else INTEGRALS)
+    return found if model.independent and x is not None else found[:, 0]
+
+
+def _means(model: Model, values: np.ndarray, x: Any, request: _Request) -> np.ndarray:
+    n, seed, strict = request
     angles = np.array([isinstance(space, Circle) for space in by_column(reading_of(model, x))])
     if model.columns:
-        return _of_table(model, values, x, seed)
+        return _of_table(model, values, x, request)
     with in_float64():
         unit = model.parts.row if isinstance(model, Rows) else model
         kind = _kind_of_mean(unit, x)
         if isinstance(model, Mixture) and kind != "circular" and not angles.any():
-            return _by_class(model, values, x, seed)
+            return _by_class(model, values, x, request)
 
         def mean(theta: Theta, x: Any) -> Array:
-            if not isinstance(model, Rows):
-                return of_unit(theta, x)
-            elements = 1 if kind == "formula" else BLOCK_ELEMENTS // INTEGRALS
-            return model.each_row(lambda theta, row: of_unit(theta, row.x), theta, None, x, elements)
-
-        def of_unit(theta: Theta, x: Any) -> Array:
             if kind == "formula":
                 rows = n if unit.independent or x is None else len(jax.tree.leaves(x)[0])
                 distribution = of_length(unit.distribution(theta, x), rows)
@@ -239,10 +311,14 @@ def _means(model: Model, values: np.ndarray, x: Any, n: int | None, seed: int) -
             )
             return angle if plain is None else jnp.where(angles, angle, plain)
 
-        function = _compiled(model, ("predict", kind, n, seed), mean)
-        units = x if model.independent else take(x, None)
-        means = _over_pairs(function, values, units, FORMULAS if kind == "formula" else INTEGRALS)
-    return means if model.independent and x is not None else means[:, 0]
+        def mass(theta: Theta, x: Any) -> Array:
+            return expectation(unit, theta, x, lambda _: jnp.ones(()), jax.random.key(seed), n=n)
+
+        is_formula = kind == "formula"
+        means = _over_rows(model, values, x, mean, key=("predict", kind, n, seed), is_formula=is_formula)
+        if strict and not is_formula and np.isnan(_of_successes(values, means)).any():
+            _check_masses(values, _over_rows(model, values, x, mass, key=("mass", n, seed), is_formula=False))
+    return means
 
 
 def _new_data(model: Model, given: Any, x: Any, fitted_x: Any) -> tuple[np.ndarray, Any, np.ndarray]:
@@ -306,4 +382,5 @@ def log_prob(model: Model, values: np.ndarray, y: Any, x: Any, fitted_x: Any) ->
     # Outside the support a likelihood's formula may give any number at all.
     impossible = ~(possible if by_row else possible.all()) & ~np.isnan(values).any(1, keepdims=True)
     densities = np.where(impossible, -np.inf, densities)
+    _warn_of_nan(values, densities, "log-densities", "the likelihood gives NaN for those observations")
     return densities if by_row and not single else densities[:, 0]

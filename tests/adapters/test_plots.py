@@ -110,6 +110,66 @@ def test_observed_against_fitted_for_several(ax):
     np.testing.assert_allclose(ax.collections[0].get_offsets().T, [NOISE[:, 1:].sum(1) / 2, NOISE[:, 0]])
 
 
+@pytest.fixture(scope="module")
+def survival():
+    """Exponential lifetimes of mean `exp(a z)`, with an event indicator."""
+
+    def log_likelihood(theta, y, x):
+        return -y * jnp.exp(-theta["a"] * x["z"]) - x["event"] * theta["a"] * x["z"]
+
+    x = pd.DataFrame({"z": NOISE[:, 1], "event": 1 * (np.arange(30) % 3 > 0)})
+    y = np.exp(NOISE[:, 0] + 3 * (1 - x["event"]))
+    return stated(log_likelihood, y, x, support=mml.positive()), y, x
+
+
+def test_censored_rows_are_drawn_and_counted(ax, survival):
+    fit, y, x = survival
+    events, censored = (drawn.get_offsets() for drawn in fit.plot(ax).collections)
+    seen = x["event"] == 1
+    np.testing.assert_allclose(events.T, [np.exp(x["z"][seen] / 2), y[seen]], rtol=1e-6)
+    np.testing.assert_allclose(censored[:, 1], y[~seen])
+    assert ax.get_ylim()[1] > y.max() and ax.get_xlim()[0] > 0
+    assert "10 values with no fitted mean, at the left" in legend(ax)
+
+
+def test_censored_rows_are_predicted_only_as_events(survival):
+    fit, y, x = survival
+    with pytest.raises(mml.ModelError, match=r"at 10 of 30 rows, first at row 0.*event indicator"):
+        fit.predict(x)
+    means = np.exp(x["z"] / 2)
+    np.testing.assert_allclose(fit.predict(x.assign(event=1)), means, rtol=1e-6)
+    expected = np.where(x["event"], stats.expon.logpdf(y, scale=means), stats.expon.logsf(y, scale=means))
+    np.testing.assert_allclose(fit.log_prob(y, x), expected)
+
+
+def test_a_mean_that_does_not_exist_is_owned_up_to(ax):
+    x = np.linspace(1.1, 8, 30)
+    fit = stated(lambda t, x: dist.Pareto(1.0, t["a"] * x), 1 + NOISE[:, 0] ** 2, x)
+    assert "gives no mean" in " ".join(fit.plot(ax).get_title().split())
+    assert len(ax.collections[0].get_offsets()) == 30
+    with pytest.warns(RuntimeWarning, match="1 of 1 predictions are NaN"):
+        assert np.isnan(stated(lambda t: dist.Cauchy(t["a"]), NOISE[:, 0]).predict())
+
+
+def test_rows_of_weight_zero_are_counted_but_padding_is_not(ax):
+    assert "weight" not in mml.fit(zoo.poisson(), Y).plot(ax).get_title()
+    title = mml.fit(zoo.poisson(), Y, weights=[1, 0, 2, 1, 1, 0]).plot(ax).get_title()
+    assert "2 rows of weight 0" in " ".join(title.split())
+
+
+def test_a_columns_missing_cells_are_counted(ax):
+    table = pd.DataFrame({"a": Y, "b": [1, None, 2, None, None, 5]})
+    fit = mml.fit(mml.models.independent(dict.fromkeys(table, zoo.poisson())), table)
+    assert "Missing: 3 rows" in " ".join(fit.plot(ax, column="b").get_title().split())
+    assert "Missing" not in fit.plot(ax, column="a").get_title()
+
+
+def test_a_sample_of_many_rows_says_so(ax):
+    y, *x = np.random.default_rng(0).normal(size=(3, 6000))
+    title = stated(lambda t, x: dist.Normal(t["a"] * x.sum()), y, np.transpose(x)).plot(ax).get_title()
+    assert "5,000 of 6,000 rows" in title and len(ax.collections[0].get_offsets()) == 5000
+
+
 def test_a_series_is_predicted_one_step_ahead(ax):
     y = NOISE[:, 0]
     stated(lambda t: mml.Autoregression(1.0, t["a"], 1.0), y, independent=False).plot(ax)

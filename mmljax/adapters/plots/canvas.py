@@ -38,8 +38,8 @@ def short(label: Any) -> str:
 
 
 def entry(text: str) -> str:
-    """The label of an artist. A legend drops one that starts with `_`, so that gets an invisible prefix."""
-    return "\N{ZERO WIDTH SPACE}" * text.startswith("_") + visible(text).replace("$", r"\$")
+    """The label of an artist. One that a legend would drop, as empty or led by `_`, gets a blank prefix."""
+    return "\N{ZERO WIDTH SPACE}" * (text[:1] in {"", "_"}) + visible(text).replace("$", r"\$")
 
 
 def next_colour(ax: Any) -> Any:
@@ -66,6 +66,11 @@ def thinned(count: int) -> np.ndarray:
     if count <= MAX_POINTS:
         return np.arange(count)
     return np.sort(np.random.default_rng(0).choice(count, MAX_POINTS, replace=False))
+
+
+def sample_note(count: int) -> str:
+    """Words for a label, if `thinned` leaves some of so many points out."""
+    return f" ({MAX_POINTS:,} of {count:,}, at random)" * (count > MAX_POINTS)
 
 
 def finish(ax: Any, title: str, x: str | None = None, y: str | None = None) -> Any:

@@ -23,4 +23,7 @@ def forest(ax: Any, names: Sequence[Any], values: Any, low: Any, high: Any) -> s
     ax.plot(values, rows, "o", color=colour, markersize=4)
     name_ticks(ax.yaxis, names[:shown], fontsize="small")
     ax.set_ylim(shown - 0.5, -0.5)
-    return f" The first {shown} of {len(names):,}." * (shown < len(names))
+    note = f" The first {shown} of {len(names):,}." * (shown < len(names))
+    # A failed fit has no estimate either, and its caller names it.
+    undrawn = np.count_nonzero(~np.isnan(values) & ~np.isfinite(low + high))
+    return note + f" No finite interval for {undrawn:,}." * bool(undrawn)

@@ -76,6 +76,7 @@ def _over_data(ax: Any, subject: Subject, column: Any, names: Sequence[Any] | No
         (place, *more) = places or [0]
         if more:
             raise ValueError("A series is drawn one `column` at a time.")
+        title += f" 1 of {width} columns." * (places is None and width > 1)
         return series(ax, subject._replace(name=str(names[place])), place, title)
     if width == 1 and not model.columns:
         subject = subject._replace(name=str(names[0]))
@@ -94,6 +95,7 @@ def _over_data(ax: Any, subject: Subject, column: Any, names: Sequence[Any] | No
     for at, own in enumerate(model.columns):
         if all(own.at.start <= place < own.at.stop for place in places):
             chosen = None if own.x(x) is not None else [names[place] for place in places]
+            title += subject.missing_note(places)
             return _over_data(ax, subject.column(at), chosen, names[own.at], title)
     if len(places) == 2:
         return vectors.pair(ax, subject, places, names, title)
@@ -106,6 +108,13 @@ def _estimates(ax: Any, fit: Fit, title: str) -> Any:
         return nothing(ax, title, "No parameters, and no data to draw.")
     title += forest(ax, list(frame["parameter"]), frame["estimate"], frame["low"], frame["high"])
     return finish(ax, title, "estimate, with its 95% interval")
+
+
+def _with_data(ax: Any, fit: Fit, subject: Subject, column: Any, title: str, weightless: int) -> Any:
+    """The fit over its data, or else its estimates. `weightless` counts the rows of weight zero."""
+    note = f" Left out: {counted(weightless, 'row')} of weight 0." * bool(weightless)
+    drawn = _over_data(ax, subject, column, fit.columns, title + note)
+    return drawn or _estimates(ax, fit, f"{title} The model gives no means, so no data are drawn.")
 
 
 @plot_of.register
@@ -124,8 +133,9 @@ def of_fit(fit: Fit, ax: Any, *, parameter: str | None = None, column: Any = Non
         title = f"FAILED ({fit.status}): the last point reached, which is not an estimate."
     if element is not None:
         return along_parameter(ax, fit, *element, title)
-    drawn = None if fit.data is None else _over_data(ax, subject_of(fit), column, fit.columns, title)
-    return drawn or _estimates(ax, fit, title)
+    if fit.data is None:
+        return _estimates(ax, fit, title)
+    return _with_data(ax, fit, subject_of(fit), column, title, fit.weightless)
 
 
 @plot_of.register
@@ -134,7 +144,8 @@ def of_clustering(clustering: Clustering, ax: Any, *, column: Any = None) -> Any
     assert fit.data is not None
     subject = subject_of(fit)._replace(classes=clustering.distinct_labels[fit.data.weights > 0])
     title = f"{clustering.k} class{'es' * (clustering.k > 1)} of {short(subject.model.name or 'the model')}."
-    return _over_data(ax, subject, column, fit.columns, title) or _estimates(ax, fit, title)
+    weightless = int(np.isnan(clustering.responsibilities[:, 0]).sum())
+    return _with_data(ax, fit, subject, column, title, weightless)
 
 
 @plot_of.register
@@ -154,7 +165,7 @@ def of_fits(fits: Fits, ax: Any, *, parameter: str | None = None) -> Any:
         pairs = zip(range(len(fits)) if fits.keys is None else fits.keys, ok, strict=True)
         keys = [f"{key}{' (FAILED)' * (not good)}" for key, good in pairs]
         parts = fits.estimates.values, *intervals(fits.model, fits.method, fits.estimates, 0.95)
-        forest(ax, keys, *(np.where(ok, part[:, index], np.nan) for part in parts))
+        title += forest(ax, keys, *(np.where(ok, part[:, index], np.nan) for part in parts))
         return finish(ax, title, f"{name}, with its 95% interval", "dataset")
     values, ones = (fits.estimates.values[:, index] if names else -fits.log_likelihood)[ok], np.ones(ok.sum())
     histogram(ax, values, ones, bins(values, ones, angle=angle), len(values), "datasets")

@@ -11,12 +11,14 @@ from mmljax.adapters.plots.canvas import (
     finish,
     name_ticks,
     next_colour,
+    sample_note,
     short,
     thinned,
     whole_ticks,
 )
 from mmljax.adapters.plots.distributions import angle_ticks
 from mmljax.adapters.plots.subject import Covariate, Subject, covariates_of, weighted_quantiles
+from mmljax.adapters.reports.fits import counted
 from mmljax.core.data.rows import map_in_order
 from mmljax.core.series.autoregression import Autoregression
 from mmljax.core.spaces import Categories
@@ -27,6 +29,10 @@ CURVE = 128
 GROUPS = 10
 # The most labels whose probabilities are drawn: the length of the default cycle of colours.
 MAX_LABELS = 10
+# The least area of a point, in square points. A row of tiny weight would otherwise be invisible.
+LEAST_AREA = 2.0
+# How far from the left edge, as a share of the width, the rows that have no fitted mean are marked.
+MARGIN = 0.015
 
 
 def points(ax: Any, subject: Subject, x: np.ndarray, y: np.ndarray) -> list[Any]:
@@ -38,12 +44,12 @@ def points(ax: Any, subject: Subject, x: np.ndarray, y: np.ndarray) -> list[Any]
     weights = subject.rows.weights[shown]
     area = float(np.clip(4000 / len(shown), 4, 20))
     # `cluster` merges repeated rows into weights, which should not make the others vanish.
-    areas = area * weights / max(np.median(weights), weights.max() / 16)
+    areas = np.maximum(area * weights / max(np.median(weights), weights.max() / 16), LEAST_AREA)
     if subject.classes is None or len(colours) == 1:
-        label = "data" + f" ({len(shown):,} of {len(y):,}, at random)" * (len(shown) < len(y))
+        label = "data" + sample_note(len(y))
         ax.scatter(x[shown], y[shown], areas, color=DATA, alpha=0.5, linewidths=0, label=label)
         return colours
-    sample = f"{len(shown):,} of {len(y):,} rows, at random" if len(shown) < len(y) else None
+    sample = "rows" + sample_note(len(y)) if len(shown) < len(y) else None
     own = [colours[at] for at in subject.classes[shown]]
     ax.scatter(x[shown], y[shown], areas, color=own, alpha=0.5, linewidths=0, label=sample)
     return colours
@@ -62,8 +68,9 @@ def _marks(ax: Any, subject: Subject, x: np.ndarray, y: np.ndarray) -> None:
         ax.plot(*_group_means(x, y, rows.weights), "s", color=INK, markersize=4, label="means of groups")
     elif subject.support.censored and rows.y.ndim == 1:
         at = np.flatnonzero(subject.support.at_censoring_point(rows.y[None], rows.x, True)[0])
+        label = "censored" + sample_note(len(at))
         at = at[thinned(len(at))]
-        ax.plot(x[at], y[at], "x", color=INK, markersize=4, label="censored")
+        ax.plot(x[at], y[at], "x", color=INK, markersize=4, label=label)
     if subject.is_angle:
         angle_ticks(ax.yaxis)
 
@@ -92,6 +99,10 @@ def _curve(ax: Any, subject: Subject, covariate: Covariate, at: np.ndarray, y: A
     ax.plot(at, y, **style)
 
 
+def _gaps_in(means: np.ndarray) -> str:
+    return " Where the curve is missing, the model gives no mean." * (not np.isfinite(means).all())
+
+
 def _against_covariate(ax: Any, subject: Subject, covariate: Covariate, title: str) -> Any:
     y = subject.y[:, 0]
     colours = points(ax, subject, covariate.values, y)
@@ -106,19 +117,35 @@ def _against_covariate(ax: Any, subject: Subject, covariate: Covariate, title: s
         return finish(ax, f"{title} The model gives no mean to draw.", covariate.name, subject.name)
     for own, colour, label in zip(means, colours, subject.legend(), strict=True):
         _curve(ax, subject, covariate, grid, own.ravel(), color=colour, label=label)
+    title += _gaps_in(means)
     return finish(ax, title, covariate.name, subject.name)
 
 
 def _diagonal(ax: Any, values: np.ndarray, **style: Any) -> None:
-    ends = [np.nanmin(values), np.nanmax(values)]
+    ends = [values.min(), values.max()]
     ax.plot(ends, ends, linewidth=1, label="observed = fitted", **style)
 
 
-def _against_fitted(ax: Any, subject: Subject, title: str) -> Any | None:
+def _sampled(subject: Subject) -> tuple[Subject, str]:
+    """As many rows as are worth a fitted value each, and words for the title if that is not all."""
     count = len(subject.y)
+    rows = thinned(count)
+    return subject.kept(rows), f" {len(rows):,} of {count:,} rows, at random." * (len(rows) < count)
+
+
+def _in_margin(ax: Any, y: np.ndarray) -> None:
+    """Values that have no fitted mean, such as censored ones, are drawn at their height on the left."""
+    shown = y[thinned(len(y))]
+    label = f"{counted(len(y), 'value')} with no fitted mean, at the left{sample_note(len(y))}"
+    transform = ax.get_yaxis_transform()
+    ax.scatter(np.full(len(shown), MARGIN), shown, color=INK, marker="_", transform=transform, label=label)
+    ax.update_datalim(np.column_stack([shown, shown]), updatex=False)
+
+
+def _against_fitted(ax: Any, subject: Subject, title: str) -> Any | None:
     if subject.model.independent:
-        subject = subject.kept(thinned(count))
-        title += f" {len(subject.y):,} rows at random." * (len(subject.y) < count)
+        subject, note = _sampled(subject)
+        title += note
     if (means := subject.means(subject.rows.x)) is None:
         return None
     y = subject.y
@@ -129,27 +156,36 @@ def _against_fitted(ax: Any, subject: Subject, title: str) -> Any | None:
         fitted = np.angle(np.tensordot(subject.shares, np.exp(1j * means), 1))
     else:
         fitted = np.tensordot(subject.shares, means, 1)
-    cells, fitted = subject.kept(np.repeat(np.arange(len(y)), y.shape[1])), np.broadcast_to(fitted, y.shape)
-    colours = points(ax, cells, fitted.ravel(), y.ravel())
+    fitted = np.broadcast_to(fitted, y.shape).ravel()
+    known = np.isfinite(fitted)
+    if not known.any():
+        return None
+    cells = subject.kept(np.repeat(np.arange(len(y)), y.shape[1])[known])
+    y = y.ravel()
+    colours = points(ax, cells, fitted[known], y[known])
+    if not known.all():
+        _in_margin(ax, y[~known])
     by_class = subject.classes is not None and len(colours) > 1
     for colour, label in zip(colours, subject.legend(), strict=True) if by_class else ():
         ax.plot([], [], "o", color=colour, label=label)
-    _marks(ax, cells, fitted.ravel(), y.ravel())
-    _diagonal(ax, fitted, color=INK if by_class else colours[0])
+    _marks(ax, cells, fitted[known], y[known])
+    _diagonal(ax, fitted[known], color=INK if by_class else colours[0])
     return finish(ax, title, "fitted mean" + " in the row's class" * by_class, f"observed {subject.name}")
 
 
 def _labels(ax: Any, subject: Subject, covariates: list[Covariate], title: str) -> Any:
     """Labels have no mean, so each one's probability is drawn beside its frequency in groups of rows."""
-    single, count = len(covariates) == 1, len(subject.y)
+    single = len(covariates) == 1
     if not single:
-        subject = subject.kept(thinned(count))
-        title += f" {len(subject.y):,} rows at random." * (len(subject.y) < count)
+        subject, note = _sampled(subject)
+        title += note
     y, weights = subject.y[:, 0].astype(int), subject.rows.weights
     totals = np.bincount(y, weights)
-    title += f" The {MAX_LABELS} commonest labels." * (len(totals) > MAX_LABELS)
+    commonest = np.sort(np.argsort(-totals)[:MAX_LABELS])
+    if others := np.delete(totals, commonest).sum():
+        title += f" The {MAX_LABELS} commonest labels, without the {counted(others, 'row')} of the others."
     grid, x = _along(subject, covariates[0]) if single else (y, subject.rows.x)
-    for code in np.sort(np.argsort(-totals)[:MAX_LABELS]):
+    for code in commonest:
         colour, label = (
             next_colour(ax),
             entry(short(code if subject.labels is None else subject.labels[code])),
@@ -195,6 +231,7 @@ def series(ax: Any, subject: Subject, place: int, title: str) -> Any:
     elif (means := subject.means(subject.rows.x)) is not None:
         means = np.broadcast_to(means[0], subject.rows.y.shape).reshape(subject.y.shape)[:, place]
         ax.plot(means, label=entry(f"{subject.label}, mean"))
+        title += _gaps_in(means)
     else:
         title += " The model gives no mean to draw."
     whole_ticks(ax.xaxis)

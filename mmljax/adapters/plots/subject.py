@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mmljax.adapters.plots.canvas import entry, short
+from mmljax.adapters.reports.fits import counted
 from mmljax.core.candidates import takes_covariates
 from mmljax.core.data.inputs import reading_of
 from mmljax.core.data.rows import Data, Frame, map_in_order, padded_size
@@ -94,6 +95,11 @@ class Subject(NamedTuple):
         data = Data(*(map_in_order(lambda leaf: leaf[rows], part) for part in self.rows))
         return self._replace(rows=data, classes=None if self.classes is None else self.classes[rows])
 
+    def missing_note(self, places: Sequence[int]) -> str:
+        """Words for the title, if some rows cannot be drawn for lack of a cell in these columns."""
+        missing = np.isnan(self.y[:, places]).any(1)
+        return f" Missing: {counted(self.rows.weights[missing].sum(), 'row')}." * bool(missing.any())
+
     def column(self, place: int) -> "Subject":
         """One of a table's models, on the rows in which its cells are not missing."""
         columns = self.model.columns
@@ -133,7 +139,7 @@ class Subject(NamedTuple):
         """Each class's mean of `y` at `x`, or None if there is none or the model cannot give it."""
         n = None if self.model.independent or x is not None else len(self.rows.y)
         try:
-            means = prediction.predict(self.model, self.values, x, self.rows.x, n, 0)
+            means = prediction.known_means(self.model, self.values, x, self.rows.x, n)
         except ModelError:
             return None
         return means if np.isfinite(means).any() else None

@@ -8,11 +8,10 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy import stats
 
-from mmljax.adapters.plots.canvas import INK, entry, finish, name_ticks, thinned
+from mmljax.adapters.plots.canvas import INK, entry, finish, name_ticks, sample_note, thinned
 from mmljax.adapters.plots.distributions import angle_ticks, bins, curves, histogram
 from mmljax.adapters.plots.responses import points
 from mmljax.adapters.plots.subject import GRID, Subject
-from mmljax.adapters.reports.fits import counted
 from mmljax.core.data.inputs import reading_of
 from mmljax.core.distributions import innermost
 from mmljax.core.errors import ModelError
@@ -100,7 +99,7 @@ def pair(ax: Any, subject: Subject, places: Sequence[int], names: Sequence[Any],
     missing = np.isnan(subject.y[:, at]).any(1)
     if missing.all():
         raise ValueError(f"No row has both {names[at[0]]!r} and {names[at[1]]!r}. Choose another `column`.")
-    title += f" Missing: {counted(subject.rows.weights[missing].sum(), 'row')}." * bool(missing.any())
+    title += subject.missing_note(at)
     shown = subject.kept(~missing)
     x, y = (
         _coordinate(axis, shown.y[:, i], spaces[i], i)
@@ -161,6 +160,7 @@ def correlations(ax: Any, subject: Subject, covariance: np.ndarray, title: str) 
     fitted = above_diagonal(covariance)
     seen = above_diagonal(np.cov(subject.y.T, aweights=subject.rows.weights, bias=True))
     shown, ends = thinned(len(seen)), [min(seen.min(), fitted.min()), max(seen.max(), fitted.max())]
-    ax.plot(fitted[shown], seen[shown], "o", markersize=4, label=entry(f"{subject.label}: pairs of columns"))
+    label = entry(f"{subject.label}: pairs of columns{sample_note(len(seen))}")
+    ax.plot(fitted[shown], seen[shown], "o", markersize=4, label=label)
     ax.plot(ends, ends, color=INK, linewidth=1, label="observed = fitted")
     return finish(ax, title, "fitted correlation", "observed correlation")
