@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,8 +23,18 @@ ROW_TOLERANCE = 1e-6
 # replicates at each end of the stored ones are done again.
 SPOT_CHECK = 16
 
-# For each column, which of a chunk's rows differ from the stored ones, with the axes (replicates, methods).
-Changes = dict[str, np.ndarray]
+
+class _Changes(NamedTuple):
+    """How a chunk's rows differ from the stored ones. Each array has the axes (replicates, methods).
+
+    Attributes:
+        columns: For each, which rows differ.
+        irregular: The fits that had failed, lay on a boundary or are coded by a region. Their results depend
+            on the library's methods, and not on the model alone.
+    """
+
+    columns: dict[str, np.ndarray]
+    irregular: np.ndarray
 
 
 def _is_the_catalogues(function: Callable[..., object]) -> bool:
@@ -49,7 +60,7 @@ def _differ(stored: np.ndarray, fresh: np.ndarray) -> np.ndarray:
     return ~np.isclose(fresh, stored, ROW_TOLERANCE, ROW_TOLERANCE * typical, equal_nan=True)
 
 
-def _changes(stored: Rows, fresh: Rows, names: list[str]) -> Changes:
+def _changes(stored: Rows, fresh: Rows, names: list[str]) -> _Changes:
     outcomes = {
         "status": stored.status != fresh.status,
         "choice": stored.choice != fresh.choice,
@@ -57,7 +68,8 @@ def _changes(stored: Rows, fresh: Rows, names: list[str]) -> Changes:
         "_failed": stored.failed != fresh.failed,
     }
     numbers = np.moveaxis(_differ(stored.numbers, fresh.numbers), -1, 0)
-    return outcomes | dict(zip(names, numbers, strict=True))
+    irregular = (stored.status != "ok") | (stored.code == "region") | (fresh.code == "region")
+    return _Changes(outcomes | dict(zip(names, numbers, strict=True)), irregular)
 
 
 class Reuse:
@@ -105,7 +117,7 @@ class Reuse:
             raise self._refusal(f"this call differs in its {changed}")
         return True
 
-    def _recomputed(self, spans: list[Span]) -> Iterator[tuple[Span, Changes]]:
+    def _recomputed(self, spans: list[Span]) -> Iterator[tuple[Span, _Changes]]:
         results = dispatch.run(self._job, spans, self._executor, encoded=False)
         total = sum(span.stop - span.start for span in spans)
         with progress_bar(total, self._progress) as bar, closing(results):
@@ -115,9 +127,9 @@ class Reuse:
                 yield span, _changes(stored, fresh, self._job.schema.numbers)
                 bar.update(span.stop - span.start)
 
-    def _described(self, span: Span, changes: Changes) -> str | None:
+    def _described(self, span: Span, changes: _Changes) -> str | None:
         """One of the changes, in words, if there are any."""
-        for name, flags in changes.items():
+        for name, flags in changes.columns.items():
             if flags.any():
                 replicate, method = np.argwhere(flags)[0]
                 return (
@@ -157,18 +169,19 @@ class Reuse:
         functions = (design.generate, design.draw_x, *design.methods.values(), *design.metrics.values())
         return any(map(callable, functions)) or not all(map(_has_only_defaults, design.all_models))
 
-    def _unexplained(self, changes: Changes, *, revised: bool) -> Changes:
+    def _unexplained(self, changes: _Changes, *, revised: bool) -> _Changes:
         """The changes for which new versions do not account, and which the user's code may have made."""
         if self._same_versions:
             return changes
         schema = self._job.schema
         # Standard errors, intervals and divergences are the library's work, whoever made the estimate.
         results = ["status", "choice", "length", *schema.parameters]
-        refitted = np.any([changes[name] for name in results], axis=0)
+        refitted = np.any([changes.columns[name] for name in results], axis=0)
         by_name = [isinstance(method, str) for method in self._job.design.methods.values()]
-        excused = refitted & by_name & revised
-        truths = {name: changes[name] for name in (f"true_{name}" for name in schema.parameters)}
-        return truths | {name: changes[name] & ~excused for name in (*results, *schema.metrics)}
+        excused = refitted & by_name & (revised | changes.irregular)
+        left = {name: changes.columns[name] & ~excused for name in (*results, *schema.metrics)}
+        left |= {f"true_{name}": changes.columns[f"true_{name}"] for name in schema.parameters}
+        return changes._replace(columns=left)
 
     def check_showing(self) -> str | None:
         """Refuse rows that other code of the user's made. Returns a change due to new versions, if any."""

@@ -134,6 +134,24 @@ def test_a_revised_default_prior_is_told_from_a_users_new_prior(tmp_path, monkey
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
+def test_a_likelihood_that_changed_in_a_rare_branch_is_refused_after_an_upgrade(tmp_path, monkeypatch):
+    def run(extreme):
+        model = mml.Model(
+            {"mu": dist.Normal(0, 10)},
+            lambda theta, y: stats.norm.logpdf(jnp.where(y > 6.5, extreme(y, 6.5), y), theta["mu"], 2),
+            params={"mu": mml.real()},
+            sample=lambda key, theta: theta["mu"] + 2 * jax.random.normal(key),
+            fisher=lambda theta: 0.25,
+        )
+        return quick(model, truth={"mu": 1}, methods=["ml"], replicates=RARE, path=tmp_path)
+
+    run(jnp.maximum)
+    upgrade(monkeypatch)
+    with pytest.raises(ValueError, match="'mu' differs for the method 'ml'"):
+        run(jnp.minimum)
+
+
 def test_a_callback_is_never_taken_on_trust(tmp_path):
     shift = [0.0]
 
