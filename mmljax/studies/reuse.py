@@ -38,7 +38,7 @@ class _Changes(NamedTuple):
 
 
 def _is_the_catalogues(function: Callable[..., object]) -> bool:
-    return getattr(function, "__module__", "").startswith("mmljax.models.")
+    return str(getattr(function, "__module__", None)).startswith("mmljax.models.")
 
 
 def _has_only_defaults(model: Model) -> bool:
