@@ -64,9 +64,27 @@ def innermost(distribution: Any) -> Any:
     return distribution
 
 
-def is_ours(distribution: Any) -> bool:
+def _is_ours(distribution: Any) -> bool:
     """Whether its class is one of this library's own, which a user's subclass of one is not."""
     return type(distribution).__module__.startswith("mmljax.")
+
+
+def is_in_logs(distribution: Any) -> bool:
+    """Whether its density and its Fisher information were written to hold at any predictor."""
+    with_logits = dist.BernoulliLogits | dist.BinomialLogits | dist.CategoricalLogits
+    return isinstance(distribution, with_logits) or _is_ours(distribution)
+
+
+def is_normalised(part: Any) -> bool:
+    """Whether a distribution is known to integrate to 1, being made only of NumPyro's families or ours."""
+    if isinstance(part, list | tuple):
+        return all(map(is_normalised, part))
+    if not isinstance(part, dist.Distribution | dist.transforms.Transform) or _is_ours(part):
+        return True
+    improper = isinstance(part, dist.ImproperUniform | dist.Unit | dist.MaskedDistribution)
+    # A transform refers to its own inverse.
+    held = [value for name, value in vars(part).items() if name != "_inv"]
+    return type(part).__module__.startswith("numpyro.") and not improper and is_normalised(held)
 
 
 def elementwise(constraint: Any) -> Any:

@@ -37,7 +37,7 @@ def _unless(fault: Array, value: Array) -> Array:
     return value * jnp.where(fault == Status.OK.value, 1, jnp.nan)
 
 
-def _matrix(model: Model, theta: Theta, data: Data, seed: Array) -> tuple[Array, Array, Array]:
+def fisher_matrix(model: Model, theta: Theta, data: Data, seed: Array) -> tuple[Array, Array, Array]:
     found = _information(model, theta, data, seed, model.layout.embedding(theta))
     return _unless(found.fault, (found.matrix + found.matrix.T) / 2), found.fault, found.mass
 
@@ -80,12 +80,12 @@ def _half_log_det(model: Model, theta: Theta, data: Data, seed: Array) -> tuple[
 def weighted_length(model: Model, theta: Theta, data: Data, seed: Array) -> tuple[Array, Array, Array]:
     cost = -model.log_prior_at(theta, model.scales_of(data)) - model.total_log_likelihood(theta, data)
     if not model.layout.size:
-        return cost, *_matrix(model, theta, data, seed)[1:]
+        return cost, *fisher_matrix(model, theta, data, seed)[1:]
     log_det, found = _half_log_det(model, theta, data, seed)
     return _unless(found.fault, cost + log_det + constant_terms(model.layout.size)), found.fault, found.mass
 
 
-def _run(function: Callable[..., Any], model: Model, theta: Any, data: Data, seed: Any) -> Array:
+def evaluated(function: Callable[..., Any], model: Model, theta: Any, data: Data, seed: Any) -> Array:
     """Call `function`, compiled once for the model. A fault is raised if its value is known."""
     check_size(model.params)
     layout = model.layout
@@ -104,7 +104,7 @@ def _run(function: Callable[..., Any], model: Model, theta: Any, data: Data, see
     return value
 
 
-def _rows(model: Model, x: Any, n: Any, y: Any) -> Data:
+def rows_for(model: Model, x: Any, n: Any, y: Any) -> Data:
     if x is not None or y is not None:
         data = as_data(model, y, x)
         if n is not None and n != len(data.weights):
@@ -150,7 +150,7 @@ def fisher_information(
     """
     with standard_settings(), up_to_date(model):
         model = sized_for(model, y, x, n)
-        return _run(_matrix, model, theta, _rows(model, x, n, y), seed)
+        return evaluated(fisher_matrix, model, theta, rows_for(model, x, n, y), seed)
 
 
 def message_length(model: Model, theta: Mapping[str, Any], y: Any, x: Any = None, *, seed: int = 0) -> Array:
@@ -172,4 +172,4 @@ def message_length(model: Model, theta: Mapping[str, Any], y: Any, x: Any = None
         raise DataError("A message length needs the data. Pass `y`.")
     with standard_settings(), up_to_date(model):
         model = sized_for(model, y, x)
-        return _run(weighted_length, model, theta, as_data(model, y, x), seed)
+        return evaluated(weighted_length, model, theta, as_data(model, y, x), seed)

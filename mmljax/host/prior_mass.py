@@ -16,19 +16,14 @@ from mmljax.core.prior.reach import explore
 from mmljax.core.prior.survey import Survey
 from mmljax.core.settings import in_float64
 from mmljax.host.integration.proposal import student
-from mmljax.host.integration.rounds import MAX_DIMENSION, Integral, integrate, scout
-from mmljax.host.integration.tempering import Effort
-
-# A hundredth of a nit changes no comparison, and forgives a rounded constant or a tail cut off far out.
-TOLERANCE = 0.01
-# The mass must be wrong by this many of its own errors, so that a normalised prior is never refused.
-ERRORS = 5
-# A sampler can overlook mass, so a shortfall must be this many nits more. A lost factor of 2 still shows.
-SAMPLED_SHORTFALL = 0.35
-# An estimate that failed its checks is still biased low, so one this many nits too high proves a fault.
-SURE_EXCESS = 1.5
-EFFORT = Effort(islands=16, size=192, sweeps=15)
-ROUNDS = 6
+from mmljax.host.integration.rounds import MAX_DIMENSION, Integral
+from mmljax.host.integration.unit_mass import (
+    SURE_EXCESS,
+    TOLERANCE,
+    is_surely_excessive,
+    is_wrong,
+    sampled_mass,
+)
 
 
 def _remembered(model: Model, name: str, scales: Any, find: Callable[[], Any]) -> Any:
@@ -58,12 +53,8 @@ def prior_survey(model: Model, scales: Any) -> Survey:
 
 
 def _sampled(survey: Survey, block: np.ndarray) -> Integral:
-    target, random = survey.on_line(block), np.random.default_rng(0)
     start = student(survey.axes.to_line(survey.base[block], block), np.diag(survey.widths(block)), 3)
-    starts = [start, *scout(target, start, EFFORT.islands * EFFORT.size, random)]
-    return integrate(
-        target, starts, random, spills=lambda u: survey.axes.spills(u, block), effort=EFFORT, rounds=ROUNDS
-    )
+    return sampled_mass(survey.on_line(block), start, lambda u: survey.axes.spills(u, block))
 
 
 def _listed(names: list[str]) -> str:
@@ -96,12 +87,15 @@ def _defect(survey: Survey) -> str | None:
     estimates = [Mass(s.floor, 0.0) if s.fault else Mass(s.log_mass, s.error, survey.mixes) for s in sampled]
     mass = total([*(mass for mass in masses if mass is not None), *estimates])
     assert mass is not None
-    log_mass, margin = survey.level + mass.log, TOLERANCE + ERRORS * mass.error
-    if doubtful and log_mass > margin + SURE_EXCESS:
+    log_mass = survey.level + mass.log
+    if doubtful and is_surely_excessive(log_mass, mass.error):
         least = _number(log_mass - SURE_EXCESS)
         return f"The prior is improper in {_listed(doubtful)}, or else integrates to more than {least}."
-    short = log_mass < -margin - SAMPLED_SHORTFALL * bool(sampled) and not mass.partial
-    if doubtful or not (log_mass > margin or short):
+    if (
+        doubtful
+        or (mass.partial and log_mass < 0)
+        or not is_wrong(log_mass, mass.error, sampled=bool(sampled))
+    ):
         return None
     return f"The prior integrates to {'about ' if sampled else ''}{_number(log_mass)}, not 1."
 

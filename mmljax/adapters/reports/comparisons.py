@@ -40,6 +40,11 @@ def _notes(fits: Mapping[Any, Any]) -> list[str]:
         notes.append(
             f"With the observed information, the cost of stating the precision is left out: {named}."
         )
+    if named := labels(lambda fit: np.isnan(fit.estimates.mass) & fit.ok):
+        notes.append(
+            "It could NOT be checked that the likelihood integrates to 1, or that a Fisher information of "
+            f"the model's own is right. A dropped constant would decide the comparison: {named}."
+        )
     if error := max(np.nan_to_num(fit.length_error).max(initial=0) for fit in fits.values()):
         notes.append(f"The Monte Carlo error of a length is at most {error:.2g} nits.")
     return notes

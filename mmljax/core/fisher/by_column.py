@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mmljax.core.data.rows import Data
-from mmljax.core.fisher.information import Information, Query
+from mmljax.core.fisher.information import Information, Query, furthest_from_one
 from mmljax.core.model import Model
 
 
@@ -32,11 +32,10 @@ def by_column(
     batches = None
     if any(part.batches is not None for part in parts):
         batches = jnp.asarray(sum(part.matrix if part.batches is None else part.batches for part in parts))
-    masses = jnp.stack([check.mass for check in checks])
     return Information(
         matrix,
         sum((part.gross for part in parts), jnp.zeros(p)),
         jnp.stack([check.fault for check in checks]).max(),
-        masses[jnp.argmax(jnp.abs(masses - 1))],
+        furthest_from_one(jnp.stack([check.mass for check in checks])),
         batches,
     )

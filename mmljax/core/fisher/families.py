@@ -17,13 +17,17 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import polygamma
 
 from mmljax.core.data.rows import Data, over_blocks
-from mmljax.core.distributions import innermost, is_ours, magnitude, of_length
-from mmljax.core.fisher.information import Information, Query, exact, gram
+from mmljax.core.distributions import innermost, is_in_logs, magnitude, of_length
+from mmljax.core.fisher.information import Information, Query, exact, furthest_from_one, gram
 from mmljax.core.linalg import matmul
 from mmljax.core.model import Model
 from mmljax.core.series.autoregression import Autoregression
 from mmljax.core.spaces.layout import Theta, along
+from mmljax.core.status import Status
 from mmljax.core.tracing.logs import in_logs, needs_logs
+
+# Probabilities that were rounded to four decimals, or summed in float32, still sum to 1 within this.
+SUM_TOLERANCE = 1e-3
 
 
 class Square(NamedTuple):
@@ -33,7 +37,7 @@ class Square(NamedTuple):
 
 
 class Family(dist.Distribution):
-    """A NumPyro distribution that brings its own Fisher information and sampler, both taken on trust.
+    """A NumPyro distribution that brings its own Fisher information and sampler.
 
     Beside NumPyro's `support`, `log_prob`, `sample` and `mean`, a subclass defines `fisher_terms`.
     """
@@ -41,6 +45,9 @@ class Family(dist.Distribution):
     # For counts: whether `log_prob` has the right derivative in the count at zero, where formulas often
     # switch. Unless it does, `solve` has no derivative in such a count.
     smooth_at_zero = False
+    # Whether the likelihood of its arguments has one peak for any data. Unless it says so, `log_prob` is read
+    # for signs of a mixture or a heavy tail, and those earn every fit its restarts.
+    unimodal = False
 
     def fisher_terms(self) -> list[tuple[Any, ...]]:
         """Pairs `(weight, value)` of functions of the arguments, such that `F = Σ weight · ∇value ∇valueᵀ`.
@@ -155,19 +162,18 @@ def _squares(distribution: Any) -> list[Square]:
     return FAMILIES[type(distribution)](distribution)
 
 
-def _is_in_logs(distribution: Any) -> bool:
-    """Whether its terms were written to hold at any predictor, so that there is no need to look at them."""
-    takes_logits = isinstance(
-        distribution, dist.BernoulliLogits | dist.BinomialLogits | dist.CategoricalLogits
-    )
-    return takes_logits or is_ours(distribution)
+def _mass(distribution: Any) -> Array | None:
+    """The sum of the `probs` that is furthest from 1, for a family that takes them as they are given."""
+    if not isinstance(distribution, dist.CategoricalProbs | dist.MultinomialProbs):
+        return None
+    return furthest_from_one(jnp.sum(jax.lax.stop_gradient(distribution.probs), axis=-1))
 
 
 def from_family(model: Model, query: Query, data: Data) -> Information:
     layout, theta = model.layout, query.theta
     n = None if model.independent else len(data.weights)
 
-    def row(x: Any) -> list[tuple[Array, Array]]:
+    def row(x: Any) -> tuple[list[tuple[Array, Array]], Array | None]:
         def as_written(theta: Theta, _: None) -> list[tuple[Array, Array]]:
             squares = _squares(innermost(of_length(model.distribution(theta, x), n)))
             return [(jnp.asarray(own.weight, float), jnp.asarray(own.value, float)) for own in squares]
@@ -181,7 +187,7 @@ def from_family(model: Model, query: Query, data: Data) -> Information:
         whole = of_length(model.distribution(theta, x), n)
         inner = innermost(whole)
         if from_family not in model.cache:
-            model.cache[from_family] = not _is_in_logs(inner) and needs_logs(as_written, theta, None)
+            model.cache[from_family] = not is_in_logs(inner) and needs_logs(as_written, theta, None)
         squares = _squares(inner)
         if model.cache[from_family]:
             squares = [own._replace(weight=pair[0]) for own, pair in zip(squares, pairs(theta), strict=True)]
@@ -199,15 +205,24 @@ def from_family(model: Model, query: Query, data: Data) -> Information:
                 jnp.isinf(square.weight), 0, jnp.where(square.weight >= 0, square.weight, jnp.nan)
             )
             terms.append((jnp.broadcast_to(copies * weight, shape), change))
-        return terms
+        return terms, _mass(inner)
 
-    def block(rows: Data) -> Array:
-        terms = jax.vmap(row, out_axes=-1)(rows.x)
-        return reduce(jnp.add, [gram(change * (weight * rows.weights), change) for weight, change in terms])
+    def block(rows: Data) -> tuple[Array, Array | None]:
+        terms, masses = jax.vmap(row, out_axes=-1)(rows.x)
+        grams = [gram(change * (weight * rows.weights), change) for weight, change in terms]
+        return reduce(jnp.add, grams), masses
 
     if model.independent and data.x is not None:
         example = model.example_distribution(model.first_unit(data.x))
         row_elements = query.tangents.shape[1] * sum(jnp.size(leaf) for leaf in jax.tree.leaves(example))
-        return exact(over_blocks(block, data._replace(y=None), row_elements).sum(0))
-    count = data.weights.sum() if model.independent else 1
-    return exact(count * reduce(jnp.add, [gram(change * weight, change) for weight, change in row(data.x)]))
+        matrices, masses = over_blocks(block, data._replace(y=None), row_elements)
+        found = exact(matrices.sum(0))
+    else:
+        terms, masses = row(data.x)
+        count = data.weights.sum() if model.independent else 1
+        found = exact(count * reduce(jnp.add, [gram(change * weight, change) for weight, change in terms]))
+    if masses is None:
+        return found
+    mass = furthest_from_one(masses).astype(found.mass.dtype)
+    fault = jnp.where(jnp.abs(mass - 1) > SUM_TOLERANCE, Status.UNNORMALISED.value, found.fault)
+    return found._replace(fault=fault, mass=mass)

@@ -53,6 +53,10 @@ def exact(matrix: Array, gross: Array | None = None) -> Information:
     return Information(matrix, gross, jnp.asarray(Status.OK.value, int), jnp.ones((), matrix.dtype))
 
 
+def furthest_from_one(masses: Array) -> Array:
+    return masses.ravel()[jnp.argmax(jnp.abs(masses - 1))]
+
+
 def gram(left: Array, right: Array) -> Array:
     """`Σ left_k right_kᵀ`, for arrays with the coordinates on their first axis and `k` on all the others."""
     others = tuple(range(1, left.ndim))

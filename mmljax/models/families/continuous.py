@@ -102,6 +102,7 @@ class StudentT(Scalar):
     loc: Array
     scale: Array
     df: Array
+    unimodal = False
 
     def log_prob(self, value: Array) -> Array:
         df, z = self.df, (value - self.loc) / self.scale

@@ -13,6 +13,8 @@ Terms = list[tuple[Any, ...]]
 class Scalar(Family):
     """The distribution of one number. Its arguments are scalars, in the order of `arg_constraints`."""
 
+    unimodal = True
+
     def __init__(self, *arguments: Any) -> None:
         for name, value in zip(self.arg_constraints, arguments, strict=True):
             setattr(self, name, jnp.asarray(value, float))

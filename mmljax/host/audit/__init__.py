@@ -1,0 +1,1 @@
+"""Checking what a fit would otherwise take on trust: a likelihood's total probability, and its own `F`."""

@@ -1,0 +1,110 @@
+"""The one check of a model's likelihood, by whichever method can reach each of its parts."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+
+import numpy as np
+
+from mmljax.core.data.rows import Data
+from mmljax.core.errors import ModelError
+from mmljax.core.fisher.from_support import is_integrable
+from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
+from mmljax.core.spaces import Space
+from mmljax.core.spaces.base import is_traced
+from mmljax.core.spaces.layout import Theta
+from mmljax.core.status import EXPLANATIONS, Status
+from mmljax.host.audit.by_quadrature import by_quadrature
+from mmljax.host.audit.by_sampler import by_sampler, can_sample
+from mmljax.host.audit.by_tempering import by_tempering
+from mmljax.host.audit.findings import SOUND, UNCHECKED, Finding, best, worst
+from mmljax.host.audit.scores import log_densities
+from mmljax.host.audit.subjects import Case, Subject, subjects_of
+from mmljax.host.audit.unknown_support import over_usual_spaces
+
+# A random method costs up to a second for each case, so it takes only the first few.
+SAMPLED_CASES = 4
+# Values at which the probability of lying beyond, or short of, a censoring time has reached 1.
+ENDS = np.array([-1e100, 1e-100, 1e100])
+CERTAIN = 1e-9
+# A mass that is this close to 1 is not what was wrong.
+SHOWN = 1e-5
+
+
+def _is_censored(subject: Subject, case: Case) -> bool:
+    """Whether a row's likelihood is a survival or a distribution function, and not a density."""
+    if not subject.may_be_censored or np.ndim(case.y):
+        return False
+    return bool(np.any(np.abs(log_densities(subject, case, ENDS)) < CERTAIN))
+
+
+def _of_densities(subject: Subject, findings: Iterable[Finding]) -> Iterator[Finding]:
+    """The findings for the first cases, less the faults of those that are censored."""
+    for finding, case in zip(findings, subject, strict=False):
+        if not (finding.is_fault and _is_censored(subject, case)):
+            yield finding
+
+
+def _each(subject: Subject, check: Callable[[Case], Finding]) -> Iterator[Finding]:
+    return _of_densities(subject, map(check, islice(subject, SAMPLED_CASES)))
+
+
+def _judge(subject: Subject, findings: Iterable[Finding]) -> Finding:
+    """Among rows that may be censored in some other way, one that integrates to 1 has its constants."""
+    if subject.may_be_censored:
+        return best(findings)
+    seen = []
+    for finding in findings:
+        if finding.is_fault:
+            return finding
+        seen.append(finding)
+    # One far row that could not be integrated takes nothing from the others that could.
+    return SOUND if SOUND in seen else UNCHECKED
+
+
+def _check(subject: Subject) -> Finding:
+    model, space = subject.model, subject.space
+    if model.independent and is_integrable(space):
+        return _judge(subject, _of_densities(subject, by_quadrature(subject)))
+    if can_sample(subject):
+        return _judge(subject, _each(subject, lambda case: by_sampler(subject, case)))
+
+    def over(space: Space) -> Iterator[Finding]:
+        if model.independent and is_integrable(space):
+            return _of_densities(subject, by_quadrature(subject, space))
+        return _each(subject, lambda case: by_tempering(subject, case, space))
+
+    if not model.independent:
+        # Without a support it may be a partial likelihood, or that of a process with any number of events.
+        fixed = space is not None and not callable(model.support) and not subject.may_be_censored
+        return _judge(subject, over(space)) if space is not None and fixed else UNCHECKED
+    if space is None:
+        return over_usual_spaces(subject, lambda own: list(over(own)), lambda own: _judge(subject, own))
+    if any(map(is_traced, vars(space).values())):
+        return _judge(subject, _each(subject, lambda case: by_tempering(subject, case, _own(model, case))))
+    return _judge(subject, over(space))
+
+
+def _own(model: Model, case: Case) -> Space:
+    space = model.support_at(case.x)
+    assert space is not None
+    return space
+
+
+def audit(model: Model, theta: Theta, data: Data) -> Finding:
+    """Check a model at these parameters, for one dataset of NumPy arrays."""
+    if not all(np.isfinite(value).all() for value in theta.values()):
+        return UNCHECKED
+    with in_float64(), np.errstate(all="ignore"):
+        return worst(map(_check, subjects_of(model, theta, data)))
+
+
+def fault_in_model(status: Status, mass: float) -> ModelError:
+    found = f" It was found to integrate to {mass:.6g}." if abs(mass - 1) > SHOWN else ""
+    return ModelError(f"In this model {EXPLANATIONS[status]}.{found}")
+
+
+def refuse_faults(model: Model, theta: Theta, data: Data) -> None:
+    """`audit`, for a call that has no status to return."""
+    if (finding := audit(model, theta, data)).is_fault:
+        raise fault_in_model(*finding)

@@ -1,0 +1,106 @@
+"""`fisher_information` and `message_length`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from mmljax.core.data.inputs import as_data, example_draw, sized_for
+from mmljax.core.data.rows import Data
+from mmljax.core.errors import DataError
+from mmljax.core.formula import evaluated, fisher_matrix, rows_for, weighted_length
+from mmljax.core.model import Model
+from mmljax.core.settings import in_float64, standard_settings
+from mmljax.core.tracing.freshness import up_to_date
+from mmljax.host.audit.likelihood import refuse_faults
+from mmljax.host.audit.subjects import takes_on_trust
+from mmljax.host.data.groups import widen
+
+
+def _placeholders(model: Model, data: Data) -> np.ndarray | None:
+    """Zeros in the shape of the data, if the model can be checked without seeing any."""
+    n = len(data.weights)
+    space = model.support_of_rows(data.x)
+    if space is not None and space.shape == () and model.independent:
+        return np.zeros(n)
+    try:
+        return np.zeros((n, *example_draw(model, data.x, n).shape)) if model.has_sampler else None
+    except NotImplementedError:  # A NumPyro distribution need not define its `sample`.
+        return None
+
+
+def _audited(function: Callable[..., Any], model: Model, theta: Any, data: Data, seed: int) -> Array:
+    """The first call that is not being traced also checks what the model's route takes on trust."""
+    value = evaluated(function, model, theta, data, seed)
+    name = (_audited, data.y is None)
+    if isinstance(value, jax.core.Tracer) or name in model.cache:
+        return value
+    with in_float64():
+        if takes_on_trust(model, data.x):
+            y = _placeholders(model, data) if data.y is None else data.y
+            given = jax.device_get((model.layout.check(theta, "theta"), data._replace(y=y)))
+            if y is not None:
+                refuse_faults(model, *widen(given))
+    model.cache[name] = True
+    return value
+
+
+def fisher_information(
+    model: Model, theta: Mapping[str, Any], x: Any = None, *, n: Any = None, y: Any = None, seed: int = 0
+) -> Array:
+    """The Fisher information `F = E[s sᵀ]`, for the score `s`, as a `(p, p)` matrix.
+
+    The coordinates are the user's, in the order of `params`: for a simplex its first `k - 1` elements, for a
+    covariance its lower triangle by rows, and for a sphere an orthonormal tangent basis. It works under
+    `jit`, `vmap` and `grad`, in the caller's precision.
+
+    Args:
+        model: The model.
+        theta: The parameters, by name.
+        x: Covariates. The information is that of all their rows.
+        n: The number of observations, where there is no `x`. The default is 1.
+        y: The data, for a model with `fisher="observed"`.
+        seed: For the Monte Carlo route.
+
+    Raises:
+        ModelError: If the likelihood fails a self-check. Under a JAX transformation the result is NaN.
+
+    Examples:
+        >>> import mmljax as mml
+        >>> from jax.scipy import stats
+        >>> model = mml.Model(
+        ...     lambda theta: -theta["rate"],
+        ...     lambda theta, y: stats.poisson.logpmf(y, theta["rate"]),
+        ...     params={"rate": mml.positive()},
+        ...     support=mml.counts(),
+        ... )
+        >>> print(f"{mml.fisher_information(model, {'rate': 4.0}, n=10)[0, 0]:.3f}")
+        2.500
+    """
+    with standard_settings(), up_to_date(model):
+        model = sized_for(model, y, x, n)
+        return _audited(fisher_matrix, model, theta, rows_for(model, x, n, y), seed)
+
+
+def message_length(model: Model, theta: Mapping[str, Any], y: Any, x: Any = None, *, seed: int = 0) -> Array:
+    """The MML87 formula at `theta`, in nits: `-log h + ½ log det F + (p/2) log κ_p - log f + p/2`.
+
+    This is the bare formula of Wallace and Freeman (1987), which is -inf where `F` is singular. `fit` adds
+    the safeguards. It works under `jit`, `vmap` and `grad`, in the caller's precision.
+
+    Args:
+        model: The model.
+        theta: The parameters, by name.
+        y, x: The observations and their covariates, with rows on the first axis.
+        seed: For the Monte Carlo route.
+
+    Raises:
+        ModelError: If the likelihood fails a self-check. Under a JAX transformation the result is NaN.
+    """
+    if y is None:
+        raise DataError("A message length needs the data. Pass `y`.")
+    with standard_settings(), up_to_date(model):
+        model = sized_for(model, y, x)
+        return _audited(weighted_length, model, theta, as_data(model, y, x), seed)
