@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from mmljax.core.data.rows import Data
 from mmljax.core.fisher.routes import Route, route_for
 from mmljax.core.linalg import diagonal, invert, matmul, select, shifted, whiten, zeros_like
 from mmljax.core.solver.objective import Chart, Evaluation, Problem, evaluate, objective_value, plain_chart
+from mmljax.core.solver.optimizers import adapted
 from mmljax.core.solver.scoring import ScoringState, build_scoring
 from mmljax.core.solver.verdict import conditioning, first_of, is_far, is_rebased, runs_to_edge
 from mmljax.core.status import Status
@@ -124,8 +124,9 @@ def descend(
     layout, dtype = problem.layout, chart.anchor.dtype
     p, eps = layout.size, float(jnp.finfo(dtype).eps)
     chart = select(plan.rebase, chart, plain_chart(chart.anchor, p))
-    optimizer = optax.with_extra_args_support(optimizer or build_scoring(kinks=problem.careful))
-    fresh = optimizer.init(jnp.zeros(p, dtype))
+    start = jnp.zeros(p, dtype)
+    optimizer = build_scoring(kinks=problem.careful) if optimizer is None else adapted(optimizer, start)
+    fresh = optimizer.init(start)
     is_scoring = isinstance(fresh, ScoringState)
     loose = max(LOOSE_TOLERANCE, 100 * eps)
     takes_last_step = is_scoring and not problem.careful
