@@ -7,37 +7,34 @@ rows. An operation that is not known to keep rows apart counts as coupling them,
 import math
 import zlib
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
 
+from mmljax.core.tracing.jaxprs import constants_of, nested_jaxprs
+from mmljax.core.tracing.primitives import CALLS, ELEMENTWISE, REARRANGING
 from mmljax.core.tracing.program import Operation, Program
 
-# These change how an array is held, and not its numbers.
-REARRANGING = {"broadcast_in_dim", "convert_element_type", "copy", "copy_p", "reshape", "squeeze"}
 # These keep rows apart whenever their results still have all the rows.
 _APART = {
-    *("abs", "add", "add_any", "and", "clamp", "div", "eq", "ge", "gt", "le", "lt", "max", "min", "mul"),
-    *("ne", "neg", "not", "or", "rem", "select_n", "sign", "sub", "xor", "ceil", "floor", "round"),
-    *("cbrt", "exp", "exp2", "expm1", "integer_pow", "log", "log1p", "logistic", "pow", "rsqrt", "sqrt"),
-    *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "sin", "sinh", "tan"),
-    *("tanh", "square", "bessel_i0e", "bessel_i1e", "digamma", "erf", "erf_inv", "erfc", "igamma", "lgamma"),
-    *("igammac", "is_finite", "stop_gradient", "argmax", "argmin", "reduce_and", "reduce_max", "reduce_min"),
-    *("reduce_or", "reduce_prod", "reduce_sum", "cholesky", "concatenate", "dot_general", "dynamic_slice"),
-    *("slice", "split", "stack", "transpose", "unstack", *(REARRANGING - {"reshape"})),
+    *("argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum"),
+    *("cholesky", "concatenate", "dot_general", "dynamic_slice", "slice", "split", "stack", "transpose"),
+    *("unstack", *ELEMENTWISE, *(REARRANGING - {"reshape"})),
 }
 # These work along the axes that a setting names.
 _ALONG = {"rev": "dimensions", "sort": "dimension", "iota": "dimension"}
 _ALONG |= dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), "axis")
 
 
-def _inner(program: Program, operation: Operation) -> Program:
-    """The function that a `custom_jvp_call` stands for."""
-    kinds = [program.types[value] for value in operation.inputs]
-    shapes = [jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type) for kind in kinds]
-    return Program(jaxpr_as_fun(operation.equation.params["call_jaxpr"]), *shapes)
+def _inner(operation: Operation) -> list[Program]:
+    """The functions that an operation calls."""
+    programs = []
+    for jaxpr in nested_jaxprs(operation.equation):
+        function = partial(jax.core.eval_jaxpr, jaxpr, list(constants_of(jaxpr).values()))
+        programs.append(Program(function, *(variable.aval for variable in jaxpr.invars)))
+    return programs
 
 
 def sizes_in(program: Program) -> set[int]:
@@ -55,8 +52,8 @@ def _keeps_apart(program: Program, operation: Operation, rows: int) -> bool:
         return after[0].index(rows) not in np.ravel(settings[_ALONG[name]])
     if not any(rows in shape for shape in before):
         return name == "broadcast_in_dim"
-    if name == "custom_jvp_call":
-        return rows_apart(_inner(program, operation), rows)
+    if name in CALLS:
+        return rows_apart(_inner(operation)[0], rows)
     if name == "reshape":
         leading = {math.prod(shape[: shape.index(rows)]) for shape in (before[0], after[0])}
         return len(leading) == 1 and settings["dimensions"] is None
@@ -98,9 +95,7 @@ def formulas(program: Program, values: Iterable[int]) -> list[int]:
             known[operation.outputs[0]] = inputs[0]
             continue
         details = [repr(settings.get(name)) for name in ("y", "start_indices")]
-        if operation.name == "custom_jvp_call":
-            inner = _inner(program, operation)
-            details.append(repr(formulas(inner, inner.results)))
+        details += [repr(formulas(inner, inner.results)) for inner in _inner(operation)]
         for place, value in enumerate(operation.outputs):
             known[value] = hash((operation.name, place, *details, *inputs))
     return [known[value] for value in values]

@@ -11,11 +11,11 @@ from jax import Array
 from mmljax.core.errors import ModelError
 from mmljax.core.prior.blocks import DIVERGENT, block_mass, total
 from mmljax.core.prior.line import Mass
-from mmljax.core.prior.reach import Reach, explore, trace
+from mmljax.core.prior.reach import Reach, blank_theta, explore
 from mmljax.core.prior.survey import Survey
 from mmljax.core.settings import in_float64
 from mmljax.core.spaces.layout import Layout, Theta
-from mmljax.core.tracing.program import run
+from mmljax.core.tracing.program import Program, run
 
 LogPrior = Callable[[Theta], Array]
 
@@ -63,7 +63,7 @@ def _stand_ins(survey: Survey, fixed: Mapping[str, Any], apart: np.ndarray) -> d
 
 def _own_terms(log_prior: LogPrior, layout: Layout, held: Mapping[str, Any]) -> float | None:
     """The terms in the held parameters, if the prior is a sum with no constant of unknown owner."""
-    program = trace(log_prior, layout)
+    program = Program(log_prior, blank_theta(layout))
     leaves = dict(zip(sorted(layout.spaces), program.arguments[0], strict=True))
     of_held = program.downstream(leaves[name] for name in held)
     of_free = program.downstream(leaves[name] for name in leaves if name not in held)

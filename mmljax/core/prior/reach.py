@@ -15,7 +15,8 @@ from jax import Array
 from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Box, Space
 from mmljax.core.spaces.layout import Layout, Theta
-from mmljax.core.tracing.program import Program
+from mmljax.core.tracing.dataflow import Dataflow
+from mmljax.core.tracing.primitives import EXPONENTIALS, INEQUALITIES, KNOWN, LOGARITHMS
 
 # Every call evaluates the prior at this many points, so that one compilation serves.
 BATCH = 256
@@ -31,9 +32,10 @@ NEAR_ZERO = 1e-100
 
 # Operations that can take a finite argument to -inf or NaN.
 _WALL_BUILDERS = {
-    *("lt", "le", "gt", "ge", "select_n", "cond", "while", "scan", "custom_jvp_call", "custom_vjp_call"),
-    *("log", "log1p", "sqrt", "rsqrt", "pow", "exp", "asin", "acos", "atanh", "acosh", "erf_inv"),
+    *(*INEQUALITIES, *EXPONENTIALS, *LOGARITHMS, "select_n", "sqrt", "rsqrt", "pow"),
+    *("asin", "acos", "atanh", "acosh", "erf_inv"),
 }
+_HARMLESS = KNOWN - _WALL_BUILDERS
 _MAGNITUDES = 10.0 ** np.arange(-30, 31)
 
 
@@ -61,11 +63,15 @@ def batched(function: Callable[[Array], Array], size: int) -> Callable[[np.ndarr
     return in_batches(jax.jit(jax.vmap(function)), size)
 
 
-def trace(log_prior: Callable[[Theta], Array], layout: Layout) -> Program:
-    return Program(log_prior, {name: np.zeros(space.shape) for name, space in layout.spaces.items()})
+def blank_theta(layout: Layout) -> dict[str, np.ndarray]:
+    return {name: np.zeros(space.shape) for name, space in layout.spaces.items()}
 
 
-def landmarks(program: Program, *, exact: bool = False) -> np.ndarray:
+def trace(log_prior: Callable[[Theta], Array], layout: Layout) -> Dataflow:
+    return Dataflow(log_prior, blank_theta(layout))
+
+
+def landmarks(program: Dataflow, *, exact: bool = False) -> np.ndarray:
     """Points between the numbers written in the prior and their sums, among which its walls stand.
 
     With `exact` they include the numbers themselves, at which its spikes stand.
@@ -224,7 +230,7 @@ def explore(log_prior: Callable[[Theta], Array], layout: Layout) -> Reach:
         varying = program.downstream(program.arguments[0])
         ends = [end for space in layout.spaces.values() for end in vars(space).values()]
         if any(isinstance(v, jax.core.Tracer) for v in (*program.constants.values(), *ends)) or not any(
-            operation.name in _WALL_BUILDERS and varying.intersection(operation.inputs)
+            operation.name not in _HARMLESS and varying.intersection(operation.inputs)
             for operation in program.operations
         ):
             return unchanged

@@ -12,7 +12,8 @@ from mmljax.core.prior.axes import Axes
 from mmljax.core.prior.line import LogDensity, Mass, Profile, breakpoints, integrate_line
 from mmljax.core.prior.reach import Reach, landmarks, trace
 from mmljax.core.spaces.layout import Theta
-from mmljax.core.tracing.program import Program
+from mmljax.core.tracing.dataflow import Dataflow
+from mmljax.core.tracing.primitives import EXPONENTIALS, KNOWN, LOGARITHMS
 
 # An axis is moved while it lies this far into a tail of its own density.
 OUTLYING = 1e-4
@@ -37,7 +38,7 @@ def _agree(first: np.ndarray, second: np.ndarray, size: np.ndarray) -> np.ndarra
     return np.where(np.isfinite(first) & np.isfinite(second), close, first == second)
 
 
-def _mixes(program: Program) -> bool:
+def _mixes(program: Dataflow) -> bool:
     """Whether the prior takes the log of a sum of joint densities of several axes, as a mixture must."""
     reached = [program.downstream([leaf]) for leaf in program.arguments[0]]
     varying = set().union(*reached)
@@ -50,12 +51,13 @@ def _mixes(program: Program) -> bool:
     joint = program.downstream(gathered)
     operations = [operation for operation in program.operations if joint.intersection(operation.inputs)]
     densities = program.downstream(
-        operation.outputs[0] for operation in operations if operation.name == "exp"
+        operation.outputs[0] for operation in operations if operation.name in EXPONENTIALS
     )
     return any(
-        (operation.name in {"log", "log1p"} and densities.intersection(operation.inputs))
-        # This is how logaddexp appears, with the operations inside it hidden.
-        or (operation.name == "custom_jvp_call" and " exp " in str(operation.equation))
+        (operation.name in LOGARITHMS and densities.intersection(operation.inputs))
+        # The larger of two log-densities has the peaks of both.
+        or (operation.name in {"max", "reduce_max", "cumlogsumexp"} and joint.issuperset(operation.inputs))
+        or operation.name not in KNOWN
         for operation in operations
     )
 

@@ -19,7 +19,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from mmljax.core.tracing.program import apply, nested_equations
+from mmljax.core.tracing.jaxprs import apply, nested_equations
 from mmljax.core.tracing.rewriting import Rules, as_call, rewritten
 
 # Every operand of these has the batch on its leading axes.

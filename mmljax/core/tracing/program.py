@@ -1,13 +1,16 @@
 """A traced function as a flat list of operations, which can be analysed and run in parts."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+import copy
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal
 
 from mmljax.core.tracing.gate import is_gate
+from mmljax.core.tracing.jaxprs import apply, constants_of
+from mmljax.core.tracing.special import stand_in_for
 
 
 class Operation(NamedTuple):
@@ -20,6 +23,9 @@ class Operation(NamedTuple):
     @property
     def name(self) -> str:
         return self.equation.primitive.name
+
+
+Test = Callable[[Operation], bool]
 
 
 def is_float(kind: Any) -> bool:
@@ -37,12 +43,22 @@ def as_number(value: Any) -> int | float | None:
     )
 
 
+def _comparable(setting: tuple[str, Any]) -> Hashable:
+    """A parameter of an equation, by its identity if it holds something like a list."""
+    try:
+        hash(setting)
+    except TypeError:
+        return id(setting[1])
+    return setting
+
+
 class Program:
     """The operations that `function(*arguments)` needs for its result, with nested `jit` calls opened up.
 
-    An expression that is written twice is one value.
+    An expression that is written twice is one value. A call of one of JAX's special functions stays whole.
 
     Attributes:
+        traced: The function's jaxpr.
         types: The shape and dtype of each value.
         constants: The values that are known without running anything.
         arguments: For each argument, the values that are its leaves.
@@ -50,7 +66,7 @@ class Program:
     """
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        traced = jax.make_jaxpr(function)(*arguments)
+        self.traced = traced = jax.make_jaxpr(function)(*arguments)
         self.types: list[Any] = []
         self.constants: dict[int, Any] = {}
         self.operations: list[Operation] = []
@@ -78,20 +94,21 @@ class Program:
         def read(variable: Any) -> int:
             return constant(variable, variable.val) if isinstance(variable, Literal) else known[variable]
 
-        for variable, value in zip(traced.constvars, traced.consts, strict=True):
+        for variable, value in constants_of(traced).items():
             known[variable] = constant(variable, value)
         for equation in traced.eqns:
             sources = tuple(read(variable) for variable in equation.invars)
-            if equation.primitive.name == "jit":
-                outputs = self._open(equation.params["jaxpr"], sources)
-            else:
-                key = (equation.primitive, sources, *equation.params.items())
-                if key not in self._seen:
-                    self._seen[key] = [self._new(variable) for variable in equation.outvars]
-                    self.operations.append(Operation(equation, sources, tuple(self._seen[key])))
-                outputs = self._seen[key]
-            known.update(zip(equation.outvars, outputs, strict=True))
+            known.update(zip(equation.outvars, self._outputs(equation, sources), strict=True))
         return [read(variable) for variable in traced.outvars]
+
+    def _outputs(self, equation: JaxprEqn, sources: tuple[int, ...]) -> list[int]:
+        if equation.primitive.name == "jit" and stand_in_for(equation) is None:
+            return self._open(equation.params["jaxpr"], sources)
+        key = (equation.primitive, sources, *map(_comparable, equation.params.items()))
+        if key not in self._seen:
+            self._seen[key] = [self._new(variable) for variable in equation.outvars]
+            self.operations.append(Operation(equation, sources, tuple(self._seen[key])))
+        return self._seen[key]
 
     def compare_with_zero(self, comparison: Operation, difference: Operation) -> None:
         """Rewrite a comparison of `a` with `b` as the equivalent one of their `difference` with 0."""
@@ -113,31 +130,22 @@ class Program:
                 wanted.update(set(operation.inputs) - known)
         return kept[::-1]
 
-    def downstream(self, sources: Iterable[int]) -> set[int]:
-        """`sources`, and every value that depends on them."""
+    def with_inputs(self, kept: Callable[[Operation], Iterable[int]]) -> Self:
+        """A copy to be read, in which each operation has only some inputs, and nothing is left unneeded."""
+        pruned = copy.copy(self)
+        pruned.operations = [op._replace(inputs=tuple(kept(op))) for op in self.operations]
+        pruned.operations = pruned.needed_for(self.results)
+        return pruned
+
+    def downstream(self, sources: Iterable[int], through: Test | None = None) -> set[int]:
+        """`sources`, and every value that depends on them by way of operations that pass `through`."""
         reached = set(sources)
-        for operation in self.operations:
+        for operation in filter(through, self.operations):
             if reached.intersection(
                 operation.inputs[:1] if is_gate(operation.equation) else operation.inputs
             ):
                 reached.update(operation.outputs)
         return reached
-
-
-def nested_equations(equation: JaxprEqn) -> Iterator[JaxprEqn]:
-    """The equations within this one, at any depth."""
-    for jaxpr in jaxprs_in_params(equation.params):
-        for inner in jaxpr.eqns:
-            yield inner
-            yield from nested_equations(inner)
-
-
-def apply(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    """The outputs of an equation's operation on `operands`."""
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    return list(result) if primitive.multiple_results else [result]
 
 
 def run(operations: Iterable[Operation], values: dict[int, Any]) -> dict[int, Any]:

@@ -28,6 +28,15 @@ Y = np.array([0.0, 10, 0, 10])
         (lambda a, y, x: jnp.interp(x, jnp.arange(3.0), a), 9.0, True),
         (lambda a, y, x: a.at[x].get(mode="clip"), np.array([9]), None),
         (lambda a, y, x: a[0] * x, 9, None),
+        (lambda a, y, x: jax.checkpoint(lambda a, x: a[x])(a, x), 3, False),
+        (lambda a, y, x: jax.lax.map(lambda i: a[i], x), np.array([0, 2]), True),
+        (lambda a, y, x: jax.lax.map(lambda i: a[i], x), np.array([3, 2]), False),
+        (lambda a, y, x: jax.lax.cond(x < 3, lambda: a[x], lambda: a[0]), 3, True),
+        (lambda a, y, x: jax.lax.cond(x < 4, lambda: a[x], lambda: a[0]), 3, False),
+        (lambda a, y, x: jax.lax.fori_loop(0, 2, lambda i, total: total + a[x + i], y), 1, True),
+        (lambda a, y, x: jax.lax.fori_loop(0, 2, lambda i, total: total + a[x + i], y), 2, False),
+        (lambda a, y, x: jax.lax.fori_loop(0, x, lambda i, total: total + a[i], y), 3, True),
+        (lambda a, y, x: jax.lax.fori_loop(0, x, lambda i, total: total + a[i], y), 4, False),
     ],
 )
 def test_an_index_is_judged_as_numpy_would(function, x, expected):

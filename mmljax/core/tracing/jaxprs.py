@@ -1,0 +1,33 @@
+"""Reading and running a jaxpr's parts, alike on every version of JAX."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+
+def constants_of(jaxpr: Any) -> dict[Any, Any]:
+    """The values of a jaxpr's constant variables. In older versions of JAX, only a closed one has any."""
+    return dict(zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True))
+
+
+def nested_jaxprs(equation: JaxprEqn) -> list[Any]:
+    """The jaxprs among an equation's parameters."""
+    groups = (value if isinstance(value, tuple) else [value] for value in equation.params.values())
+    return [part for group in groups for part in group if hasattr(part, "eqns")]
+
+
+def nested_equations(equation: JaxprEqn) -> Iterator[JaxprEqn]:
+    """The equations within this one, at any depth."""
+    for jaxpr in nested_jaxprs(equation):
+        for inner in jaxpr.eqns:
+            yield inner
+            yield from nested_equations(inner)
+
+
+def apply(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """The outputs of an equation's operation on `operands`."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(result) if primitive.multiple_results else [result]
