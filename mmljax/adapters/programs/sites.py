@@ -11,7 +11,7 @@ from numpyro.primitives import Messenger
 
 from mmljax.core.distributions import innermost
 from mmljax.core.errors import ModelError
-from mmljax.core.tracing.user_code import accepts, call, declares
+from mmljax.core.tracing.user_code import accepts, declares, explained
 
 # From a latent site's name and distribution to its value.
 Choice = Callable[[str, Any], Array]
@@ -146,7 +146,7 @@ class Source:
 
         try:
             with (collector := _Collector(self.observed, choose)):
-                call("program", program, x, y)
+                explained("program", program, {"x": x, "y": y})
         except (ModelError, AttributeError, AssertionError, NotImplementedError) as error:
             if isinstance(error, Refusal):
                 raise

@@ -1,10 +1,13 @@
 """Reading a table of covariates, whose columns may hold numbers, labels or anything else."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from numpy.typing import DTypeLike
 
 from mmljax.core.data.arrays import not_finite, numbers, row_name
 from mmljax.core.data.cells import distinct
@@ -80,6 +83,14 @@ def _read_column(
     return _codes(column, levels, name, counted_rows(weights, len(column))), True, levels
 
 
+def held_by(dtype: DTypeLike, frame: Frame) -> Frame:
+    """The frame, with its integers read as floats in each column that goes beyond the integer `dtype`."""
+    if not any(frame.integer) or not isinstance(frame.cells, np.ndarray):
+        return frame
+    beyond = (np.abs(frame.cells) > jnp.iinfo(dtype).max).reshape(-1, len(frame.columns)).any(0)
+    return replace(frame, integer=tuple((np.array(frame.integer) & ~beyond).tolist()))
+
+
 def read_cells(
     table: pd.DataFrame, name: str, weights: Any = None, known: Mapping[Hashable, Levels] | None = None
 ) -> Frame:
@@ -89,7 +100,8 @@ def read_cells(
     """
     dtypes, columns = list(table.dtypes), tuple(table.columns)
     if not known and all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in dtypes):
-        return Frame(table.to_numpy(float), columns, tuple(dtype.kind in "iu" for dtype in dtypes))
+        frame = Frame(table.to_numpy(float), columns, tuple(dtype.kind in "iu" for dtype in dtypes))
+        return held_by(np.int64, frame)
     cells, integer = np.zeros(table.shape), [False] * len(columns)
     kinds: list[Levels | Withheld | None] = [None] * len(columns)
     for place, (label, column) in enumerate(table.items()):
@@ -98,7 +110,7 @@ def read_cells(
             cells[:, place], integer[place], kinds[place] = read
         except DataError as error:
             kinds[place] = Withheld(str(error))
-    return Frame(cells, columns, tuple(integer), tuple(kinds) if any(kinds) else ())
+    return held_by(np.int64, Frame(cells, columns, tuple(integer), tuple(kinds) if any(kinds) else ()))
 
 
 def screened(frame: Frame, name: str, given: Any = None, weights: Any = None) -> Frame:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from mmljax.core.data.arrays import is_table, numbers
 from mmljax.core.data.cells import encode, pick
-from mmljax.core.data.frames import holds_labels, read_frame
+from mmljax.core.data.frames import held_by, holds_labels, read_frame
 from mmljax.core.data.observed import observed
 from mmljax.core.data.rows import Data, Frame, map_in_order
 from mmljax.core.errors import DataError, ModelError
@@ -45,7 +45,12 @@ def covariates(x: Any, name: str = "`x`", weights: Any = None) -> Any:
         if not x:
             raise DataError(f"{name} is an empty dict. Leave it out if there are no covariates.")
         return {key: covariates(value, f"{name[:-1]}[{key!r}]`", weights) for key, value in x.items()}
-    return read_frame(x, name, weights) if isinstance(x, pd.DataFrame) else numbers(x, name)
+    if isinstance(x, pd.DataFrame):
+        return read_frame(x, name, weights)
+    array = numbers(x, name)
+    # These would wrap round to negative numbers, and are too large to be indices.
+    unsigned = isinstance(array, np.ndarray) and array.dtype == np.uint64
+    return array.astype(float) if unsigned and np.any(array > np.iinfo(np.int64).max) else array
 
 
 def for_model(model: Model, x: Any) -> Any:
@@ -186,11 +191,14 @@ def observation_shape(model: Model, shape: tuple[int, ...], x: Any) -> tuple[int
     return example.shape
 
 
-def _to_jax(array: Any) -> jax.Array:
-    dtype = jax.dtypes.canonicalize_dtype(working_type(array))
-    if isinstance(array, np.ndarray) and dtype.kind == "i" and np.any(array.astype(dtype) != array):
-        raise DataError(f"`x` holds integers too large for {dtype}. Convert them to floats.")
-    return jnp.asarray(array, dtype)
+def _to_jax(path: tuple[Any, ...], part: Any) -> Any:
+    if isinstance(part, Frame):
+        return jax.tree.map(lambda cells: jnp.asarray(cells, float), held_by(jnp.result_type(int), part))
+    dtype = jax.dtypes.canonicalize_dtype(working_type(part))
+    if isinstance(part, np.ndarray) and dtype.kind == "i" and np.any(part.astype(dtype) != part):
+        name = f"`x{jax.tree_util.keystr(path)}`"
+        raise DataError(f"{name} holds integers too large for {dtype}. Convert them to floats.")
+    return jnp.asarray(part, dtype)
 
 
 def as_covariates(x: Any) -> Any:
@@ -198,7 +206,7 @@ def as_covariates(x: Any) -> Any:
     check_indexes(x=x)
     x = covariates(x)
     common_length(x=x)
-    return jax.tree.map(_to_jax, x)
+    return jax.tree.map_with_path(_to_jax, x, is_leaf=lambda part: isinstance(part, Frame))
 
 
 def sized_for(model: Model, y: Any, x: Any, n: Any = None) -> Model:

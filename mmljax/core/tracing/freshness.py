@@ -17,6 +17,7 @@ import pandas as pd
 
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import Prior
+from mmljax.core.tracing.integers import forget_plans
 
 # Enough for a fixed model, its parent, a function, its helpers and their settings.
 MAX_DEPTH = 16
@@ -94,6 +95,7 @@ def up_to_date(*models: Any) -> Iterator[None]:
 
     Each argument is a model or a dict of them. Anything else is left for the caller to refuse.
     """
+    forget_plans()
     groups = [part.values() if isinstance(part, Mapping) else [part] for part in models]
     watched = [model for group in groups for model in group if isinstance(model, Model)]
     for model in watched:

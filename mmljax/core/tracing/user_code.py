@@ -2,7 +2,7 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from jax import Array
 
 from mmljax.core.data.rows import Frame
 from mmljax.core.errors import DataError, ModelError
+from mmljax.core.tracing.integers import Inputs, integer_columns, without_overflow
 
 
 def accepts(function: Callable[..., Any], count: int, **keywords: Any) -> bool:
@@ -48,8 +49,11 @@ def call(name: str, function: Callable[..., Any], *arguments: Any, x: Any = None
     keywords = {
         key: value for key, value in optional.items() if value is not None and declares(function, key)
     }
+    # Of the arguments that come before `x`, only labels of `y` are integers. They come last.
+    names = [f"argument {place}" for place in range(1, len(arguments))] + ["y"] * bool(arguments)
     if x is not None and accepts(function, len(arguments) + 1, **keywords):
         arguments = (*arguments, x)
+        names.append("x")
     if not accepts(function, len(arguments), **keywords):
         if x is None and accepts(function, len(arguments) + 1, **keywords):
             raise ModelError(f"`{name}` takes covariates, but no `x` was given.")
@@ -57,6 +61,20 @@ def call(name: str, function: Callable[..., Any], *arguments: Any, x: Any = None
             f"`{name}` is called with {len(arguments)} argument(s), but its signature is "
             f"{inspect.signature(function)}."
         )
+
+    def form() -> Hashable:
+        leaves, structure = jax.tree.flatten((arguments, keywords))
+        return structure, *((getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves)
+
+    def given(inputs: Inputs) -> Any:
+        return explained(name, function, inputs, **keywords)
+
+    return without_overflow(given, dict(zip(names, arguments, strict=True)), function, form)
+
+
+def explained(name: str, function: Callable[..., Any], inputs: Inputs, /, **keywords: Any) -> Any:
+    """Call `function` once, on the values of `inputs` as they are. What it raises is given its remedy."""
+    arguments = inputs.values()
     try:
         # A copy of each dict keeps a function that edits its `theta` from changing ours.
         return function(*(dict(a) if type(a) is dict else a for a in arguments), **keywords)
@@ -98,7 +116,11 @@ def call(name: str, function: Callable[..., Any], *arguments: Any, x: Any = None
         ) from error
     except (TypeError, ValueError, IndexError) as error:
         shapes = ", ".join(str(jax.tree.map(jnp.shape, argument)) for argument in arguments)
-        raise ModelError(f"`{name}` failed on arguments of shapes {shapes}: {error}") from error
+        whole = ", ".join(integer_columns(inputs)) if "integer" in str(error).lower() else ""
+        hint = (
+            f" The integers are {whole}. For arithmetic, convert them with .astype(float)." if whole else ""
+        )
+        raise ModelError(f"`{name}` failed on arguments of shapes {shapes}: {error}{hint}") from error
 
 
 def scalar(name: str, value: Any, advice: str) -> Array:

@@ -1,0 +1,107 @@
+"""Finding the arithmetic that a traced function does on its integer arguments, and doing it in floats."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mmljax.core.tracing import primitives as kinds
+from mmljax.core.tracing.dataflow import Dataflow
+from mmljax.core.tracing.jaxprs import apply, nested_equations
+from mmljax.core.tracing.program import Operation, Program
+
+# A few of these take ordinary data past the largest integer.
+_GROWING = {"mul", "integer_pow", "square", "reduce_prod", "cumprod", "dot_general"}
+_ARITHMETIC = {*_GROWING, *kinds.SUMS, "neg"}
+# These take floats as they take integers. A scatter holds a function of its own type, so it does not.
+_FOR_EITHER = {
+    *(*_ARITHMETIC, *kinds.PICKING, *kinds.INEQUALITIES, *kinds.BENDS, *kinds.EXTREMES),
+    *("abs", "div", "rem", "eq", "ne"),
+} - {"scatter", "scatter-add"}
+
+
+class Unliftable(Exception):
+    """The arithmetic cannot be done in floats. The message says what it is."""
+
+
+def is_signed(value: Any) -> bool:
+    """Whether an array or its type holds signed integers. Unsigned ones are random bits, and never data."""
+    return jax.dtypes.issubdtype(value.dtype, jnp.signedinteger)
+
+
+def _numbers(operation: Operation) -> list[int]:
+    """The operation's inputs, less those that are indices."""
+    indices = kinds.index_places(operation)
+    return [value for place, value in enumerate(operation.inputs) if place not in indices]
+
+
+def _integers(program: Program, sources: Iterable[int]) -> set[int]:
+    """The integers among `sources` and made from them. A frame's are picked out of its floats."""
+    cells = program.downstream(sources, lambda op: op.name in kinds.PICKING)
+    whole = (value for value in cells if is_signed(program.types[value]))
+    reached = program.downstream(whole, lambda op: any(is_signed(program.types[v]) for v in op.outputs))
+    return {value for value in reached if is_signed(program.types[value])}
+
+
+def may_overflow(flow: Dataflow) -> bool:
+    """Whether the results depend on integer arithmetic on the arguments, other than through an index."""
+    flow = flow.with_inputs(_numbers)
+    whole = _integers(flow, flow.arguments[0])
+    return any(op.name in _ARITHMETIC and op.outputs[0] in whole for op in flow.operations)
+
+
+def _check_liftable(counted: Program, whole: set[int]) -> None:
+    products = [op.outputs[0] for op in counted.operations if op.name in _GROWING and op.outputs[0] in whole]
+    grown = _integers(counted, products)
+    for operation in counted.operations:
+        if whole.isdisjoint(operation.inputs):
+            continue
+        # JAX raises to an integer power by the six lowest bits of the exponent.
+        if operation.name == "shift_right_logical":
+            raise Unliftable("uses them as exponents")
+        inner = list(nested_equations(operation.equation))
+        multiplies = any(
+            step.primitive.name in _GROWING and is_signed(step.outvars[0].aval) for step in inner
+        )
+        if multiplies or (inner and not grown.isdisjoint(operation.inputs)):
+            raise Unliftable(f"multiplies them in or for a `{operation.name}`")
+
+
+def _in_floats(operation: Operation, operands: list[Any]) -> list[Array]:
+    """The operation on floats in place of its integers."""
+    equation = operation.equation
+    if operation.name == "div":
+        return [(operands[0] - jax.lax.rem(*operands)) / operands[1]]
+    params = {
+        name: jnp.result_type(float) if isinstance(value, jnp.dtype) and value.kind == "i" else value
+        for name, value in equation.params.items()
+    }
+    return apply(equation.replace(params=equation.params if "index_dtype" in params else params), operands)
+
+
+def run_in_floats(program: Program, arguments: list[Array]) -> list[Array]:
+    """The program's results. Each integer that arithmetic makes has a float beside it, except to index."""
+    counted = program.with_inputs(_numbers)
+    whole = _integers(counted, counted.arguments[0])
+    _check_liftable(counted, whole)
+    values = program.constants | dict(zip(program.arguments[0], arguments, strict=True))
+    floats: dict[int, Array] = {}
+    for operation in program.operations:
+        inputs = operation.inputs
+        outputs = apply(operation.equation, [values[value] for value in inputs])
+        values.update(zip(operation.outputs, outputs, strict=True))
+        starts = operation.name in _ARITHMETIC and operation.outputs[0] in whole
+        if operation.name not in _FOR_EITHER or not (starts or floats.keys() & _numbers(operation)):
+            continue
+        indices = {0} if operation.name == "select_n" else kinds.index_places(operation)
+        operands = [
+            jnp.asarray(floats.get(value, values[value]), float)
+            if is_signed(program.types[value]) and place not in indices
+            else values[value]
+            for place, value in enumerate(inputs)
+        ]
+        for value, result in zip(operation.outputs, _in_floats(operation, operands), strict=True):
+            (floats if is_signed(program.types[value]) else values)[value] = result
+    return [jnp.asarray(floats.get(value, values[value])) for value in program.results]
