@@ -1,84 +1,142 @@
-"""Forms of likelihood that often have several peaks, each of which looks sound from close by."""
+"""Forms of likelihood that often have several peaks, each of which looks sound from close by.
+
+The forms are read from the primitives, with every nested function opened, so that no spelling hides one. A
+primitive that is not known counts as such a form, which costs only the time of the restarts.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpyro.distributions as dist
 
 from mmljax.core.data.rows import Data, take
+from mmljax.core.distributions import innermost
+from mmljax.core.model import Model
 from mmljax.core.solver.objective import Problem
 from mmljax.core.spaces import Binary, Circle
-from mmljax.core.tracing.program import Operation, Program
+from mmljax.core.tracing import primitives as kinds
+from mmljax.core.tracing.dataflow import Dataflow
+from mmljax.core.tracing.program import Operation, as_number
 
-# Operations that turn a distance from a position into a bump, a step or a bend.
-_SHAPES = {
-    "exp",
-    "logistic",
-    "tanh",
-    "erf",
-    "erfc",
-    "atan",
-    "integer_pow",
-    "square",
-    "pow",
-    "abs",
-    "max",
-    "min",
-}
-_SHAPES |= {"select_n", "custom_jvp_call"}
+# Their log-densities are concave in the location, though written in two pieces. A `Family` says so itself.
+UNIMODAL = (dist.AsymmetricLaplace, dist.AsymmetricLaplaceQuantile)
+
+# Operations that leave a distance from a position a straight line. A product is judged by its operands.
+_STRAIGHT = {*kinds.PICKING, *kinds.SUMS, *kinds.PRODUCTS, *kinds.LOGICAL}
+# The logarithm of any of these is a sum of the logarithms of their operands, or one of those.
+_FACTORING = {*kinds.PICKING, *kinds.PRODUCTS, *kinds.POWERS}
+# These let one explanation of an observation take over from another, or bound the cost of an outlier.
+_SATURATING = {*kinds.INEQUALITIES, *kinds.BENDS, *kinds.EXTREMES, *kinds.SIGMOIDS, "log1p"}
 
 
-def _program(problem: Problem, data: Data) -> Program:
-    model = problem.model
+def _is_not_finite(constant: object) -> bool:
+    number = as_number(constant)
+    return isinstance(number, float) and not math.isfinite(number)
+
+
+def _dataflow(model: Model, data: Data) -> Dataflow:
+    """That of the log-likelihood, without the tests that only make it -inf or NaN outside its support."""
     y, x = take((data.y, data.x), 0) if model.independent else (data.y, data.x)
-    return Program(model.log_density, model.example_theta(), y, x)
+    flow = Dataflow(model.log_density, model.example_theta(), y, x)
+    ends = [value for value, constant in flow.constants.items() if _is_not_finite(constant)]
+    impossible = flow.downstream(ends, lambda operation: operation.name in {*kinds.REARRANGING, "neg"})
+
+    def unguarded(operation: Operation) -> list[int]:
+        cases = [value for value in operation.inputs[1:] if value not in impossible]
+        return cases if operation.name == "select_n" and len(cases) < 2 else list(operation.inputs)
+
+    return flow.with_inputs(unguarded)
 
 
-def _is_periodic(problem: Problem, program: Program) -> bool:
-    """Whether a parameter that is not an angle is inside a sine or cosine, as a frequency is."""
-    spaces = problem.model.params
-    leaves = zip(sorted(spaces), program.arguments[0], strict=True)
-    linear = program.downstream(value for name, value in leaves if not isinstance(spaces[name], Circle))
-    return any(op.name in {"sin", "cos", "tan"} and op.inputs[0] in linear for op in program.operations)
+def _is_periodic(model: Model, flow: Dataflow) -> bool:
+    """Whether a parameter that is not an angle is inside a periodic function, as a frequency is."""
+    spaces = model.params
+    leaves = zip(sorted(spaces), flow.arguments[0], strict=True)
+    linear = flow.downstream(value for name, value in leaves if not isinstance(spaces[name], Circle))
+    return any(op.name in kinds.PERIODIC and op.inputs[0] in linear for op in flow.operations)
 
 
-def _has_position(program: Program) -> bool:
+def _is_opaque(flow: Dataflow) -> bool:
+    varying = flow.downstream(flow.arguments[0])
+    return any(op.name not in kinds.KNOWN and not varying.isdisjoint(op.inputs) for op in flow.operations)
+
+
+def _has_position(flow: Dataflow) -> bool:
     """Whether a parameter places a feature along a covariate, such as a peak or a change point."""
-    varying, observed, given = (program.downstream(leaves) for leaves in program.arguments)
-    kinds = {(True, False), (False, True)}
-    distances = [
-        op.outputs[0]
-        for op in program.operations
-        if op.name == "sub" and {(value in varying, value in given) for value in op.inputs} == kinds
+    varying, observed, given = (flow.downstream(leaves) for leaves in flow.arguments)
+    # These set a value of the parameters alone against one of the covariates alone.
+    meetings = [
+        op
+        for op in flow.operations
+        if {(value in varying, value in given) for value in op.inputs} == {(True, False), (False, True)}
+        and op.outputs[0] not in observed
     ]
-    placed = program.downstream(distances) - observed
-    return any(
-        op.outputs[0] in placed
-        and (op.name in _SHAPES or (op.name == "mul" and placed.issuperset(op.inputs)))
-        for op in program.operations
+    placed = flow.downstream(op.outputs[0] for op in meetings if op.name == "sub") - observed
+    # A sum is also how an offset joins an intercept, so it is a distance only where it is squared.
+    sums = (op.outputs[0] for op in meetings if op.name == "add")
+    shifted = flow.downstream(sums, lambda op: op.name in _FACTORING) - observed
+
+    def bends(op: Operation) -> bool:
+        if op.name == "mul":
+            return placed.issuperset(op.inputs) or shifted.issuperset(op.inputs)
+        if op.name in {"square", "integer_pow", "pow"} and op.inputs[0] in shifted:
+            return True
+        return op.outputs[0] in placed and op.name not in _STRAIGHT
+
+    return any(op.name in kinds.INEQUALITIES | kinds.BENDS for op in meetings) or any(
+        map(bends, flow.operations)
     )
+
+
+def _blends(flow: Dataflow) -> bool:
+    """Whether `y` and the parameters meet in the log of a sum, or in a choice by size.
+
+    Mixtures and heavy tails do so, however they are written.
+    """
+    joint = flow.downstream(flow.arguments[0]) & flow.downstream(flow.arguments[1])
+    operations = [op for op in flow.operations if op.outputs[0] in joint]
+    sums = [op.outputs[0] for op in operations if op.name not in _FACTORING | kinds.EXPONENTIALS]
+    # A sum in an exponent is no sum once its logarithm is taken.
+    unfactored = flow.downstream(sums, lambda op: op.name in _FACTORING)
+    return any(
+        op.name in _SATURATING or (op.name in kinds.LOGARITHMS | {"div"} and op.inputs[-1] in unfactored)
+        for op in operations
+    )
+
+
+def _has_narrow_features(model: Model, flow: Dataflow) -> bool:
+    return _is_opaque(flow) or _is_periodic(model, flow) or _has_position(flow)
+
+
+def _is_declared_unimodal(model: Model, data: Data) -> bool:
+    """Whether the way in which `y` enters is known to make no second peak."""
+    if not model.independent:
+        return False
+    # For two outcomes, a sum in `y` is only a way to choose between them.
+    if isinstance(model.support_of_rows(data.x), Binary):
+        return True
+    if model.likelihood is None:
+        return False
+    family = innermost(model.example_distribution(model.first_unit(data.x)))
+    return type(family) in UNIMODAL or getattr(family, "unimodal", False)
+
+
+def _parts(model: Model, data: Data) -> Iterator[tuple[Model, Data, Dataflow]]:
+    """The model, or each column of a table's, with its data."""
+    for column in model.columns:
+        yield from _parts(column.model, column.data(data))
+    if not model.columns:
+        yield model, data, _dataflow(model, data)
 
 
 def hides_peaks(problem: Problem, data: Data) -> bool:
     """Whether the highest peak may be so narrow that a few starts all agree on another."""
-    program = _program(problem, data)
-    return _is_periodic(problem, program) or _has_position(program)
+    return any(_has_narrow_features(model, flow) for model, _, flow in _parts(problem.model, data))
 
 
 def is_rugged(problem: Problem, data: Data) -> bool:
-    """Whether it is periodic, has a position, or takes the log of a sum in `y` and a parameter.
-
-    Mixtures and heavy tails do the last.
-    """
-    program = _program(problem, data)
-    varying, observed = (program.downstream(leaves) for leaves in program.arguments[:2])
-    sums = {op.outputs[0] for op in program.operations if op.name in {"add", "reduce_sum", "dot_general"}}
-    sums |= {op.outputs[0] for op in program.operations if op.name == "abs" and op.inputs[0] in sums}
-    space = problem.model.support_of_rows(data.x)
-    # For two outcomes, a sum in `y` is only a way to choose between them.
-    binary = isinstance(space, Binary)
-
-    def is_log_of_sum(operation: Operation) -> bool:
-        if observed.isdisjoint(operation.inputs) or not varying.issuperset(operation.inputs):
-            return False
-        if operation.name == "custom_jvp_call":
-            return "logaddexp" in operation.equation.params["call_jaxpr"].jaxpr.debug_info.func_name
-        return operation.name == "log1p" or (operation.name == "log" and operation.inputs[0] in sums)
-
-    mixed = not binary and any(map(is_log_of_sum, program.operations))
-    return mixed or hides_peaks(problem, data)
+    """Whether it is periodic, has a position, or is like a mixture or a heavy tail."""
+    return any(
+        _has_narrow_features(model, flow) or (_blends(flow) and not _is_declared_unimodal(model, own))
+        for model, own, flow in _parts(problem.model, data)
+    )
