@@ -6,13 +6,14 @@ itself is never differentiated.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Jaxpr
 
 from mmljax.core.data.rows import Data
 from mmljax.core.distributions import innermost
@@ -63,7 +64,7 @@ def _opened(function: Callable[..., Any], *arguments: Any) -> tuple[Callable[...
     def opened(closure: list[Array], *arguments: Any) -> Any:
         given = iter(closure)
         constants = [next(given) if value is None else value for value in known]
-        results = jax.core.eval_jaxpr(traced, constants, *jax.tree.leaves(arguments))
+        results = jax.core.eval_jaxpr(cast(Jaxpr, traced), constants, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(structure, results)
 
     return opened, [value for value in traced.consts if isinstance(value, jax.core.Tracer)]

@@ -6,12 +6,13 @@ stop at a point that is not the minimum of anything.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal
 
 from mmljax.core.tracing.dataflow import Dataflow
@@ -30,7 +31,7 @@ def _limits(equation: JaxprEqn) -> dict[int, np.ndarray]:
     name, settings = equation.primitive.name, equation.params
     if name not in {"gather", "dynamic_slice"}:
         return {}
-    last = np.subtract(equation.invars[0].aval.shape, settings["slice_sizes"])  # type: ignore[attr-defined]
+    last = np.subtract(cast(ShapedArray, equation.invars[0].aval).shape, settings["slice_sizes"])
     if name == "dynamic_slice":
         return dict(enumerate(last, 1))
     axes = list(settings["dimension_numbers"].start_index_map)
@@ -83,14 +84,14 @@ class _Checker:
             results, within = self.jaxpr(equation.params["jaxpr"], *operands[:first], *carried, *parts)
             return results[:count], (results[count:], within)
 
-        carried, (stacked, within) = jax.lax.scan(
+        carried, checked = jax.lax.scan(
             step,
             operands[first : first + count],
             operands[first + count :],
             length=equation.params["length"],
             reverse=equation.params["reverse"],
         )
-        return carried + stacked, within.all()
+        return carried + checked[0], checked[1].all()
 
     def loop(self, equation: JaxprEqn, operands: list[Array]) -> Checked:
         body = equation.params["cond_nconsts"]

@@ -4,11 +4,13 @@ Their insides switch between series, and reduce their arguments, in ways that sa
 are found by tracing the public functions, and one that is not found is read like any other code.
 """
 
+from collections.abc import Callable
 from functools import cache
 from itertools import islice
 
 import jax
 import numpy as np
+from jax import Array
 from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.core.primitives import erf_inv_p, erfc_p, lgamma_p
 from jax.scipy import special
@@ -22,13 +24,13 @@ SHORT = 20
 @cache
 def _stand_ins() -> dict[str, Primitive]:
     """By where each function is defined."""
-    cases = [
+    cases: list[tuple[Callable[..., Array], int, Primitive]] = [
         (special.betaln, 2, lgamma_p),
         (special.log_ndtr, 1, lgamma_p),
         (special.ndtr, 1, erfc_p),
         (special.ndtri, 1, erf_inv_p),
     ]
-    found = {}
+    found: dict[str, Primitive] = {}
     for function, count, primitive in cases:
         first, *others = jax.make_jaxpr(function)(*[np.float32(0.5)] * count).eqns
         if not others:

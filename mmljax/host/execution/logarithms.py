@@ -4,10 +4,13 @@ XLA takes float64 logarithms one at a time, through the C library, and they are 
 batch of fits. These use only arithmetic, and are right to a few units in the last place.
 """
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from mmljax.core.tracing.factorisations import FACTORISATION_RULES
@@ -41,7 +44,7 @@ LOGARITHMS = {"log": jax.jit(lambda x: _log(x, None)), "log1p": jax.jit(lambda x
 
 def vectorised(equation: JaxprEqn) -> JaxprEqn:
     """A jaxpr's equation for a logarithm, replaced if it is large."""
-    kind = equation.invars[0].aval
+    kind = cast(ShapedArray, equation.invars[0].aval)
     if kind.dtype != np.float64 or kind.size < LEAST_SIZE:
         return equation
     return as_call(equation, LOGARITHMS[equation.primitive.name])

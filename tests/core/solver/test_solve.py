@@ -1,12 +1,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import optax
 import pytest
 from scipy import stats
 
 import mmljax as mml
 from tests import zoo
+from tests.lapack import largest_batch
 
 YS = np.random.default_rng(0).normal(3, 2, (5, 12))
 
@@ -56,3 +58,40 @@ def test_scoring_is_an_optax_transformation_on_any_pytree():
     for _ in range(60):
         params, state = step(params, state)
     assert jax.tree.leaves(params) == pytest.approx([1, 1], abs=1e-8)
+
+
+def test_an_index_past_the_end_is_a_failure():
+    prior = {"a": dist.Normal(0, 1).expand([2])}
+    model = mml.Model.from_distributions(prior, lambda theta, x: dist.Normal(theta["a"][x], 1))
+    solution = jax.vmap(lambda x: mml.solve(model, [2.0, 4.0], x))(np.array([[0, 1], [0, 2]]))
+    assert solution.ok.tolist() == [True, False]
+    assert np.asarray(solution.params["a"][0]) == pytest.approx([1, 2])
+
+
+def wide(rows=40, p=20):
+    """A ridge regression, whose estimate and length are known, and a batch of datasets for it."""
+    random = np.random.default_rng(0)
+    x = random.normal(size=(rows, p))
+    prior = {"b": dist.Normal(0, 1).expand([p])}
+    model = mml.Model.from_distributions(prior, lambda theta, x: dist.Normal(x @ theta["b"], 1))
+    return model, x, random.normal(size=(500, rows)), np.linalg.solve(x.T @ x + np.eye(p), x.T)
+
+
+def test_a_vmap_of_a_wide_solve_returns():
+    model, x, ys, ridge = wide()
+    batch = jax.jit(jax.vmap(lambda y: mml.solve(model, y, x).params["b"]))
+    # Checked first, since a large batch would hang this test and not fail it.
+    assert largest_batch(batch, ys) == 1
+    np.testing.assert_allclose(batch(ys), ys @ ridge.T, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_vmap_of_the_derivatives_of_a_wide_model_returns():
+    model, x, ys, ridge = wide()
+    slopes = jax.vmap(jax.grad(lambda y: mml.solve(model, y, x).params["b"][0]))
+    scores = jax.vmap(jax.grad(lambda b, x: mml.message_length(model, {"b": b}, ys[0], x), (0, 1)))
+    points, xs = ys[:, :20], np.broadcast_to(x, (len(ys), *x.shape))
+    assert largest_batch(slopes, ys) == largest_batch(scores, points, xs) == 1
+    np.testing.assert_allclose(jax.jit(slopes)(ys), np.broadcast_to(ridge[0], ys.shape), atol=1e-6)
+    expected = points + (points @ x.T - ys[0]) @ x
+    np.testing.assert_allclose(jax.jit(scores)(points, xs)[0], expected, atol=1e-6)

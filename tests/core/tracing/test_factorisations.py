@@ -1,8 +1,5 @@
 """No LAPACK call is left with a large batch, under any transformation, and no number changes."""
 
-import math
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,13 +7,7 @@ import pytest
 from jax.scipy.linalg import solve_triangular
 
 from mmljax.core.tracing.factorisations import deadlock_free
-
-
-def largest_batch(function, *arguments):
-    """The most matrices in any one LAPACK call of the lowered function."""
-    text = jax.jit(function).lower(*arguments).as_text()
-    shapes = re.findall(r"custom_call @lapack.* : \(tensor<([\dx]+)xf\d+>", text)
-    return max(math.prod(map(int, shape.split("x")[:-2])) for shape in shapes)
+from tests.lapack import largest_batch
 
 
 @pytest.fixture(scope="module")
