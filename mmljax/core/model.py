@@ -18,6 +18,7 @@ from mmljax.core.fixing import fixed_model
 from mmljax.core.prior.factors import Prior, factors_of, product, sampler
 from mmljax.core.prior.reach import Reach, explore
 from mmljax.core.prior.scales import Scales, scales_from
+from mmljax.core.rounding.cells import CELL_ELEMENTS, log_mean_density, middles
 from mmljax.core.spaces import Categories, Space
 from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.tables.column import Column
@@ -98,6 +99,8 @@ class Model:
     column_axes: Mapping[str, tuple[int, ...]] = MappingProxyType({})
     # What they say of each term of a prior that is one function.
     described: Mapping[str, str] = MappingProxyType({})
+    # In the copy that is fitted to coarsely rounded data, the width of a cell in each element of a row.
+    accuracy: Any = None
 
     def __init__(
         self,
@@ -280,7 +283,9 @@ class Model:
         return self.sample is not None
 
     def scales_of(self, data: Data) -> Scales | None:
-        return None if self.scales is None else scales_from(self.scales, data)
+        if self.scales is None:
+            return None
+        return scales_from(self.scales, data._replace(y=middles(self, data.y, data.x, self.accuracy)))
 
     def log_prior_at(self, theta: Theta, scales: Scales | None = None) -> Array:
         scaled = scales is not None and (declares(self.log_prior, "scales") or not accepts(self.log_prior, 1))
@@ -288,6 +293,7 @@ class Model:
         return scalar("log_prior", value, "Sum it over the elements.")
 
     def starting_values(self, y: Array, x: Any, scales: Scales | None) -> Theta:
+        y = middles(self, y, x, self.accuracy)
         own = call("init", self.init, y, x=x, scales=scales) if callable(self.init) else self.init
         return self.layout.check(own or {}, "init", partial=True)
 
@@ -314,13 +320,19 @@ class Model:
             self.cache["mend"] = needs_mending(as_written, theta)
         return mended_density(as_written, theta) if self.cache["mend"] else as_written(theta)
 
+    def log_recorded(self, theta: Theta, y: Array, x: Any) -> Array:
+        """`log_density`; or for rounded data, the log of the density's mean over the cell."""
+        return self.log_density(theta, y, x) if self.accuracy is None else log_mean_density(self, theta, y, x)
+
     def log_densities(self, theta: Theta, data: Data) -> Array:
         """That of each independent row, whatever its weight."""
-        return jax.vmap(self.log_density, (None, 0, 0))(theta, data.y, data.x)
+        return jax.vmap(self.log_recorded, (None, 0, 0))(theta, data.y, data.x)
 
     def total_log_likelihood(self, theta: Theta, data: Data, *, row_elements: int = 1) -> Array:
         if not self.independent:
-            return self.log_density(theta, data.y, data.x)
+            return self.log_recorded(theta, data.y, data.x)
+        if self.accuracy is not None:
+            row_elements *= CELL_ELEMENTS * data.y[0].size ** 2
 
         def block(rows: Data) -> Array:
             return (rows.weights * self.log_densities(theta, rows)).sum()

@@ -15,6 +15,7 @@ from mmljax.core.settings import in_float64
 from mmljax.core.tracing.freshness import up_to_date
 from mmljax.host.comparison_results import Comparison, Comparisons
 from mmljax.host.criteria import Criteria
+from mmljax.host.data.cells import cells_of, with_model
 from mmljax.host.data.datasets import Datasets, many_datasets, one_dataset
 from mmljax.host.fitting import failure, fit_datasets, options_for, whole_number
 from mmljax.host.prior_mass import prior_defect
@@ -135,6 +136,16 @@ def check_measures(models: Mapping[Any, Model], datasets: Mapping[Any, Datasets]
             raise _mixed_measures(*pair, "some values")
 
 
+def _first_scales(datasets: Datasets, accuracy: Any, *, only: bool) -> Any:
+    """Data that the density cannot take, such as a recorded zero, may still suit the model of their cells."""
+    group = datasets.groups[0]
+    cells = cells_of(group, datasets.widths(accuracy))
+    scales = first_scales(group, only=only and cells is None)
+    if scales is None and cells is not None and group.model.scales is not None:
+        return first_scales(with_model(group, cells.model), only=only)
+    return scales
+
+
 def _compare(
     models: Mapping[Any, Model],
     read: Callable[..., Datasets],
@@ -153,7 +164,7 @@ def _compare(
     for label, model in models.items():
         with _naming(label):
             datasets[label] = read(model, *inputs)
-            scales = first_scales(datasets[label].groups[0], only=read is one_dataset)
+            scales = _first_scales(datasets[label], settings["accuracy"], only=read is one_dataset)
             if defect := prior_defect(datasets[label].model, scales):
                 raise ModelError(
                     f"{defect} Lengths can be compared only under proper priors, with their normalising "
@@ -169,7 +180,7 @@ def _compare(
             if read is one_dataset and not fits[label].ok[0]:
                 raise failure(fits[label].partial(0))
     first = next(iter(datasets.values()))
-    criteria = Criteria(fits, read, inputs, first, seed)
+    criteria = Criteria(fits, read, inputs, first, seed, settings["accuracy"])
     return Comparisons(_fits=fits, _prior=probabilities, _criteria=criteria, _positions=np.arange(len(first)))
 
 

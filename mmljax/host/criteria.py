@@ -56,9 +56,11 @@ class Criteria:
         inputs: tuple[Any, ...],
         datasets: Datasets,
         seed: int,
+        accuracy: Any,
     ) -> None:
         small = _size(datasets) <= SNAPSHOT_BYTES
         self._fits, self._read, self._seed = dict(fits), read, seed
+        self._accuracy = copy.deepcopy(accuracy)
         self._inputs = copy.deepcopy(inputs) if small else inputs
         self._checksum = None if small else _checksum(datasets)
 
@@ -75,7 +77,8 @@ class Criteria:
     def _scores(self, fits: Fits) -> Scores:
         model = fits.model
         try:
-            ml = fit_datasets(options_for(model, "ml", seed=self._seed), self._read(model, *self._inputs))
+            options = options_for(model, "ml", seed=self._seed)
+            ml = fit_datasets(options, self._read(model, *self._inputs), accuracy=self._accuracy)
         except ModelError as error:
             return _absent(fits, str(error))
         # With `accuracy` the likelihood is a probability, so that discrete and continuous models compare.

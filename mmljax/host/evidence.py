@@ -1,26 +1,35 @@
 """`evidence` and `posterior`: the integral of `h f`, and draws in proportion to it."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from mmljax.core.errors import FitError, ModelError
+from mmljax.core.data.rows import distinct_rows, padded_size
+from mmljax.core.errors import DataError, FitError, ModelError
 from mmljax.core.fisher.routes import Route, route_of
 from mmljax.core.local.whole import Rows
 from mmljax.core.model import Model
+from mmljax.core.rounding.coarseness import AGREES, MATERIAL
 from mmljax.core.settings import in_float64
 from mmljax.core.tracing.freshness import up_to_date
+from mmljax.host.data.cells import cells_of, too_coarse, with_model
 from mmljax.host.data.datasets import Datasets, one_dataset
+from mmljax.host.data.groups import Listed
+from mmljax.host.execution.engine import Engine, Shape, workers
 from mmljax.host.fitting import posterior_regions, whole_number
 from mmljax.host.integration.exploration import Explored, check_dimension, explore
 from mmljax.host.presentation import Presented
 from mmljax.host.prior_mass import prior_defect
+from mmljax.host.stages.rounding import measured
 from mmljax.host.stages.suitability import first_scales
 
 MAX_DRAWS = 10_000_000
+# The coarseness of the cells is judged at this many points of the posterior, so that no stray one decides.
+JUDGED_POINTS = 9
 
 
 @dataclass(frozen=True)
@@ -46,9 +55,55 @@ def _regions(model: Model, datasets: Datasets, seed: int) -> list[tuple[np.ndarr
     return posterior_regions(model, datasets, seed) if solvable else []
 
 
-def _explore(datasets: Datasets, scales: Any, seed: int, random: np.random.Generator) -> Explored:
+def _explore(datasets: Datasets, seed: int, random: np.random.Generator, *, proper: bool) -> Explored | None:
+    """None for a model without parameters. `proper` is whether the prior must be, with its constant."""
     model, group = datasets.model, datasets.groups[0]
+    scales = first_scales(group, only=True)
+    if proper and (defect := prior_defect(model, scales)):
+        raise ModelError(f"{defect} The evidence needs a proper prior, with its normalising constant.")
+    if not model.layout.size:
+        return None
     return explore(model, group.example, scales, _regions(model, datasets, seed), random)
+
+
+def _error(datasets: Datasets, found: Explored | None, widths: np.ndarray) -> float:
+    """That of taking the density for the probability of such cells, at a typical point of the posterior."""
+    values = (
+        np.zeros((1, 0)) if found is None else found.density.values(found.integral.points[:JUDGED_POINTS])
+    )
+    engine = Engine(datasets.groups[0].chunk(0, 1), Shape(1, 1), workers()[0], 0)
+    rows, widths = np.zeros(len(values), int), np.broadcast_to(widths, (len(values), *widths.shape))
+    return float(np.median(measured(engine, datasets.model, rows, values, widths).worst))
+
+
+def _explore_recorded(
+    datasets: Datasets, accuracy: Any, explored: Callable[[Datasets], Explored | None]
+) -> tuple[Datasets, Explored | None]:
+    """By the density if that agrees with the cells' probabilities, and else by those. Also the data as used."""
+    group = datasets.groups[0]
+    cells = cells_of(group, datasets.widths(accuracy))
+    if cells is None:
+        return datasets, explored(datasets)
+    left = cells.widths
+    try:
+        found = explored(datasets)
+        if _error(datasets, found, cells.widths) <= AGREES:
+            return datasets, found
+    except (DataError, FitError, ModelError):
+        # The density may fail only for being one: it is unbounded on a repeated value, or at a recorded zero.
+        if cells.model is cells.plain:
+            raise
+    used = datasets
+    if cells.model is not cells.plain:
+        used = replace(datasets, groups=[with_model(group, cells.model)])
+        if group.model.independent:
+            rows = distinct_rows(group.example)
+            used = replace(used, groups=[Listed(cells.model, [rows], np.arange(1), padded_size(len(rows.y)))])
+        found = explored(used)
+        left = cells.not_integrated(group.example.y[None])[0]
+    if _error(datasets, found, left) > MATERIAL:
+        raise too_coarse()
+    return used, found
 
 
 def evidence(
@@ -70,17 +125,16 @@ def evidence(
     """
     with in_float64(), up_to_date(model):
         datasets = one_dataset(model, y, x, weights)
-        model, random = datasets.model, np.random.default_rng(whole_number(seed, "seed", 0))
-        check_dimension(model)
+        random = np.random.default_rng(whole_number(seed, "seed", 0))
+        check_dimension(datasets.model)
         accuracy_cost = float(datasets.accuracy_cost(accuracy)[0])
-        scales = first_scales(datasets.groups[0], only=True)
-        if defect := prior_defect(model, scales):
-            raise ModelError(f"{defect} The evidence needs a proper prior, with its normalising constant.")
-        if model.layout.size:
-            found = _explore(datasets, scales, seed, random).integral
-            return Evidence(float(accuracy_cost - found.log_mass), found.error)
-        theta, data = model.example_theta(), datasets.groups[0].example
-        log_likelihood = float(jax.jit(model.total_log_likelihood)(theta, data))
+        used, found = _explore_recorded(
+            datasets, accuracy, lambda own: _explore(own, seed, random, proper=True)
+        )
+        if found is not None:
+            return Evidence(float(accuracy_cost - found.integral.log_mass), found.integral.error)
+        theta, data = used.model.example_theta(), used.groups[0].example
+        log_likelihood = float(jax.jit(used.model.total_log_likelihood)(theta, data))
     if not math.isfinite(log_likelihood):
         raise FitError(
             f"The log-likelihood is {log_likelihood}. Check that the model allows every observation."
@@ -89,7 +143,14 @@ def evidence(
 
 
 def posterior(
-    model: Model, y: Any, x: Any = None, *, draws: int, weights: Any = None, seed: int = 0
+    model: Model,
+    y: Any,
+    x: Any = None,
+    *,
+    draws: int,
+    weights: Any = None,
+    accuracy: Any = None,
+    seed: int = 0,
 ) -> dict[str, np.ndarray]:
     """Draws from the posterior of a model of up to 50 parameters: by name, with the draws on the first axis.
 
@@ -108,5 +169,8 @@ def posterior(
         check_dimension(model)
         if not model.layout.size:
             return model.layout.unflatten(np.zeros((draws, 0)))
-        scales = first_scales(datasets.groups[0], only=True)
-        return model.layout.unflatten(_explore(datasets, scales, seed, random).draw(draws, random))
+        found = _explore_recorded(datasets, accuracy, lambda own: _explore(own, seed, random, proper=False))[
+            1
+        ]
+        assert found is not None
+        return model.layout.unflatten(found.draw(draws, random))

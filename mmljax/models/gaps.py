@@ -13,9 +13,12 @@ from mmljax.core.errors import ModelError
 from mmljax.core.fisher.families import Family
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import Prior
+from mmljax.core.rounding.cells import ends_of_cell
+from mmljax.core.rounding.coarseness import AGREES
 from mmljax.core.spaces import interval
 from mmljax.core.status import Status
 from mmljax.models.priors import flat_between
+from mmljax.models.rounded_gap import code_rounded
 
 ONLY_ENDS = "they are all 0, all 1, or only those two, so the gap would fill the whole interval"
 
@@ -43,6 +46,13 @@ class _Gapped(Family):
         outside = (value >= 0) & (value <= self.a) | (value >= self.b) & (value <= 1)
         return jnp.where(outside & (self.a <= self.b), -jnp.log(self.rest), -jnp.inf)
 
+    def log_interval(self, low: Array, high: Array) -> Array:
+        """The log-probability of an interval within the support."""
+        kept = jnp.maximum(jnp.minimum(high, self.a) - low, 0) + jnp.maximum(
+            high - jnp.maximum(low, self.b), 0
+        )
+        return jnp.log(kept) - jnp.log(self.rest)
+
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         along = jax.random.uniform(key, sample_shape) * self.rest
         return jnp.where(along < self.a, along, self.b + (along - self.a))
@@ -69,7 +79,7 @@ def _widest(y: Array, weights: Array) -> dict[str, Array]:
     return {"low": posts[at], "high": posts[at + 1]}
 
 
-def _estimate(y: Array, weights: Array, *, method: str, scales: Any) -> Coded:
+def _estimate(y: Array, weights: Array, *, method: str, scales: Any, accuracy: Any = None) -> Coded:
     """State a cell of `(a, b)` within the widest stretch, and code the data from the cell's centre.
 
     The paper's cell is a square of side `δ`. Where that is wider than the stretch, its centre has `a > b`.
@@ -86,6 +96,9 @@ def _estimate(y: Array, weights: Array, *, method: str, scales: Any) -> Coded:
         "stderr": {"a": stderr, "b": stderr},
         "covariance": stderr**2 * jnp.array([[1, correlation], [correlation, 1]]),
     }
+    if accuracy is not None:
+        # A cell matters unless it is a small share of the distance between values, and is whole.
+        errors["retry"] = (n * accuracy > AGREES * rest) | (jnp.minimum(y, 1 - y) < accuracy / 2).any()
     if method != "mml":
         status = jnp.where((low > 0) & (high < 1), Status.OK.value, Status.BOUNDARY.value)
         return Coded({"a": low, "b": high}, status=status, **errors)
@@ -98,6 +111,17 @@ def _estimate(y: Array, weights: Array, *, method: str, scales: Any) -> Coded:
         precision=dict.fromkeys("ab", jnp.where(square, delta, width)),
         **errors,
     )
+
+
+def _estimate_rounded(y: Array, weights: Array, *, method: str, last: Coded, accuracy: Any = None) -> Coded:
+    if accuracy is None:
+        return last
+    low, high = ends_of_cell(y, accuracy)
+
+    def log_means(a: Array, b: Array) -> Array:
+        return _Gapped(a, b).log_interval(low.clip(0), high.clip(None, 1)) - jnp.log(high - low)
+
+    return code_rounded(log_means, y, weights, accuracy, method)
 
 
 def _sample_prior(key: Array) -> dict[str, Array]:
@@ -115,6 +139,7 @@ def gap() -> Model:
 
     MML87 does not apply, so the model brings its own code. For `N` points whose widest gap is `g`, each end
     is stated to within `δ = 2(1 - g)/(N - 2)`, and the length is `-log 2 - 2 log δ + N log(1 - g + δ)`.
+    With `accuracy`, a gap must lie between the values' cells, or pay for the part of them that it takes.
 
     Examples:
         >>> import mmljax as mml, numpy as np
@@ -135,6 +160,6 @@ def gap() -> Model:
         name="gap",
         scales=_widest,
         requires={ONLY_ENDS: lambda scales: (scales["low"] > 0) | (scales["high"] < 1)},
-        code=Code("gap", _estimate, methods=("mml", "ml", "map")),
+        code=Code("gap", _estimate, methods=("mml", "ml", "map"), retries=(_estimate_rounded,)),
         sample_prior=_sample_prior,
     )

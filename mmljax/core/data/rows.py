@@ -145,6 +145,16 @@ def map_in_order(function: Callable[[Any], Any], x: Any) -> Any:
     return jax.tree.map(function, x)
 
 
+def distinct_rows(data: Data) -> Data:
+    """The NumPy rows that count, in one order whatever order they came in, and with repeats as weights."""
+    data = take(data, data.weights > 0)
+    leaves = [np.nan_to_num(leaf, nan=np.inf).reshape(len(leaf), -1) for leaf in jax.tree.leaves(data[:2])]
+    table = np.hstack(leaves)
+    order = np.lexsort(table.T[::-1])
+    starts = np.flatnonzero(np.append(True, (table[order[1:]] != table[order[:-1]]).any(1)))
+    return take(data, order[starts])._replace(weights=np.add.reduceat(data.weights[order], starts))
+
+
 def padded_size(n: int) -> int:
     """The number of rows to which `n` are padded, so that datasets of many lengths share a compilation."""
     power = max(MIN_ROWS, 1 << (n - 1).bit_length())

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mmljax.core.data.rows import Data, take
-from mmljax.core.mixture.narrowness import narrowness, probe_for, typical_row
+from mmljax.core.mixture.narrowness import LEAST_DROP, narrowness, probe_for, typical_row
 from mmljax.core.mixture.resolution import Resolution
 from mmljax.core.model import Model
 from mmljax.core.solver.objective import Chart, Problem
@@ -64,7 +64,7 @@ class Weighted(Problem):
     count: Any = field(default=None, compare=False)
 
     def charge(self, theta: Theta) -> Array:
-        return narrowness(self.model, theta, self.probe)
+        return narrowness(self.model, theta, self.probe, 0 if self.has_length else LEAST_DROP)
 
     def log_prior(self, theta: Theta) -> Array:
         return super().log_prior(theta) - self.count * self.charge(theta)

@@ -15,7 +15,6 @@ from mmljax.core.fisher.routes import information
 from mmljax.core.length import cell_edge
 from mmljax.core.linalg import select
 from mmljax.core.mixture.classes import Classes, Task, alike, resampled
-from mmljax.core.mixture.narrowness import BINDING
 from mmljax.core.mixture.settling import Effort, Settled, settle
 from mmljax.core.mixture.starts import STYLES, features, partition, spreads
 from mmljax.core.mixture.uncertainty import covariance_root
@@ -90,7 +89,7 @@ def status_of(task: Task, settled: Settled) -> Array:
         (jnp.isinf(settled.check.length), Status.DIVERGED),
         ((faults == Status.INEXACT_FISHER.value).any(), Status.INEXACT_FISHER),
         (~settled.converged, Status.MAX_STEPS),
-        ((last.classes.used & (last.classes.charge > BINDING)).any(), Status.BOUNDARY),
+        ((last.classes.used & last.limited).any(), Status.BOUNDARY),
         default=Status.OK,
     )
 

@@ -19,10 +19,12 @@ from mmljax.core.fisher.from_support import is_integrable
 from mmljax.core.mixture.classes import Task, with_several
 from mmljax.core.mixture.code import classes_at, described, finished, searched
 from mmljax.core.mixture.length import log_prior_of_first
-from mmljax.core.mixture.resolution import Resolution, continuous_cells, inferred_resolution
+from mmljax.core.mixture.resolution import UNCLEAR, Resolution, inferred_resolution
 from mmljax.core.mixture.settling import Settled
 from mmljax.core.model import Model, check_size
 from mmljax.core.prior.factors import Prior
+from mmljax.core.rounding.cells import has_cells, middles, with_cells
+from mmljax.core.rounding.continuity import continuous_cells
 from mmljax.core.solver.objective import Problem
 from mmljax.core.spaces import Simplex, Space
 from mmljax.core.spaces.layout import Theta
@@ -33,6 +35,8 @@ from mmljax.core.tracing.user_code import call
 
 # Mixtures of up to this many components share a compilation, as do those of up to twice as many, and so on.
 ROOM = 6
+# A column that is on no grid is given cells of this share of its resolution, across which every class is level.
+EXACT = 1e-9
 UNFIXABLE = "A mixture's parameters cannot be fixed. Fix the component's, and mix that."
 
 
@@ -49,32 +53,50 @@ def check_component(model: Model) -> None:
         raise ModelError('A mixture calls its proportions "weights". Rename the component\'s parameter.')
 
 
+def resolution_for(
+    component: Model, data: Data, scales: Any, accuracy: Any, method: str = "mml"
+) -> Resolution:
+    """`scales` are the mixture's. `accuracy` is the user's, for each element of an observation, or None."""
+    everywhere = jnp.asarray(continuous_cells(component, data).reshape(data.y.shape[1:]), float)
+    if accuracy is not None:
+        return Resolution(accuracy * everywhere, everywhere, everywhere, unclear=0 * everywhere)
+    matters = scales["repeats"] if method == "mml" else everywhere
+    return Resolution(scales["resolution"], scales["on_grid"], matters, scales["unclear"])
+
+
 def task_for(
     component: Model,
     data: Data,
     key: Array,
     scales: Any,
-    accuracy: Any,
+    resolution: Resolution,
     *,
     method: str = "mml",
     careful: bool = False,
+    by_cells: bool = False,
 ) -> Task:
-    """`scales` are the mixture's. `accuracy` is the user's, for each element of an observation, or None."""
-    cells = continuous_cells(component, data).reshape(data.y.shape[1:])
+    if by_cells:
+        component = with_cells(component, resolution.width * jnp.where(resolution.on_grid, 1, EXACT), data)
     problem = Problem(component, method, careful, with_several(component, scales, 0))
-    everywhere = jnp.asarray(cells, float)
-    if accuracy is None:
-        matters = scales["repeats"] if problem.has_length else everywhere
-        resolution = Resolution(scales["resolution"], scales["on_grid"], matters)
-    else:
-        resolution = Resolution(jnp.where(cells, accuracy, 0), on_grid=everywhere, matters=everywhere)
     return Task(problem, data, key, resolution)
 
 
-def scales_for(component: Model, data: Data) -> dict[str, Any]:
-    width, on_grid, repeats = inferred_resolution(component, data)
-    own = {"resolution": width, "on_grid": on_grid, "repeats": repeats, "observations": data.weights.sum()}
+def scales_for(component: Model, data: Data, accuracy: Any = None) -> dict[str, Any]:
+    """`accuracy` is given if the likelihood is by cells of that width."""
+    data = data._replace(y=middles(component, data.y, data.x, accuracy))
+    width, on_grid, repeats, unclear = inferred_resolution(component, data)
+    own = {
+        "resolution": width,
+        "on_grid": on_grid,
+        "repeats": repeats,
+        "unclear": unclear * has_cells(component, data) * (accuracy is None),
+        "observations": data.weights.sum(),
+    }
     return (component.scales_of(data) or {}) | own
+
+
+def requirements(component: Model) -> dict[str, Callable[..., Any]]:
+    return component.requires | {UNCLEAR: lambda scales: scales["unclear"] == 0}
 
 
 def _without_x(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -82,11 +104,17 @@ def _without_x(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Mixture(Model):
-    """Its parameters are `weights`, and the component's with the classes on a new first axis."""
+    """Its parameters are `weights`, and the component's with the classes on a new first axis.
 
-    def __init__(self, component: Model, k: int) -> None:
+    `recorded` is given for a likelihood by cells. It is the component with the user's accuracy; or the component
+    itself, where each dataset's own grid is to be used.
+    """
+
+    def __init__(self, component: Model, k: int, recorded: Model | None = None) -> None:
         check_component(component)
         self.component, self.k = component, k
+        self.recorded = recorded
+        by_cells = recorded is not None
         spaces = {name: stacked(space, k) for name, space in component.params.items()}
         params = {"weights": Simplex((k,))} | spaces
         check_size(params)
@@ -99,7 +127,7 @@ class Mixture(Model):
             sample_prior=component.sample_prior and self._sample_prior,
             name=f"mixture of {k} × {component.name or 'model'}",
             scales=self._scales,
-            requires={few: lambda scales: scales["observations"] >= k} | component.requires,
+            requires={few: lambda scales: scales["observations"] >= k} | requirements(component),
             code=Code(
                 "mixture",
                 self._estimate,
@@ -107,7 +135,7 @@ class Mixture(Model):
                 fisher="each component's own, on its share of the rows",
                 retries=(self._carefully,),
                 packing=Packing(sum(space.size for space in params.values()), lambda matrix: matrix),
-                groundwork=Groundwork(component, _Search(component, -(-k // ROOM) * ROOM), k),
+                groundwork=Groundwork(component, _Search(component, -(-k // ROOM) * ROOM, by_cells), k),
             ),
         )
         self.prior_defect = component.prior_defect
@@ -121,6 +149,17 @@ class Mixture(Model):
 
     def fix(self, /, **values: Any) -> Model:
         raise ModelError(UNFIXABLE)
+
+    def on_grid(self) -> "Mixture":
+        """The same mixture, fitted by the cells of the grid on which each dataset is found to lie."""
+        return self.cache.setdefault(Mixture.on_grid, Mixture(self.component, self.k, self.component))
+
+    def log_densities(self, theta: Theta, data: Data) -> Array:
+        if self.recorded is None:
+            return super().log_densities(theta, data)
+        weights, thetas = self.split(theta)
+        logs = jax.vmap(self.recorded.log_densities, (0, None))(thetas, data._replace(x=self.seen(data.x)))
+        return logsumexp(jnp.log(weights)[:, None] + logs, 0)
 
     def support_at(self, x: Any) -> Space | None:
         return self.component.support_at(self.seen(x))
@@ -137,7 +176,15 @@ class Mixture(Model):
         return theta["weights"], {name: theta[name] for name in self.component.params}
 
     def _scales(self, y: Array, weights: Array, x: Any = None) -> dict[str, Any]:
-        return scales_for(self.component, Data(y, self.seen(x), weights)) | {"several": self.k > 1}
+        accuracy = None if self.recorded is None else self.recorded.accuracy
+        return scales_for(self.component, Data(y, self.seen(x), weights), accuracy) | {"several": self.k > 1}
+
+    def _task(self, data: Data, key: Array, scales: Any, accuracy: Any, method: str, careful: bool) -> Task:
+        data, by_cells = data._replace(x=self.seen(data.x)), self.recorded is not None
+        resolution = resolution_for(self.component, data, scales, accuracy, method)
+        return task_for(
+            self.component, data, key, scales, resolution, method=method, careful=careful, by_cells=by_cells
+        )
 
     def _log_prior(self, theta: Theta, scales: Any = None) -> Array:
         component, thetas = self.component, self.split(theta)[1]
@@ -189,7 +236,7 @@ class Mixture(Model):
         last: Settled,
         accuracy: Any = None,
     ) -> Coded:
-        task = task_for(self.component, Data(y, self.seen(x), weights), key, scales, accuracy, method=method)
+        task = self._task(Data(y, x, weights), key, scales, accuracy, method, careful=False)
         coded = described(task, self.layout, last)
         return coded._replace(retry=coded.status == Status.INEXACT_FISHER.value)
 
@@ -205,8 +252,7 @@ class Mixture(Model):
         last: Coded,
         accuracy: Any = None,
     ) -> Coded:
-        data = Data(y, self.seen(x), weights)
-        task = task_for(self.component, data, key, scales, accuracy, method=method, careful=True)
+        task = self._task(Data(y, x, weights), key, scales, accuracy, method, careful=True)
         return described(task, self.layout, finished(task, classes_at(task, last.params)))
 
 
@@ -216,6 +262,7 @@ class _Search:
 
     component: Model
     room: int
+    by_cells: bool
 
     def __call__(
         self,
@@ -229,7 +276,9 @@ class _Search:
         accuracy: Any = None,
     ) -> Settled:
         data = Data(y, x if takes_covariates(self.component) else None, weights)
-        task = task_for(self.component, data, key, scales_for(self.component, data), accuracy, method=method)
+        scales = scales_for(self.component, data, accuracy if self.by_cells else None)
+        resolution = resolution_for(self.component, data, scales, accuracy, method)
+        task = task_for(self.component, data, key, scales, resolution, method=method, by_cells=self.by_cells)
         return searched(task, setting, self.room)
 
 

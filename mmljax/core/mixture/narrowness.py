@@ -3,6 +3,8 @@
 A density stands for the probability of a recording cell only while it changes little across the cell. A
 narrower component would be credited with probabilities above 1, and would collapse onto a repeated value.
 The limit is read from the likelihood itself, so it needs no word on which parameter is a width.
+
+A component whose likelihood is the cell's own probability has nothing to gain by collapsing, and needs no limit.
 """
 
 from typing import Any, NamedTuple
@@ -13,8 +15,10 @@ import numpy as np
 from jax import Array
 
 from mmljax.core.data.rows import Data, take
-from mmljax.core.mixture.resolution import Resolution, continuous_cells
+from mmljax.core.mixture.resolution import Resolution
 from mmljax.core.model import Model
+from mmljax.core.rounding.cells import middles
+from mmljax.core.rounding.continuity import continuous_cells
 from mmljax.core.spaces import Censored, Circle, Space, wrap
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.spaces.record import by_column
@@ -27,14 +31,24 @@ SPREAD_OUT, GATHERED, LEAST = 0.15, 0.5, 1e-6
 SHARPNESS = 10
 # A class whose rows pay more than this is held at its width by the limit, and not by the data.
 BINDING = 0.02
+# Where the likelihood is by cells, a class is probed across this share of one. It then counts as limited if a
+# normal's standard deviation is under a third of a cell, when the next cells hold too few rows to measure it.
+WITHIN_CELL = 0.6
+# Without a message such a class would shrink for ever, gaining nothing. This share of its drop stops it at a
+# tenth of a cell, where under a millionth of it lies outside.
+LEAST_DROP = 1 / 9
 
 
 class Probe(NamedTuple):
-    """A point in the thick of a component, and then the two edges of its cell in each continuous column."""
+    """A point in the thick of a component, and then the two edges of its cell in each continuous column.
+
+    `by_cells` marks the columns whose likelihood is the cell's probability, if any is.
+    """
 
     y: Array
     x: Any
     matters: Any
+    by_cells: Array | None = None
 
 
 def typical_row(data: Data, log_densities: Array) -> Data:
@@ -75,6 +89,8 @@ def probe_for(
     if not continuous.any():
         return Probe(y[None], row.x, False)
     matters = resolution.matters.any()
+    data = data._replace(y=middles(model, data.y, data.x, model.accuracy))
+    y = middles(model, y[None], take(row.x, None), model.accuracy)[0]
     found = jax.lax.cond(
         matters, lambda: _centre(space, data, logs, resolution), lambda: (y.ravel(), jnp.zeros(y.size))
     )
@@ -84,6 +100,10 @@ def probe_for(
     y = jnp.where(wanted, centre if space is None else space.project(centre), y)
     share = jnp.clip((gathered - SPREAD_OUT) / (GATHERED - SPREAD_OUT), LEAST, 1)
     widths = resolution.width * jnp.where(resolution.on_grid, 1, share)
+    by_cells = None
+    if model.accuracy is not None:
+        by_cells = (model.accuracy * resolution.on_grid > 0).ravel()[continuous]
+        widths *= jnp.where(model.accuracy * resolution.on_grid > 0, WITHIN_CELL, 1)
     halves = np.eye(y.size)[continuous].reshape(-1, *y.shape) * widths / 2
     if isinstance(space, Censored):
         halves *= ~space.at_censoring_point(y)
@@ -93,24 +113,25 @@ def probe_for(
         allowed = jnp.isfinite(model.log_density(theta, there, row.x))
         return jnp.where(allowed & (space is None or space.contains(there)), there, y)
 
-    return Probe(
-        jnp.concatenate([y[None], jax.vmap(edge)(jnp.concatenate([halves, -halves]))]), row.x, matters
-    )
+    edges = jax.vmap(edge)(jnp.concatenate([halves, -halves]))
+    return Probe(jnp.concatenate([y[None], edges]), row.x, matters, by_cells)
 
 
-def narrowness(model: Model, theta: Theta, probe: Probe) -> Array:
+def narrowness(model: Model, theta: Theta, probe: Probe, share: float = 1.0) -> Array:
     """The nits that each row of a component is charged for being narrow.
 
     `drop` is 1 for a normal whose standard deviation is half a cell. There the charge rises as fast as the
-    log-density of a repeated value does, so no component is narrower.
+    log-density of a repeated value does, so no component is narrower. Only a `share` of the drop counts in a column
+    whose likelihood is by cells.
     """
     if len(probe.y) == 1:
         return jnp.zeros(())
+    shares = 1 if probe.by_cells is None else jnp.where(probe.by_cells, share, 1)
 
     def charge(theta: Theta) -> Array:
         logs = jax.vmap(model.log_density, (None, 0, None))(theta, probe.y, probe.x)
-        drop = jnp.maximum(2 * logs[0] - logs[1:].reshape(2, -1).sum(0), 0)
+        drop = shares * jnp.maximum(2 * logs[0] - logs[1:].reshape(2, -1).sum(0), 0)
         return jnp.expm1(jnp.log1p(drop**SHARPNESS) / SHARPNESS).sum()
 
     # Its derivatives are a third of the cost of a refit.
-    return jax.lax.cond(probe.matters, charge, lambda _: jnp.zeros(()), theta)
+    return jax.lax.cond(probe.matters & jnp.any(shares > 0), charge, lambda _: jnp.zeros(()), theta)

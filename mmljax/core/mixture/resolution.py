@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mmljax.core.data.inputs import example_draw
-from mmljax.core.data.rows import Data, take
+from mmljax.core.data.rows import Data
 from mmljax.core.model import Model
+from mmljax.core.rounding.continuity import continuous_cells
 
 # Values that differ by less than the first share of their size, or the second of the range, are one value.
 ROUNDING, NOISE = 16 * 2.0**-52, 1e-12
@@ -22,6 +22,18 @@ RUN = 8
 COMMON = 0.2
 # Values are on a grid if most gaps, and at least so many, agree to within this share.
 LEAST_STEPS, EVEN = 2, 0.01
+# A column has few values if it has no more than a scale from 0 to 10, or the months, and each has on average
+# this many rows. Chance ties in a small sample do not come to that.
+FEW_VALUES = 12
+FEW_ROWS = 3
+# A value that this many rows share would pay for a class of its own, if it were exact.
+HEAVY = 10
+
+UNCLEAR = (
+    "a column has only a few distinct values, which do not show how finely it was recorded, and the classes "
+    "depend on that. Pass `accuracy`: 1 for whole numbers. If the values are labels or ratings, give them "
+    "models.categorical(), in a table of models.independent"
+)
 
 
 class Resolution(NamedTuple):
@@ -29,22 +41,14 @@ class Resolution(NamedTuple):
 
     `matters` is false for MML where no value repeats and no accuracy was given: a class on one row saves less
     than it costs to state. Without a message nothing stops that collapse.
+
+    `unclear` is true where the gaps between values may as well be those between classes as the width of a cell.
     """
 
     width: Any
     on_grid: Any
     matters: Any
-
-
-def continuous_cells(model: Model, data: Data) -> np.ndarray:
-    """Which elements of an observation, flattened, have a density and not a probability."""
-    space, size = model.support_of_rows(data.x), data.y[0].size
-    if space is not None:
-        return np.broadcast_to(getattr(space, "continuous", not space.discrete), size)
-    if model.likelihood is not None:
-        return np.full(size, not model.example_distribution(take(data.x, 0)).is_discrete)
-    whole = model.has_sampler and not jnp.issubdtype(example_draw(model, data.x, 1).dtype, jnp.floating)
-    return np.full(size, not whole)
+    unclear: Any
 
 
 def _distinct(column: Array, weights: Array) -> tuple[Array, Array]:
@@ -78,6 +82,22 @@ def _median_gap(values: Array) -> tuple[Array, Array]:
     return median, (even >= LEAST_STEPS) & (2 * even > count)
 
 
+def _is_unclear(values: Array, counts: Array, common: Array, step: Array, on_grid: Array) -> Array:
+    """Whether a column's ties are more than its grid explains.
+
+    Rounded values have a grid that thins out at one end at least, or else are a run of whole numbers.
+    """
+    distinct = (counts > 0).sum()
+    few = (distinct <= FEW_VALUES) & (counts.sum() >= FEW_ROWS * distinct)
+    heavy = 2 * (counts >= HEAVY).sum() > distinct
+    thins_out = ~(common[0] & common[distinct - 1])
+    whole = (step == 1) & (values[0] % 1 == 0) & (distinct > LEAST_STEPS + 1)
+    # Three values are evenly spaced too easily, unless they are multiples of their step.
+    multiples = jnp.abs((values[0] / step + 0.5) % 1 - 0.5) < EVEN
+    explained = whole | (thins_out & (multiples | (distinct > LEAST_STEPS + 1)))
+    return (distinct > 1) & jnp.where(on_grid, few & heavy & ~explained, few | heavy)
+
+
 def _of_column(column: Array, weights: Array) -> Resolution:
     values, counts = _distinct(column, weights)
     # A few values that were recorded more finely, or filled in, do not hide the grid of the common ones.
@@ -90,7 +110,9 @@ def _of_column(column: Array, weights: Array) -> Resolution:
     repeats = counts.max() >= 2
     fine = jnp.where(repeats, jnp.minimum(fine, _spans(values, RUN).min()), _spans(values, 1).min())
     width = jnp.where(is_coarse, coarse, fine)
-    return Resolution(jnp.where(jnp.isfinite(width), width, 0), is_coarse | (is_fine & repeats), repeats)
+    on_grid = is_coarse | (is_fine & repeats)
+    unclear = _is_unclear(values, counts, common, width, on_grid)
+    return Resolution(jnp.where(jnp.isfinite(width), width, 0), on_grid, repeats, unclear)
 
 
 def inferred_resolution(model: Model, data: Data) -> Resolution:

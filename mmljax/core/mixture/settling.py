@@ -15,6 +15,7 @@ from mmljax.core.length import constant_terms
 from mmljax.core.linalg import matmul, select, unless, zeros_like
 from mmljax.core.mixture.classes import Classes, Task, assign, over_classes, with_several
 from mmljax.core.mixture.length import LOG_TAU, Checked, Excess, checked, laplace, shared_terms
+from mmljax.core.mixture.narrowness import BINDING, narrowness
 from mmljax.core.solver.descent import Plan, descend
 from mmljax.core.solver.objective import Chart
 from mmljax.core.status import Status
@@ -60,6 +61,7 @@ class Sweep(NamedTuple):
         bare: The same with the MML87 formula for the weak classes too.
         cost: The part of it that states the rows, given the estimates.
         counts, status, fault, mass, error: For each class.
+        limited: Whether the width of each class is set by the resolution, and not by its rows.
     """
 
     classes: Classes
@@ -71,6 +73,7 @@ class Sweep(NamedTuple):
     fault: Any
     mass: Any
     error: Any
+    limited: Any
 
 
 class Settled(NamedTuple):
@@ -101,11 +104,13 @@ def _sweep(task: Task, classes: Classes, labels: Array, steps: Array, trusted: A
         lost = (lost & (steps > 0)) | ~jnp.isfinite(length)
         chart = select(lost, chart, found.chart)
         lengths = jnp.where(lost, jnp.inf, length), found.value - constant_terms(p) - p / 2 * LOG_TAU
-        fitted = chart, own.charge(problem.layout.theta(chart.anchor)), weak | lost
+        theta = problem.layout.theta(chart.anchor)
+        charge = own.charge(theta)
+        narrow = charge if own.probe.by_cells is None else narrowness(own.model, theta, own.probe)
         return (
-            fitted,
+            (chart, charge, weak | lost),
             jnp.array(lengths) - entropy,
-            (own.count, found.status, found.fault, found.mass, found.error),
+            (own.count, found.status, found.fault, found.mass, found.error, narrow > BINDING),
         )
 
     (chart, charge, weak), lengths, (counts, *rest) = over_classes(refit, classes)

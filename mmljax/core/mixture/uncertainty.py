@@ -9,9 +9,35 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import block_diag
 
-from mmljax.core.data.rows import Data, over_blocks
+from mmljax.core.data.rows import Data, over_blocks, take
 from mmljax.core.mixture.classes import NO_SHARE, Classes, Task, assign
 from mmljax.core.mixture.starts import row_scores
+from mmljax.core.rounding.uncertainty import widening
+from mmljax.core.solver.objective import Chart, chart_of
+from mmljax.core.spaces.layout import along
+
+
+def _scores(task: Task, chart: Chart) -> Array:
+    if task.problem.model.accuracy is None:
+        return row_scores(task, chart)[1]
+    layout = task.problem.layout
+    return along(
+        lambda step: task.log_densities(layout.move(chart.anchor, step)), jnp.zeros(layout.size), chart.basis
+    )[1].T
+
+
+def _of_cells(task: Task, classes: Classes) -> Classes:
+    """With charts that whiten the information left in each class's rows once they are rounded."""
+    assignment, layout = assign(task, classes), task.problem.layout
+
+    def of_class(j: Array) -> Chart:
+        chart = take(classes.chart, j)
+        rows = task.of_class(chart.anchor, jnp.exp(assignment.log_shares(j)), assignment.logs[j])[1]
+        tangents = layout.tangents(chart.anchor, jnp.zeros(layout.size), chart.basis)
+        factor = widening(task.problem.model, layout.theta(chart.anchor), tangents, rows)
+        return chart_of(chart.anchor, chart.basis @ factor)
+
+    return classes._replace(chart=jax.lax.map(of_class, jnp.arange(len(classes.weak))))
 
 
 def covariance_root(task: Task, classes: Classes, counts: Array) -> Array:
@@ -21,11 +47,13 @@ def covariance_root(task: Task, classes: Classes, counts: Array) -> Array:
     """
     k, p = len(counts), task.problem.layout.size
     of_weights = 1 / jnp.sqrt(counts + 0.5)
+    if task.problem.model.accuracy is not None:
+        classes = _of_cells(task, classes)
 
     def lost(rows: Data) -> Array:
         own = task._replace(data=rows)
         shares = jnp.exp(jax.vmap(assign(own, classes).log_shares)(jnp.arange(k)))[..., None]
-        scores = jax.vmap(lambda chart: row_scores(own, chart)[1])(classes.chart)
+        scores = jax.vmap(lambda chart: _scores(own, chart))(classes.chart)
         scores = jnp.concatenate([scores, jnp.broadcast_to(of_weights[:, None, None], shares.shape)], -1)
         scores = jnp.where(shares > NO_SHARE, scores, 0) * jnp.sqrt(rows.weights)[:, None]
         mean = (shares * scores).transpose(1, 0, 2).reshape(len(rows.weights), -1)

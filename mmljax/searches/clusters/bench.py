@@ -12,10 +12,11 @@ from jax import Array
 from mmljax.core.data.rows import Data, padded_size, take
 from mmljax.core.mixture.classes import Classes, Task, assign
 from mmljax.core.mixture.code import order_of, pooled_start, status_of
-from mmljax.core.mixture.model import scales_for, task_for
+from mmljax.core.mixture.model import resolution_for, scales_for, task_for
 from mmljax.core.mixture.settling import Effort, Settled, settle
 from mmljax.core.mixture.starts import features, partition, spreads
 from mmljax.core.model import Model
+from mmljax.core.rounding.coarseness import Coarseness, of_rows
 from mmljax.core.solver.objective import Chart
 from mmljax.host.execution.engine import compile_for, workers
 from mmljax.host.execution.programs import kept
@@ -68,9 +69,11 @@ class Given(NamedTuple):
     seed: Any
 
 
-def _given(component: Model, data: Data, accuracy: Any, seed: Array) -> tuple[Given, Chart]:
-    key, scales = jax.random.key(seed), scales_for(component, data)
-    task = task_for(component, data, key, scales, accuracy)
+def _given(component: Model, by_cells: bool, data: Data, accuracy: Any, seed: Array) -> tuple[Given, Chart]:
+    key, scales = jax.random.key(seed), scales_for(component, data, accuracy if by_cells else None)
+    task = task_for(
+        component, data, key, scales, resolution_for(component, data, scales, accuracy), by_cells=by_cells
+    )
     return Given(scales, task.resolution, spreads(data), seed), pooled_start(task)
 
 
@@ -92,6 +95,12 @@ def _labels(task: Task, given: Given, classes: Classes, number: Array) -> Array:
 
 def _logs(task: Task, given: Given, classes: Classes) -> Array:
     return assign(task, classes).logs
+
+
+def _coarseness(task: Task, given: Given, classes: Classes, widths: Array) -> Coarseness:
+    return of_rows(
+        task.problem.model, lambda rows: assign(task._replace(data=rows), classes).total, task.data, widths
+    )
 
 
 def _thetas(task: Task, given: Given, classes: Classes) -> tuple[Any, Array]:
@@ -129,18 +138,21 @@ class Bench(NamedTuple):
     component: Model
     given: Given
     rows: int
+    by_cells: bool
     careful: bool = False
 
     def run(self, step: Callable[..., Any], data: Data, *arguments: Any, name: Any = None) -> Any:
         """`step(task, given, *arguments)`."""
-        component, careful = self.component, self.careful
+        component, careful, by_cells = self.component, self.careful, self.by_cells
 
         def function(data: Data, given: Given, *arguments: Any) -> Any:
             key = jax.random.key(given.seed)
-            task = task_for(component, data, key, given.scales, None, careful=careful)
-            return step(task._replace(resolution=given.resolution), given, *arguments)
+            task = task_for(
+                component, data, key, given.scales, given.resolution, careful=careful, by_cells=by_cells
+            )
+            return step(task, given, *arguments)
 
-        return compiled(component, (name or step, careful), function, data, self.given, *arguments)
+        return compiled(component, (name or step, careful, by_cells), function, data, self.given, *arguments)
 
     def settle(self, data: Data, classes: Classes, effort: Effort, labels: np.ndarray | None = None) -> Found:
         labels = np.full(len(data.weights), -1) if labels is None else labels
@@ -170,13 +182,21 @@ class Bench(NamedTuple):
             shares = np.exp(logs - logs.max(0))
         return shares / shares.sum(0)
 
+    def coarseness(self, data: Data, classes: Classes, widths: np.ndarray) -> Coarseness:
+        """Of the mixture's density, across cells of these widths."""
+        if not widths.any():
+            return Coarseness(0.0, 0.0)
+        return self._replace(by_cells=False).run(_coarseness, data, with_room(data, classes), widths)
+
     def estimates(self, data: Data, classes: Classes) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Every place's parameters, and the order in which to list those in use."""
         thetas, order = self.run(_thetas, data, classes)
         return thetas, order[: classes.k]
 
 
-def set_up(component: Model, data: Data, accuracy: Any, seed: int) -> tuple[Bench, Chart]:
+def set_up(component: Model, data: Data, accuracy: Any, seed: int, by_cells: bool) -> tuple[Bench, Chart]:
     """A bench for these data, and a start for their pooled fit."""
-    given, start = compiled(component, _given, partial(_given, component), data, accuracy, np.int64(seed))
-    return Bench(component, given, len(data.weights)), start
+    given, start = compiled(
+        component, (_given, by_cells), partial(_given, component, by_cells), data, accuracy, np.int64(seed)
+    )
+    return Bench(component, given, len(data.weights), by_cells), start

@@ -6,26 +6,27 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 from scipy.special import logsumexp
 from threadpoolctl import threadpool_limits
 
-from mmljax.core.data.rows import Data, take
+from mmljax.core.data.rows import Data, distinct_rows, take
 from mmljax.core.errors import DataError, FitError, ModelError
 from mmljax.core.fisher.routes import Route, route_of
 from mmljax.core.mixture.classes import Classes, Task
 from mmljax.core.mixture.code import described
-from mmljax.core.mixture.model import Mixture, check_component, mixed
-from mmljax.core.mixture.narrowness import BINDING
+from mmljax.core.mixture.model import Mixture, check_component, mixed, requirements
 from mmljax.core.mixture.settling import Settled
 from mmljax.core.model import Model
 from mmljax.core.prior.scales import objection
+from mmljax.core.region.promises import SLACK
+from mmljax.core.rounding.coarseness import AGREES, MATERIAL
 from mmljax.core.settings import in_float64
-from mmljax.core.solver.objective import Problem
+from mmljax.core.solver.objective import Chart, Problem
 from mmljax.core.status import EXPLANATIONS, MODEL_FAULTS, SUCCESSES, Status
 from mmljax.core.tracing.freshness import up_to_date
+from mmljax.host.data.cells import Cells, cells_of, too_coarse
 from mmljax.host.data.datasets import one_dataset
 from mmljax.host.fitting import whole_number
 from mmljax.host.names import display_names
@@ -35,17 +36,7 @@ from mmljax.host.prior_mass import prior_defect
 from mmljax.host.results import Fit
 from mmljax.host.stages.own_code import estimates_of
 from mmljax.searches.clusters.bench import Bench, Found, Given, padded, set_up
-from mmljax.searches.clusters.search import search
-
-
-def _distinct_rows(data: Data) -> Data:
-    """The rows that count, in one order whatever order they came in, and with repeats as weights."""
-    data = take(data, data.weights > 0)
-    leaves = [np.nan_to_num(leaf, nan=np.inf).reshape(len(leaf), -1) for leaf in jax.tree.leaves(data[:2])]
-    table = np.hstack(leaves)
-    order = np.lexsort(table.T[::-1])
-    starts = np.flatnonzero(np.append(True, (table[order[1:]] != table[order[:-1]]).any(1)))
-    return take(data, order[starts])._replace(weights=np.add.reduceat(data.weights[order], starts))
+from mmljax.searches.clusters.search import alone, search, shortest
 
 
 def _shares(logs: np.ndarray) -> np.ndarray:
@@ -96,7 +87,7 @@ class Clustering(Presented):
     @property
     def limited(self) -> list[int]:
         """The classes whose width is set by `resolution`, and not by their rows."""
-        return np.flatnonzero(self._settled.last.classes.charge[self._order] > BINDING).tolist()
+        return np.flatnonzero(self._settled.last.limited[self._order]).tolist()
 
     @property
     def sizes(self) -> np.ndarray:
@@ -129,8 +120,9 @@ class Clustering(Presented):
         model, settled, rows = self.model, self._settled, self._rows
 
         def describe(task: Task, given: Given, settled: Settled) -> Any:
+            fitted = Mixture(model.component, model.k, task.problem.model) if self._bench.by_cells else model
             return estimates_of(
-                Problem(model, "mml", False), task.data, described(task, model.layout, settled)
+                Problem(fitted, "mml", False), task.data, described(task, model.layout, settled)
             )
 
         with in_float64():
@@ -150,18 +142,18 @@ class Clustering(Presented):
             data=rows,
         )
 
-    def _log_joint(self, y: Any, x: Any) -> np.ndarray:
+    def _log_joint(self, bench: Bench, y: Any, x: Any) -> np.ndarray:
         y = with_columns(self._bench.component, y, self._columns, self._rows.x)
         y, x = new_data(self._bench.component, y, x, self._rows.x)
-        return _log_joint(self._bench, self._settled.last.classes, self._order, Data(y, x, np.ones(len(y))))
+        return _log_joint(bench, self._settled.last.classes, self._order, Data(y, x, np.ones(len(y))))
 
     def assign(self, y: Any, x: Any = None) -> np.ndarray:
         """For each new row, the probability that it belongs to each class. Its `argmax(1)` gives labels."""
-        return _shares(self._log_joint(y, x) - self._settled.last.classes.charge[self._order])
+        return _shares(self._log_joint(self._bench, y, x) - self._settled.last.classes.charge[self._order])
 
     def log_prob(self, y: Any, x: Any = None) -> np.ndarray:
         """The log-density of each new row under the mixture."""
-        return logsumexp(self._log_joint(y, x), axis=1)
+        return logsumexp(self._log_joint(self._bench._replace(by_cells=False), y, x), axis=1)
 
     def to_frame(self, level: float = 0.95) -> pd.DataFrame:
         """A row for each class and scalar parameter: its estimate, standard error and interval."""
@@ -184,8 +176,12 @@ def _log_joint(bench: Bench, classes: Classes, order: np.ndarray, data: Data) ->
 
 def _check_suitable(bench: Bench) -> None:
     component, scales = bench.component, bench.given.scales
-    if fault := objection(component.requires, scales):
-        raise DataError(f"The model cannot be fitted to these data: {fault}.")
+    if fault := objection(requirements(component), scales):
+        unclear = np.flatnonzero(scales["unclear"]) if np.size(scales["unclear"]) > 1 else []
+        which = (
+            f" Those with few values are at the positions {list(map(int, unclear))}." if len(unclear) else ""
+        )
+        raise DataError(f"The model cannot be fitted to these data: {fault}.{which}")
     if defect := prior_defect(component, None if component.scales is None else scales):
         raise ModelError(
             f"{defect} The number of classes can be chosen only under a proper, normalised prior."
@@ -207,6 +203,46 @@ def _check_found(found: Found, rows: Data) -> None:
     raise FitError(f"The fit of {found.k} classes failed ({status.name.lower()}): {cause}.")
 
 
+def _searched(bench: Bench, start: Chart, rows: Data, most: float) -> tuple[Bench, dict[int, Found]]:
+    _check_suitable(bench)
+    # The search has a thread on every core. With those of BLAS as well, it takes twice as long.
+    with threadpool_limits(1, "blas"):
+        return search(bench, rows, start, most)
+
+
+def _search_recorded(
+    component: Model, rows: Data, cells: Cells | None, seed: int, most: float
+) -> tuple[Bench, dict[int, Found]]:
+    """Search by the density, and again by the cells' own probabilities if those prove to differ from it."""
+    bench, start = set_up(component, rows, cells and cells.widths, seed, by_cells=False)
+    if cells is None:
+        bench, found = _searched(bench, start, rows, most)
+        best, resolution = shortest(found.values()), bench.given.resolution
+        grid = resolution.width * resolution.on_grid
+        if best.status in SUCCESSES and grid.any():
+            if best.status == Status.BOUNDARY or bench.coarseness(rows, best.classes, grid).length > SLACK:
+                return _searched(bench._replace(by_cells=True), start, rows, most)
+        return bench, found
+
+    def error(classes: Classes, widths: np.ndarray) -> float:
+        return bench.coarseness(rows, classes, widths).worst
+
+    # Classes are narrower than the whole, so if that is too coarse the first search can be spared.
+    if (
+        not objection(requirements(component), bench.given.scales)
+        and error(alone(start), cells.widths) <= AGREES
+    ):
+        bench, found = _searched(bench, start, rows, most)
+        best = shortest(found.values())
+        if best.status in SUCCESSES and error(best.classes, cells.widths) <= AGREES:
+            return bench, found
+    bench, found = _searched(*set_up(component, rows, cells.widths, seed, by_cells=True), rows, most)
+    best = shortest(found.values())
+    if best.status in SUCCESSES and error(best.classes, cells.not_integrated(rows.y[None])[0]) > MATERIAL:
+        raise too_coarse()
+    return bench, found
+
+
 def cluster(
     component: Model,
     y: Any,
@@ -224,8 +260,8 @@ def cluster(
     Args:
         component: Any model of independent rows, with a proper prior.
         max_components: The most classes to consider. There is no limit by default.
-        accuracy: The width to which continuous data are recorded: one number, or one for each column. No
-            class is narrower than about half of it. By default it is inferred from the data for that purpose.
+        accuracy: The width to which continuous data are recorded: one number, or one for each column. By
+            default it is inferred from the data, since a class could otherwise collapse onto a repeated value.
         y, x, weights: As for `fit`.
         seed: For the starts.
 
@@ -238,14 +274,11 @@ def cluster(
         component, data, widths = datasets.model, datasets.groups[0].example, datasets.widths(accuracy)
         check_component(component)
         route_of(component, data.x)
-        rows, cost = padded(_distinct_rows(data)), float(datasets.accuracy_cost(accuracy)[0])
-        bench, start = set_up(component, rows, widths, whole_number(seed, "seed", 0))
-        _check_suitable(bench)
-        # The search has a thread on every core. With those of BLAS as well, it takes twice as long.
-        with threadpool_limits(1, "blas"):
-            bench, found = search(bench, rows, start, most)
+        rows, cost = padded(distinct_rows(data)), float(datasets.accuracy_cost(accuracy)[0])
+        cells = cells_of(datasets.groups[0], widths)
+        bench, found = _search_recorded(component, rows, cells, whole_number(seed, "seed", 0), most)
         lengths = {k: found[k].length + cost for k in sorted(found)}
-        best = found[min(lengths, key=lambda k: lengths[k])]
+        best = shortest(found.values())
         _check_found(best, rows)
         thetas, order = bench.estimates(rows, best.classes)
     given = take(data, slice(datasets.groups[0].own_rows(0)))

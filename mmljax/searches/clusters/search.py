@@ -49,6 +49,10 @@ class _Starts(NamedTuple):
 FULL, BRIEF = _Starts(5, 3), _Starts(2, 2)
 
 
+def alone(chart: Chart) -> Classes:
+    return Classes(np.int64(1), take(chart, None), np.zeros(1), np.zeros(1), np.zeros(1, bool))
+
+
 def _picked(classes: Classes, places: Sequence[int] | np.ndarray) -> Classes:
     return Classes(np.int64(len(places)), *take(tuple(classes[1:]), np.asarray(places, int)))
 
@@ -81,7 +85,7 @@ def _each(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
     return list(in_parallel(lambda item, _: function(item), items))
 
 
-def _shortest(candidates: Iterable[Found]) -> Found:
+def shortest(candidates: Iterable[Found]) -> Found:
     return min(candidates, key=lambda found: found.length)
 
 
@@ -109,7 +113,7 @@ class Search:
 
     @property
     def best(self) -> Found:
-        return _shortest(self.found.values())
+        return shortest(self.found.values())
 
     def _keep(self, found: Found) -> Found:
         """Record a mixture, without the classes for which the rows leave nothing to state."""
@@ -142,7 +146,7 @@ class Search:
         # A split that plainly pays needs no rival: later moves can mend it.
         while len(heats) < self.starts.splits and not (heats and heats[-1].length < whole.length - PLAINLY):
             heats.append(bench.start(rows, starts, HEAT, len(heats)))
-        best = _shortest(heats)
+        best = shortest(heats)
         if not best.settled.converged:
             best = bench.settle(rows, best.classes, PROPOSED._replace(goal=whole.length))
         return _Split(
@@ -238,7 +242,7 @@ class Search:
 def search(bench: Bench, data: Data, start: Chart, most: float) -> tuple[Bench, dict[int, Found]]:
     """The best mixture found for each number of classes. The shortest is fully settled."""
     most = min(most, data.weights.sum())
-    one = Classes(np.int64(1), take(start, None), np.zeros(1), np.zeros(1), np.zeros(1, bool))
+    one = alone(start)
     sample = resampled(data, FEW_ROWS, np)
     pooled, *on_sample = _each(
         lambda rows: bench.settle(rows, one, FINE), [data, *[sample] * (sample is not data)]
