@@ -22,7 +22,7 @@ from mmljax.core.rounding.cells import CELL_ELEMENTS, log_mean_density, middles
 from mmljax.core.spaces import Categories, Space
 from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.tables.column import Column
-from mmljax.core.tracing.certainty import mended_density, needs_mending
+from mmljax.core.tracing.logs import in_logs, needs_logs
 from mmljax.core.tracing.program import Program
 from mmljax.core.tracing.user_code import accepts, call, declares, scalar
 
@@ -309,16 +309,16 @@ class Model:
             "It covers one observation: sum over its elements" if self.independent else "Sum over the dataset"
         )
 
-        def as_written(theta: Theta) -> Array:
+        def as_written(theta: Theta, y: Array) -> Array:
             return scalar(
                 "log_likelihood",
                 call("log_likelihood", self.log_likelihood, theta, y, x=x),
                 f"{advice}, and check the shapes of `y`, `x` and the parameters.",
             )
 
-        if "mend" not in self.cache:
-            self.cache["mend"] = needs_mending(as_written, theta)
-        return mended_density(as_written, theta) if self.cache["mend"] else as_written(theta)
+        if needs_logs not in self.cache:
+            self.cache[needs_logs] = needs_logs(as_written, theta, y)
+        return in_logs(as_written, theta, y) if self.cache[needs_logs] else as_written(theta, y)
 
     def log_recorded(self, theta: Theta, y: Array, x: Any) -> Array:
         """`log_density`; or for rounded data, the log of the density's mean over the cell."""
