@@ -79,7 +79,7 @@ def _error(datasets: Datasets, found: Explored | None, widths: np.ndarray) -> fl
 def _explore_recorded(
     datasets: Datasets, accuracy: Any, explored: Callable[[Datasets], Explored | None]
 ) -> tuple[Datasets, Explored | None]:
-    """By the density if that agrees with the cells' probabilities, and else by those. Also the data as used."""
+    """The data as used, and their posterior: by the density if that will do, and else by the cells."""
     group = datasets.groups[0]
     cells = cells_of(group, datasets.widths(accuracy))
     if cells is None:

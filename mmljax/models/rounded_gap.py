@@ -1,7 +1,7 @@
-"""The message for a gap in values that were rounded, whose ends may lie inside the cells on either side of it.
+"""The message for a gap in rounded values, whose ends may lie inside the cells on either side of it.
 
 The message names a region of gaps, and codes the data by one drawn from it. So its length is minus the log of
-the region's prior probability, and the mean cost of the data over it. The best region is a level set of that cost.
+the region's prior probability, and the mean cost of the data over it. The best is a level set of that cost.
 """
 
 import math

@@ -35,7 +35,7 @@ from mmljax.core.tracing.user_code import call
 
 # Mixtures of up to this many components share a compilation, as do those of up to twice as many, and so on.
 ROOM = 6
-# A column that is on no grid is given cells of this share of its resolution, across which every class is level.
+# A column that is on no grid is given cells of this share of its resolution, finer than any class.
 EXACT = 1e-9
 UNFIXABLE = "A mixture's parameters cannot be fixed. Fix the component's, and mix that."
 
@@ -106,8 +106,8 @@ def _without_x(function: Callable[..., Any]) -> Callable[..., Any]:
 class Mixture(Model):
     """Its parameters are `weights`, and the component's with the classes on a new first axis.
 
-    `recorded` is given for a likelihood by cells. It is the component with the user's accuracy; or the component
-    itself, where each dataset's own grid is to be used.
+    `recorded` is given for a likelihood by cells. It is the component with the user's accuracy; or the
+    component itself, where each dataset's own grid is to be used.
     """
 
     def __init__(self, component: Model, k: int, recorded: Model | None = None) -> None:

@@ -4,7 +4,7 @@ A density stands for the probability of a recording cell only while it changes l
 narrower component would be credited with probabilities above 1, and would collapse onto a repeated value.
 The limit is read from the likelihood itself, so it needs no word on which parameter is a width.
 
-A component whose likelihood is the cell's own probability has nothing to gain by collapsing, and needs no limit.
+A component whose likelihood is the cell's own probability gains nothing by collapsing, so it needs no limit.
 """
 
 from typing import Any, NamedTuple
@@ -121,8 +121,8 @@ def narrowness(model: Model, theta: Theta, probe: Probe, share: float = 1.0) -> 
     """The nits that each row of a component is charged for being narrow.
 
     `drop` is 1 for a normal whose standard deviation is half a cell. There the charge rises as fast as the
-    log-density of a repeated value does, so no component is narrower. Only a `share` of the drop counts in a column
-    whose likelihood is by cells.
+    log-density of a repeated value does, so no component is narrower. Only a `share` of the drop counts in a
+    column whose likelihood is by cells.
     """
     if len(probe.y) == 1:
         return jnp.zeros(())

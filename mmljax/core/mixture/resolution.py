@@ -42,7 +42,7 @@ class Resolution(NamedTuple):
     `matters` is false for MML where no value repeats and no accuracy was given: a class on one row saves less
     than it costs to state. Without a message nothing stops that collapse.
 
-    `unclear` is true where the gaps between values may as well be those between classes as the width of a cell.
+    `unclear` is true where the gaps between values could be those between classes, or between cells.
     """
 
     width: Any

@@ -1,8 +1,8 @@
 """Models of values that were rounded, each to the middle of a cell of known width.
 
 The likelihood of such a value is its cell's probability. It is divided by the cell's width, which the cost of
-`accuracy` puts back, so that it tends to the density as cells shrink. The Fisher information stays that of the
-unrounded values: rounding only loses information, so the length errs long.
+`accuracy` puts back, so that it tends to the density as cells shrink. The Fisher information stays that of
+the unrounded values: rounding only loses information, so the length errs long.
 """
 
 import copy

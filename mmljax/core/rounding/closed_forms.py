@@ -103,7 +103,7 @@ def log_normal_box(own: dist.MultivariateNormal, low: Array, high: Array) -> Arr
     pieces = PIECES.get(len(low), ())
     pieces += (1,) * (len(low) - len(pieces))
     corners = np.array(list(itertools.product(*map(range, pieces))))
-    # A side that is a few rounding errors wide cannot be cut, so its pieces overlap and share its probability.
+    # A side that is a few rounding errors wide cannot be cut, so its pieces coincide and are averaged.
     divisible = high - low > jnp.abs(high) * NARROW**2
     lows, highs = (
         jnp.where(divisible, low + (high - low) * (corners + step) / np.array(pieces), end)

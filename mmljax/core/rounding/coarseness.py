@@ -1,7 +1,7 @@
 """How far a density times a width is from the probability of a cell, and what that does to a fit.
 
-Each value has an error in its log-probability. Their sum is the error in the length. Their root sum of squares
-is about the number of standard errors by which they can move an estimate, since a score has unit variance.
+Each value has an error in its log-probability. Their sum is the error in the length. Their root sum of
+squares is about the number of standard errors by which they can move an estimate.
 """
 
 from collections.abc import Callable
@@ -21,8 +21,8 @@ from mmljax.core.spaces.layout import Theta
 
 # Below this many nits and standard errors, the cheap form is within the Monte Carlo error of other routes.
 AGREES = 0.005
-# Where no cell can be integrated, the cheap form stands up to this: a quarter of the nit by which a length may
-# be short, and a shift that leaves a 95% interval covering 94%.
+# Where no cell can be integrated, the cheap form stands up to this: a quarter of the nit by which a length
+# may be short, and a shift that leaves a 95% interval covering 94%.
 MATERIAL = 0.25
 # The curvature in each value of dependent data is read along so many directions of random signs.
 PROBES = 16
@@ -52,7 +52,7 @@ def _faces(space: Space | None, y: Array, widths: Array) -> tuple[Array, Array]:
         steps = jnp.nan_to_num(space.embedding(y)).T.reshape(-1, *y.shape) * widths.max() / 2
         return jax.vmap(jax.vmap(space.project))(jnp.stack([y - steps, y + steps])), jnp.ones(len(steps))
     least, most = bounds_of(space)
-    steps = np.eye(y.size).reshape(-1, *y.shape) * widths / 2
+    steps = widths / 2 * np.eye(y.size).reshape(-1, *y.shape)
     cut = jnp.maximum(least - y + widths / 2, 0) + jnp.maximum(y + widths / 2 - most, 0)
     return jnp.stack([y - steps, y + steps]).clip(least, most), jnp.where(
         cut > 0, 1 - cut / widths, 1

@@ -3,7 +3,6 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -76,7 +75,7 @@ def log_probability(model: "Model", theta: Theta, low: Array, high: Array, x: An
     high = jnp.minimum(high, low + 2 * np.pi if isinstance(space, Circle) else most)
     if (found := _by_closed_form(model, theta, low, high, x)) is not None:
         return found
-    support = Box(*(end if isinstance(end, jax.Array) else np.reshape(end, ()) for end in (least, most)))
+    support = Box(np.reshape(least, ()), np.reshape(most, ()))
 
     def log_density(theta: Theta, y: Array) -> Array:
         return model.log_density(theta, y.reshape(low.shape), x)

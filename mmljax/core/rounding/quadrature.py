@@ -1,7 +1,7 @@
 """The probability of an interval under any density of one variable, by quadrature in logs.
 
 A density may be far narrower than the interval, or fall by thousands of nits across it, so no fixed nodes
-will do. The peak is found first, and each side of it has a Gauss-Legendre rule that is graded to its own fall.
+will do. The peak is found first, and each side of it has a Gauss-Legendre rule graded to its own fall.
 """
 
 import math

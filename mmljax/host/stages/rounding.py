@@ -35,7 +35,7 @@ def _coarseness(problem: Problem, data: Data, key: Array, values: Array, widths:
 
 
 def measured(engine: Engine, model: Model, rows: np.ndarray, values: np.ndarray, widths: Any) -> Coarseness:
-    """`values` and `widths` have an entry for each of `rows`. With nothing to measure, nothing is compiled."""
+    """`values` and `widths` have an entry for each of `rows`. If no width is set, nothing is compiled."""
     if not (len(rows) and widths.any()):
         return Coarseness(np.zeros(len(rows)), np.zeros(len(rows)))
     return engine.run(_coarseness, (Problem(model, "ml", careful=False),), rows, values, widths)

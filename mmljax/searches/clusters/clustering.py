@@ -177,10 +177,8 @@ def _log_joint(bench: Bench, classes: Classes, order: np.ndarray, data: Data) ->
 def _check_suitable(bench: Bench) -> None:
     component, scales = bench.component, bench.given.scales
     if fault := objection(requirements(component), scales):
-        unclear = np.flatnonzero(scales["unclear"]) if np.size(scales["unclear"]) > 1 else []
-        which = (
-            f" Those with few values are at the positions {list(map(int, unclear))}." if len(unclear) else ""
-        )
+        unclear = np.flatnonzero(scales["unclear"]).tolist() if np.size(scales["unclear"]) > 1 else []
+        which = f" The columns with few values are at the positions {unclear}." if unclear else ""
         raise DataError(f"The model cannot be fitted to these data: {fault}.{which}")
     if defect := prior_defect(component, None if component.scales is None else scales):
         raise ModelError(
@@ -219,9 +217,10 @@ def _search_recorded(
         bench, found = _searched(bench, start, rows, most)
         best, resolution = shortest(found.values()), bench.given.resolution
         grid = resolution.width * resolution.on_grid
-        if best.status in SUCCESSES and grid.any():
-            if best.status == Status.BOUNDARY or bench.coarseness(rows, best.classes, grid).length > SLACK:
-                return _searched(bench._replace(by_cells=True), start, rows, most)
+        if best.status not in SUCCESSES or not grid.any():
+            return bench, found
+        if best.status == Status.BOUNDARY or bench.coarseness(rows, best.classes, grid).length > SLACK:
+            return _searched(bench._replace(by_cells=True), start, rows, most)
         return bench, found
 
     def error(classes: Classes, widths: np.ndarray) -> float:
@@ -261,7 +260,7 @@ def cluster(
         component: Any model of independent rows, with a proper prior.
         max_components: The most classes to consider. There is no limit by default.
         accuracy: The width to which continuous data are recorded: one number, or one for each column. By
-            default it is inferred from the data, since a class could otherwise collapse onto a repeated value.
+            default it is inferred from the data, so that no class collapses onto a repeated value.
         y, x, weights: As for `fit`.
         seed: For the starts.
 

@@ -24,7 +24,10 @@ def log_difference(frozen, low, high):
     with np.errstate(all="ignore"):
         left, right = (
             near + np.log(-np.expm1(far - near))
-            for near, far in ((frozen.logcdf(high), frozen.logcdf(low)), (frozen.logsf(low), frozen.logsf(high)))
+            for near, far in (
+                (frozen.logcdf(high), frozen.logcdf(low)),
+                (frozen.logsf(low), frozen.logsf(high)),
+            )
         )
     return np.where(low > frozen.median(), right, left)
 
@@ -64,8 +67,12 @@ def test_the_probability_and_its_slope_are_those_of_the_distribution_function(na
             expected = log_difference(family(*values), low, high)
             np.testing.assert_allclose(found, expected, rtol=1e-9, atol=tolerance)
             step = 1e-5 * np.eye(len(values))[-1] * values
-            ahead, behind = (log_difference(family(*own), low, high) for own in (values + step, values - step))
-            np.testing.assert_allclose(slopes @ step * 1e5, (ahead - behind) * 5e4, rtol=1e-4, atol=30 * tolerance)
+            ahead, behind = (
+                log_difference(family(*own), low, high) for own in (values + step, values - step)
+            )
+            np.testing.assert_allclose(
+                slopes @ step * 1e5, (ahead - behind) * 5e4, rtol=1e-4, atol=30 * tolerance
+            )
 
 
 def test_an_arc_may_pass_through_the_cut_in_the_circle():
@@ -88,8 +95,12 @@ def test_the_boxes_of_a_correlated_normal_sum_to_one_and_match_scipy(d, toleranc
     model = mml.Model.from_distributions({}, lambda t: dist.MultivariateNormal(mean, covariance))
     grid = np.stack(np.meshgrid(*[np.arange(-4.0, 5)] * d), -1).reshape(-1, d)
     with jax.enable_x64():
-        found = np.asarray(jax.jit(jax.vmap(lambda y: log_probability(model, {}, y - 0.5, y + 0.5, None)))(grid))
+        found = np.asarray(
+            jax.jit(jax.vmap(lambda y: log_probability(model, {}, y - 0.5, y + 0.5, None)))(grid)
+        )
     assert special.logsumexp(found) == pytest.approx(0, abs=1e-9)
     likely = np.argsort(-found)[:7]
-    expected = stats.multivariate_normal(mean, covariance, seed=0).cdf(grid[likely] + 0.5, lower_limit=grid[likely] - 0.5)
+    expected = stats.multivariate_normal(mean, covariance, seed=0).cdf(
+        grid[likely] + 0.5, lower_limit=grid[likely] - 0.5
+    )
     np.testing.assert_allclose(found[likely], np.log(expected), atol=tolerance)
