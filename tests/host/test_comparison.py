@@ -115,7 +115,8 @@ def test_densities_meet_probabilities_only_through_accuracy():
     with pytest.raises(mml.ModelError, match=r"'normal' treats as continuous.*'fair'.*`accuracy`"):
         mml.compare(models, FLIPS)
     frame = mml.compare(models, FLIPS, accuracy=0.5).to_frame()
-    expected = np.array([30 * np.log(2), -np.log(0.5 * scipy.stats.norm.pdf(FLIPS)).sum()])
+    cells = scipy.stats.norm.cdf(FLIPS + 0.25) - scipy.stats.norm.cdf(FLIPS - 0.25)
+    expected = np.array([30 * np.log(2), -np.log(cells).sum()])
     np.testing.assert_allclose(frame["detail"], expected)
     np.testing.assert_allclose(frame["aic"], 2 * expected)
 

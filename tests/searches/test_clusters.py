@@ -105,10 +105,32 @@ def test_one_class_has_the_components_own_length():
     assert mml.cluster(NORMAL, NOISE).length == pytest.approx(mml.fit(NORMAL, NOISE).length + np.log(2))
 
 
-def test_a_repeated_value_is_no_narrower_than_half_the_accuracy():
+def test_a_repeated_value_is_a_class_within_its_cell():
     assert mml.cluster(NORMAL, np.append(NOISE[:200], [0.5] * 5)).k == 1
     found = mml.cluster(NORMAL, np.append(np.round(NOISE[:200], 1), [7.0] * 100), accuracy=0.1)
-    assert found.k == 2 and 0.05 <= found.components[1]["sd"] < 0.06 and found.limited == [1]
+    assert found.k == 2 and 0.01 < found.components[1]["sd"] < 0.02 and found.limited == [1]
+
+
+@pytest.mark.parametrize("values", [[2, 9], [0, 1], [2, 9, 16], [10, 20, 30], [1, 5, 20], [0.1, 0.7, 0.8, 3]])
+def test_a_few_repeated_values_need_an_accuracy_and_are_then_a_class_each(values):
+    y = np.repeat(values, 300)
+    with pytest.raises(mml.DataError, match="Pass `accuracy`"):
+        mml.cluster(NORMAL, y)
+    found = mml.cluster(NORMAL, y, accuracy=0.01)
+    np.testing.assert_allclose(each(found, "mean"), values, atol=1e-3)
+    assert found.limited == list(range(len(values))) and found.length > len(y) * np.log(len(values))
+
+
+def test_coarsely_rounded_classes_are_fitted_by_their_cells():
+    y = np.round(0.4 * NOISE + 3.3 * (np.arange(1000) % 2))[:, None]
+    found = mml.cluster(NORMAL, y[:, 0], accuracy=1)
+    classes = stats.norm(each(found, "mean"), each(found, "sd"))
+    cells = found.weights * (classes.cdf(y + 0.5) - classes.cdf(y - 0.5))
+    np.testing.assert_allclose(each(found, "sd"), 0.4, atol=0.03)
+    np.testing.assert_allclose(found.responsibilities, cells / cells.sum(1, keepdims=True), atol=1e-9)
+    assert found.fit.detail == pytest.approx(2.5 - np.log(cells.sum(1)).sum())
+    # The grid shows by itself.
+    assert mml.cluster(NORMAL, y[:, 0]).length == pytest.approx(found.length)
 
 
 def test_a_grid_shows_through_finer_values_and_through_subtraction():
