@@ -18,6 +18,10 @@ from mmljax.models.whitening import Requirements
 
 # Rounding may move the fitted values by this many standard errors. The solver gives up at 0.05.
 UNRESOLVED = 0.02
+# A report names this many columns.
+NAMED = 12
+
+NO_COLUMNS = Prior(lambda value: value.sum(), "none, as there are no columns", normalised=True)
 
 
 class Regression(Model):
@@ -54,14 +58,15 @@ class Predictor:
     def __call__(self, theta: Theta, x: Any) -> Array:
         return theta.get("intercept", 0) + self.columns.table(x, (), jnp) @ theta["coefficients"]
 
-    def scales(self, y: Array, weights: Array, x: Any = None) -> dict[str, Array]:
-        table = self.columns.table(x, y.shape, jnp)
-        return whitening.solved(whitening.whiten(y, weights, table, centred=self.has_intercept))
+    def table(self, y: Array, x: Any) -> Array:
+        """The design, without the intercept."""
+        return self.columns.table(x, y.shape, jnp)
 
-    def prior(self, level: Prior, width: Callable[[Any], Any]) -> dict[str, Any]:
-        """`level` is the prior of the predictor at the columns' means, and `width` that of a g-prior."""
-        intercept = whitening.on_average(level) if self.k else level
-        return priors.chosen(self.own(intercept, whitening.g_prior(self.columns.names, width)), **self.given)
+    def prior(self, intercept: Prior, coefficients: Callable[[str], Prior]) -> dict[str, Any]:
+        """These defaults, unless the user gave others. The second is made from a list of the columns."""
+        names = self.columns.names
+        listed = ", ".join(map(str, names[:NAMED])) + (", ..." if names[NAMED:] else "")
+        return priors.chosen(self.own(intercept, coefficients(listed) if names else NO_COLUMNS), **self.given)
 
 
 def _resolved(scales: Any, size: Array) -> Array:

@@ -1,9 +1,9 @@
 """Linear, logistic and Poisson regression."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
@@ -11,16 +11,13 @@ from jax import Array
 from mmljax.core.errors import ModelError
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import Prior
+from mmljax.core.prior.scales import Scales
 from mmljax.core.template import Template
-from mmljax.models import priors
+from mmljax.models import links, priors, whitening
 from mmljax.models.assembly import lapsing
 from mmljax.models.columns import Columns, wanted_columns
-from mmljax.models.families.counts import Poisson
+from mmljax.models.families.counts import LogPoisson
 from mmljax.models.predictors import Predictor, Regression, with_normal_noise
-
-# The prior SD of the change in a logit or a log rate, for one SD of a whitened column. Odds that change
-# twelvefold are ordinary, and separated data stay in check.
-EFFECT = 2.5
 
 
 def _template(
@@ -69,13 +66,18 @@ def linear_regression(
     """
 
     def build(predictor: Predictor) -> Model:
+        def scales(y: Array, weights: Array, x: Any = None) -> Scales:
+            table = predictor.table(y, x)
+            return whitening.solved(whitening.whiten(y, weights, table, centred=predictor.has_intercept))
+
+        level = whitening.on_average(priors.location()) if predictor.k else priors.location()
         return with_normal_noise(
             predictor,
             predictor.params,
-            predictor.prior(priors.location(), lambda scales: scales["spread"]),
+            predictor.prior(level, whitening.g_prior),
             sd=sd,
             scaled=intercept is True or (coefficients is None and predictor.k > 0),
-            scales=predictor.scales,
+            scales=scales,
             start=predictor.own,
             requires=predictor.requires,
             advice="Centre the columns of `x`, and drop any that is nearly collinear",
@@ -84,23 +86,24 @@ def linear_regression(
     return _template("linear regression", build, columns, intercept, coefficients)
 
 
-def _half_counts(scales: Any) -> Array:
-    """The mean of `y` after half a count is added, which gives a scale to data that are all zero."""
-    return scales["centre"] + 0.5 / scales["rows"]
-
-
 def _generalised(
-    predictor: Predictor, family: Callable[[Array], Any], level: Prior, start: Callable[[Any], Array]
+    predictor: Predictor, family: Callable[[Array], dist.Distribution], link: links.Link
 ) -> Model:
-    def init(y: Array, x: Any = None, *, scales: Any) -> dict[str, Array]:
-        return predictor.own(start(scales), jnp.zeros(predictor.k))
+    def scales(y: Array, weights: Array, x: Any = None) -> Scales:
+        return links.summaries(y, weights, predictor.table(y, x), centred=predictor.has_intercept)
 
+    def init(y: Array, x: Any = None, *, scales: Scales) -> dict[str, Array]:
+        return predictor.own(link.observed(scales), jnp.zeros(predictor.k))
+
+    has_level = predictor.has_intercept and predictor.given["intercept"] is None
     return Regression.from_distributions(
-        predictor.prior(level, lambda _: EFFECT),
+        predictor.prior(
+            links.intercept_prior(link), partial(links.coefficients_prior, link, given_level=has_level)
+        ),
         lambda theta, x=None: family(predictor(theta, x)),
         params=predictor.params,
         init=init,
-        scales=predictor.scales,
+        scales=scales,
         requires=lapsing(predictor.requires, {"coefficients"}),
     )
 
@@ -110,21 +113,14 @@ def logistic_regression(columns: Any = None, intercept: Any = True, *, coefficie
 
     Args:
         columns: As for `linear_regression`.
-        intercept: Whether there is one; or its prior, in place of that which makes the probability at the
-            mean of `x` uniform, like that of `binomial(1)`.
-        coefficients: A prior, in place of the normal one of SD 2.5 for each whitened column.
+        intercept: Whether there is one; or its prior, in place of that which makes the mean probability
+            uniform, like that of `binomial(1)`.
+        coefficients: A prior, in place of the multivariate t(2) of scale 1.25 on the whitened columns. One
+            that is nearly flat gives the estimate twice the bias of maximum likelihood.
     """
-    level = Prior(
-        lambda value: -jax.nn.softplus(value) - jax.nn.softplus(-value),
-        "uniform in the probability",
-        normalised=True,
-    )
-
-    def start(scales: Any) -> Array:
-        return jax.scipy.special.logit(_half_counts(scales) / (1 + 1 / scales["rows"]))
 
     def build(predictor: Predictor) -> Model:
-        return _generalised(predictor, lambda logit: dist.Bernoulli(logits=logit), level, start)
+        return _generalised(predictor, lambda logit: dist.Bernoulli(logits=logit), links.LOGIT)
 
     return _template("logistic regression", build, columns, intercept, coefficients)
 
@@ -134,24 +130,12 @@ def poisson_regression(columns: Any = None, intercept: Any = True, *, coefficien
 
     Args:
         columns: As for `linear_regression`.
-        intercept: Whether there is one; or its prior, in place of that which gives the rate at the mean of
-            `x` the prior of `poisson()`.
-        coefficients: A prior, in place of the normal one of SD 2.5 for each whitened column.
+        intercept: Whether there is one; or its prior, in place of that which gives the overall rate a prior
+            like that of `poisson()`.
+        coefficients: A prior, in place of the multivariate t(2) of scale 1.25 on the whitened columns.
     """
 
-    def log_density(value: Array, scales: Any) -> Array:
-        relative = value - jnp.log(2 * _half_counts(scales))
-        return relative - jnp.exp(relative)
-
-    level = Prior(
-        log_density,
-        lambda scales: f"exponential in the rate, of mean {2 * _half_counts(scales):.3g}",
-        normalised=True,
-    )
-
     def build(predictor: Predictor) -> Model:
-        return _generalised(
-            predictor, lambda log: Poisson(jnp.exp(log)), level, lambda s: jnp.log(_half_counts(s))
-        )
+        return _generalised(predictor, LogPoisson, links.LOG)
 
     return _template("Poisson regression", build, columns, intercept, coefficients)

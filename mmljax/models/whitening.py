@@ -23,13 +23,11 @@ BLURRED = 3e-3
 OWN_ROUNDING = 16
 # Up to this many columns, plain loops replace LAPACK, whose batched calls can deadlock on a few cores.
 LOOPED = 32
-# A report names this many columns.
-NAMED = 12
 
 Requirements = dict[str, Callable[[Any], Any]]
 
 
-def _triangular_factor(table: Array) -> Array:
+def triangular_factor(table: Array) -> Array:
     """The square `R` of a QR factorisation. That of modified Gram-Schmidt is as accurate as Householder's."""
     rows, k = table.shape
     if k > LOOPED:
@@ -69,11 +67,13 @@ def whiten(y: Array, weights: Array, table: Array, *, centred: bool) -> dict[str
         `rows`: The sum of the weights.
     """
     k, share, both = table.shape[1], weights / weights.sum(), jnp.column_stack([table, y])
-    # Measured from one of its own values, a constant column is exactly zero.
-    offsets = both - centred * both[0]
+    # Measured from one of its own values, a constant column is exactly zero. A discounted row may be so far
+    # out that the others would lose their digits to it.
+    origin = centred * both[jnp.argmax(weights)]
+    offsets = both - origin
     shift = centred * (share @ offsets)
-    means = centred * both[0] + shift
-    root = _triangular_factor(jnp.sqrt(share)[:, None] * (offsets - shift))
+    means = origin + shift
+    root = triangular_factor(jnp.sqrt(share)[:, None] * (offsets - shift))
     own = priors.moments(y, weights)
     return {
         "centre": centred * own["centre"],
@@ -111,14 +111,19 @@ def normal_in(root: Array, value: Array) -> Array:
     return (jnp.log(jnp.abs(jnp.diag(root))) - (root @ value) ** 2 / 2 - math.log(2 * math.pi) / 2).sum()
 
 
-def g_prior(names: Sequence[Hashable], width: Callable[[Any], Any]) -> Prior:
-    """Zellner's prior: the coefficient of each whitened column is normal, with the SD `width(scales)`."""
-    if not names:
-        return Prior(lambda value: value.sum(), "none, as there are no columns", normalised=True)
-    listed = ", ".join(map(str, names[:NAMED])) + (", ..." if names[NAMED:] else "")
+def student_in(root: Array, value: Array, df: float) -> Array:
+    """The log-density of a vector for which `root @ value` has the standard multivariate t distribution."""
+    power = (len(value) + df) / 2
+    constant = math.lgamma(power) - math.lgamma(df / 2) - len(value) / 2 * math.log(df * math.pi)
+    squares = ((root @ value) ** 2).sum()
+    return constant + jnp.log(jnp.abs(jnp.diag(root))).sum() - power * jnp.log1p(squares / df)
+
+
+def g_prior(columns: str) -> Prior:
+    """Zellner's prior: the coefficient of each of the whitened `columns` is normal, with the SD of `y`."""
     return Prior(
-        lambda value, scales: normal_in(scales["root"] / width(scales), value),
-        lambda scales: f"normal, of SD {width(scales):.3g}, once the columns ({listed}) are whitened",
+        lambda value, scales: normal_in(scales["root"] / scales["spread"], value),
+        lambda scales: f"normal, of SD {scales['spread']:.3g}, once the columns ({columns}) are whitened",
         normalised=True,
     )
 

@@ -1,6 +1,7 @@
 """Linear, logistic and Poisson regression."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
@@ -8,7 +9,7 @@ import pytest
 import statsmodels.api as sm
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import integrate, optimize, special, stats
+from scipy import optimize, special, stats
 
 import mmljax as mml
 from mmljax.core.data.inputs import covariates
@@ -46,20 +47,29 @@ def formula(case, values):
     """MML87 under the documented priors, from SciPy's densities and the textbook information."""
     y, design, beta = CASES[case][1], sm.add_constant(X), values[:3]
     eta, n, kappa = design @ beta, len(y), 0.076603235 if case == "linear" else 0.078543281
+    precision = np.linalg.inv(np.cov(X.T, bias=True))
     if case == "linear":
         sd = np.exp(values[3])
         level = -np.log(20 * y.std()) - np.log(2 * np.log(1e15) * sd)
         fit, weights, more = stats.norm.logpdf(y, eta, sd), np.full(n, sd**-2), np.log(2 * n / sd**2)
+        prior = stats.multivariate_normal.logpdf(beta[1:], cov=y.var() * precision)
     elif case == "logistic":
-        level, p = stats.logistic.logpdf(eta.mean()), special.expit(eta)
+        p = special.expit(eta)
+        stretch = np.sqrt(1 + np.pi * eta.var() / 8)
+        level = stats.logistic.logpdf(eta.mean(), scale=stretch)
+        observed = (y.sum() + 0.5) / (n + 1)
+        relative = stats.logistic.pdf(eta.mean() / stretch) / (observed * (1 - observed))
         fit, weights, more = stats.bernoulli.logpmf(y, p), p * (1 - p), 0
     else:
-        level = stats.expon.logpdf(np.exp(eta.mean()), scale=2 * y.mean() + 1 / n) + eta.mean()
+        observed = (y.sum() + 0.5) / n
+        rate = np.exp(np.average(eta, weights=y + 0.5 / n))
+        level = stats.lomax.logpdf(rate, 3, scale=7 * observed) + np.log(rate)
+        relative = rate / observed
         fit, weights, more = stats.poisson.logpmf(y, np.exp(eta)), np.exp(eta), 0
-    spread = (y.var() if case == "linear" else 2.5**2) * np.linalg.inv(np.cov(X.T, bias=True))
-    prior = level + stats.multivariate_normal.logpdf(beta[1:], cov=spread)
+    if case != "linear":
+        prior = stats.multivariate_t.logpdf(beta[1:], shape=1.25**2 * precision / relative, df=2)
     log_det = np.linalg.slogdet(design.T * weights @ design)[1] + more
-    return -prior + log_det / 2 + len(values) / 2 * (1 + np.log(kappa)) - fit.sum()
+    return -level - prior + log_det / 2 + len(values) / 2 * (1 + np.log(kappa)) - fit.sum()
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -121,20 +131,25 @@ def test_separated_data_give_no_runaway_estimate():
     assert np.array_equal(logits > 0, X[:, 0] > 3) and 2 < logits.std() < 10
 
 
-def test_the_default_priors_integrate_to_one():
-    for model, y, _ in CASES.values():
-        built, scales = prepared(model, y, X[:, 0])
-        scales, theta = jax.tree.map(np.asarray, scales), {"coefficients": np.array([0.7])}
-        for name, middle in (("intercept", scales["centre"] - 0.7 * scales["means"][0]), ("coefficients", 0)):
+@pytest.mark.parametrize("case", CASES)
+def test_the_default_priors_integrate_to_one(case):
+    model, y, _ = CASES[case]
+    built, scales = prepared(model, y, X[:, 0])
+    centre = scales.get("event_means" if case == "poisson" else "means")[0]
+    nodes, step = np.linspace(-16, 16, 1601, retstep=True)
 
-            def log_density(value, name=name, built=built, scales=scales, theta=theta):
-                shape = built.params[name].shape
-                return built.factors[name].at(name, theta | {name: value.reshape(shape)}, scales)
+    def density(level, slope):
+        """On axes that follow the intercept's prior, and stretch to the slope's tails."""
+        width = {"linear": 20 * y.std() / 32.02, "logistic": jnp.cosh(slope), "poisson": 1.0}[case]
+        coefficient = jnp.sinh(slope)
+        intercept = (case == "linear") * y.mean() + width * level - centre * coefficient
+        theta = {"intercept": intercept, "coefficients": coefficient[None]}
+        log_prior = sum(built.factors[name].at(name, theta, scales) for name in theta)
+        return jnp.exp(log_prior) * width * jnp.cosh(slope)
 
-            grid = middle + np.linspace(-40, 40, 80_001)
-            with jax.enable_x64():
-                density = np.exp(jax.jit(jax.vmap(log_density))(grid))
-            assert integrate.trapezoid(density, grid) == pytest.approx(1, abs=1e-4)
+    with jax.enable_x64():
+        mass = jax.jit(jnp.vectorize(density))(nodes[:, None], nodes).sum() * step**2
+    assert float(mass) == pytest.approx(1, abs=1e-4)
 
 
 def test_without_columns_it_is_the_normal_model():

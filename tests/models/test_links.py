@@ -1,0 +1,113 @@
+"""How logistic and Poisson regression behave under their default priors, over many datasets."""
+
+import numpy as np
+import pytest
+import statsmodels.api as sm
+from scipy import special
+
+import mmljax as mml
+
+MODELS = {"logistic": mml.models.logistic_regression(), "poisson": mml.models.poisson_regression()}
+FAMILIES = {"logistic": sm.Logit, "poisson": sm.Poisson}
+ROWS = 500
+
+
+def outcomes(family, predictor, random):
+    if family == "logistic":
+        return random.binomial(1, special.expit(predictor))
+    return random.poisson(np.exp(predictor))
+
+
+def column(kind, random, shape):
+    normal = random.normal(1, 1, shape)
+    place = np.arange(shape[-1])
+    return {
+        "lognormal": np.exp(2 * (normal - 1)),
+        "Pareto": 1 + random.pareto(0.8, shape),
+        "mostly zero": np.exp(2 * (normal - 1)) * (place % 3 == 0),
+        "one 999": np.where(place == 0, 999, normal),
+        "a fifth 999": np.where(place % 5 == 0, 999, normal),
+        "steep": random.uniform(-3, 60, shape),
+    }[kind]
+
+
+def firth(family, y, design):
+    """Firth's estimate, which is that of maximum likelihood without its bias, and its standard errors."""
+    estimate = np.array([1.0, -1.0])
+    for _ in range(50):
+        mean = (special.expit if family == "logistic" else np.exp)(design @ estimate)
+        variance, skew = (mean * (1 - mean), 1 - 2 * mean) if family == "logistic" else (mean, 1)
+        covariance = np.linalg.inv(design.T * variance @ design)
+        leverages = variance * (design @ covariance * design).sum(1)
+        estimate += covariance @ design.T @ (y - mean + leverages * skew / 2)
+    return estimate, np.sqrt(np.diag(covariance))
+
+
+KINDS = ["lognormal", "Pareto", "mostly zero", "one 999", "a fifth 999", "steep"]
+
+
+@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_prior_does_not_overrule_ample_data(family, kind):
+    random = np.random.default_rng(0)
+    x = column(kind, random, (ROWS,))
+    y = outcomes(family, 1 - x, random)
+    # Rows that are this far out add nothing to the likelihood, and would overflow in the reference.
+    near = x < 100
+    expected, errors = firth(family, y[near], sm.add_constant(x[near]))
+    fit = mml.fit(MODELS[family], y, x)
+    found = np.append(fit.params["intercept"], fit.params["coefficients"])
+    assert np.abs((found - expected) / errors).max() < 0.3
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_a_rare_indicator_keeps_its_effect(family):
+    x = (np.arange(ROWS) < 12) * 1.0
+    y = np.arange(ROWS) % 10 == 0
+    y[:8] = True
+    expected = FAMILIES[family](y * 1.0, sm.add_constant(x)).fit(disp=False)
+    fit = mml.fit(MODELS[family], y, x)
+    assert abs(fit.params["coefficients"][0] - expected.params[1]) < 0.3 * expected.bse[1]
+
+
+@pytest.mark.parametrize("method", ["mml", "ml"])
+@pytest.mark.parametrize("far", [999, 1e6])
+def test_a_log_rate_that_underflows_changes_nothing(method, far):
+    random = np.random.default_rng(0)
+    x = np.append(far, random.normal(1, 1, ROWS - 1))
+    y = random.poisson(np.exp(1 - x))
+    expected = sm.Poisson(y[1:], sm.add_constant(x[1:])).fit(disp=False)
+    fit = mml.fit(MODELS["poisson"], y, x, method=method)
+    assert fit.params["coefficients"] == pytest.approx(expected.params[1:], abs=0.1 * expected.bse[1])
+    assert fit.stderr["coefficients"] == pytest.approx(expected.bse[1:], rel=0.01)
+    assert fit.predict([far]) == 0
+    log_rate = fit.params["intercept"] + far * fit.params["coefficients"][0]
+    assert fit.log_prob([0, 2], [far, far]) == pytest.approx([0, 2 * log_rate - np.log(2)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize(("n", "k", "intercept"), [(30, 1, 0), (100, 10, -0.5)])
+def test_estimates_have_little_bias_and_less_error_than_maximum_likelihood(family, n, k, intercept):
+    random = np.random.default_rng(1)
+    x = random.normal(size=(500, n, k))
+    truth = np.full(k, k**-0.5)
+    y = outcomes(family, intercept + x @ truth, random)
+    ours, theirs = (mml.fit_many(MODELS[family], y, x, method=method) for method in ("mml", "ml"))
+    found, plain = (fits.params["coefficients"][theirs.ok] for fits in (ours, theirs))
+    assert ours.ok.all()
+    assert np.mean(found @ truth) == pytest.approx(1, abs=0.1)
+    assert np.sum((found - truth) ** 2) < np.sum((plain - truth) ** 2)
+    fitted = ours.params["intercept"][:, None] + (x * ours.params["coefficients"][:, None]).sum(2)
+    means = special.expit(fitted) if family == "logistic" else np.exp(fitted)
+    # Without the prior's pull, each column would cost half an event.
+    assert means.sum(1).mean() == pytest.approx(y.sum(1).mean(), abs=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", MODELS)
+def test_intervals_cover_whatever_the_tail_of_a_column(family):
+    random = np.random.default_rng(2)
+    x = np.concatenate([column(kind, random, (200, ROWS)) for kind in ("lognormal", "Pareto", "one 999")])
+    low, high = mml.fit_many(MODELS[family], outcomes(family, 1 - x, random), x).interval()["coefficients"]
+    assert 0.93 <= np.mean((low < -1) & (high > -1)) <= 0.98
