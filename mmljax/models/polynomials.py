@@ -22,13 +22,11 @@ from mmljax.models.predictors import with_normal_noise
 MAX_DEGREE = 30
 # The highest power of x is within this many factors of ten of 1, so that the Fisher information is finite.
 MAGNITUDE = 100
-# A few scattered points may cover little of the interval that they came from, and a curve explodes beyond
-# them. So each term past the linear one costs CAUTION more nits at up to FEW points, fading as n⁻⁴. That is
-# about the least that keeps Wallace's ten-point study under his error without being told the interval.
-CAUTION, FEW = 10.0, 10
-# Points whose widest gap is this much wider than their mean gap are scattered. Even ones were chosen, and
-# their range is the interval of interest.
-UNEVEN = 0.25
+# Points are taken to be scattered over their whole range unless a gap as wide as their widest has less than
+# this chance of arising that way.
+PLAUSIBLE = 0.01
+
+Domain = tuple[float, float] | None
 
 
 def _legendre(t: Array, degree: int) -> Array:
@@ -50,31 +48,70 @@ def _powers_in_legendre(low: Any, high: Any, degree: int) -> Array:
     return jnp.stack(columns, 1)
 
 
-def _caution(gaps: Array, rows: Array) -> Array:
-    unevenness = gaps.max(initial=0) * (gaps > 0).sum() / jnp.where(gaps.any(), gaps.sum(), 1) - 1
-    return CAUTION * jnp.clip(unevenness / UNEVEN, 0, 1) * jnp.minimum(1, FEW / rows) ** 4
+def _evenness(gaps: Array, rows: Array) -> Array:
+    """How far the range of the points can serve as their domain, from 0 to 1.
+
+    It cannot if there is a stretch that many points have all avoided, as with a long tail or an outlier. They
+    may then show a curve that swings widely there, and a prior against that would overrule them.
+    """
+    widest = gaps.max(initial=0) / jnp.where(gaps.any(), gaps.sum(), 1)
+    # This bounds the chance that uniform points between the two ends leave so wide a gap.
+    chance = (rows - 1) * (1 - widest) ** jnp.maximum(rows - 2, 0)
+    return jnp.clip(chance / PLAUSIBLE, 0, 1)
 
 
-def _scales(y: Array, weights: Array, x: Array, degree: int, domain: Any) -> dict[str, Array]:
+def _over_interval(degree: int) -> np.ndarray:
+    """The diagonal that takes Legendre coefficients to orthonormal ones, in units of their prior SD."""
+    return np.sqrt(degree / (2 * np.arange(1, degree + 1) + 1))
+
+
+def _default_root(over_points: Array, evenness: Array) -> Array:
+    """The root of the prior's precision in the Legendre basis: that over the range, or over the points."""
+    parts = [(evenness, np.diag(_over_interval(len(over_points)))), (1 - evenness, over_points)]
+    # The root of a share of 0 would have no derivative.
+    rows = [jnp.sqrt(jnp.where(share > 0, share, 1)) * (share > 0) * root for share, root in parts]
+    return whitening.triangular_factor(jnp.vstack(rows))
+
+
+def _scales(y: Array, weights: Array, x: Array, degree: int, domain: Domain) -> dict[str, Array]:
     """The powers are whitened by way of Legendre polynomials, which lose no digits to the origin of `x`."""
-    low, high, gaps = x.min(), x.max(), jnp.diff(jnp.sort(x))
+    low = x.min()
+    high = x.max()
+    gaps = jnp.diff(jnp.sort(x))
     t = (2 * x - (low + high)) / jnp.where(high > low, high - low, 1)
     found = whitening.whiten(y, weights, _legendre(t, degree)[:, 1:], centred=True)
-    change, orders = _powers_in_legendre(low, high, degree), np.arange(1, degree + 1)
+    change = _powers_in_legendre(low, high, degree)
+    if domain is not None:
+        prior_root = _over_interval(degree)[:, None] * _powers_in_legendre(*domain, degree)[1:, 1:]
+    elif degree > 1:
+        found["evenness"] = _evenness(gaps, found["rows"])
+        prior_root = _default_root(found["root"], found["evenness"]) @ change[1:, 1:]
+    else:
+        # A line cannot swing between its points, so it costs what it does in `linear_regression`.
+        prior_root = found["root"] @ change[1:, 1:]
     found["means"] = change[0, 1:] + found["means"] @ change[1:, 1:]
     found["root"] = found["root"] @ change[1:, 1:]
-    found["sizes"] = jnp.maximum(-low, high) ** orders
+    found["sizes"] = jnp.maximum(-low, high) ** np.arange(1, degree + 1)
     found |= {"low": low, "high": high, "distinct": 1.0 + (gaps > 0).sum()}
-    if domain is None:
-        found["caution"] = _caution(gaps, found["rows"])
-        root = found["root"] * jnp.exp(-found["caution"] * (orders > 1))[:, None]
-    else:
-        root = _powers_in_legendre(domain[0], domain[1], degree)[1:, 1:]
-        root *= np.sqrt(degree / (2 * orders + 1))[:, None]
-    return whitening.solved(found) | {"prior_root": root}
+    return whitening.solved(found) | {"prior_root": prior_root}
 
 
-def _prior(degree: int, domain: Any) -> Prior:
+def _describe_terms(scales: Any, degree: int, domain: Domain) -> str:
+    evenness = 1 if domain else scales.get("evenness", 0)
+    low, high = domain or (scales["low"], scales["high"])
+    width = scales["spread"] / math.sqrt(degree)
+    on_domain = f"orthonormal terms on the domain [{low:.6g}, {high:.6g}] are normal, of SD {width:.3g}"
+    on_points = f"whitened terms are normal, of SD {scales['spread']:.3g}"
+    if evenness == 1:
+        return on_domain
+    return (
+        f"{on_points}, but for a share {evenness:.2g} of the precision {on_domain}"
+        if evenness > 0
+        else on_points
+    )
+
+
+def _prior(degree: int, domain: Domain) -> Prior:
     level = priors.location()
 
     def log_density(value: Array, scales: Any, fixed: Any = None) -> Array:
@@ -83,19 +120,12 @@ def _prior(degree: int, domain: Any) -> Prior:
 
     def describe(scales: Any, fixed: Any = None) -> str:
         average = f"the mean fitted value is {level.describe(scales, fixed)}"
-        if not degree:
-            return average
-        if domain is not None:
-            width = scales["spread"] / math.sqrt(degree)
-            return f"{average}; orthonormal terms on {list(domain)} are normal, of SD {width:.3g}"
-        factor = math.exp(scales["caution"])
-        wider = f", times {factor:.3g} past the linear one" if degree > 1 and factor > 1.005 else ""
-        return f"{average}; whitened terms are normal, of SD {scales['spread']:.3g}{wider}"
+        return f"{average}; {_describe_terms(scales, degree, domain)}" if degree else average
 
     return Prior(log_density, describe, normalised=True)
 
 
-def _requirements(degree: int, domain: Any, whitened: bool) -> whitening.Requirements:
+def _requirements(degree: int, domain: Domain, whitened: bool) -> whitening.Requirements:
     """What is asked of `x`."""
     requires: whitening.Requirements = {}
     if domain is not None:
@@ -117,7 +147,7 @@ def _requirements(degree: int, domain: Any, whitened: bool) -> whitening.Require
     return requires
 
 
-def _checked(degree: Any, domain: Any) -> tuple[int, tuple[float, float] | None]:
+def _checked(degree: Any, domain: Any) -> tuple[int, Domain]:
     if isinstance(degree, bool) or not hasattr(degree, "__index__") or not 0 <= degree <= MAX_DEGREE:
         raise ModelError(f"`degree` must be a whole number from 0 to {MAX_DEGREE}, not {degree!r}.")
     if domain is None:
@@ -131,14 +161,13 @@ def _checked(degree: Any, domain: Any) -> tuple[int, tuple[float, float] | None]
 def polynomial(degree: int, *, domain: Any = None, coefficients: Any = None, sd: Any = None) -> Model:
     """`y` is a polynomial in `x`, plus normal noise. `coefficients` are those of its powers, lowest first.
 
-    The default prior is that of `linear_regression` on the powers. With under about 20 unevenly spaced points
-    it makes curved terms dearer, unless `domain` is given.
+    The default prior says that the curve varies about as much as `y` does over the whole domain, which tames
+    it where there are no points.
 
     Args:
         degree: The highest power, from 0.
-        domain: `(low, high)`, the interval that holds `x` and in which predictions are wanted. The prior then
-            says that the curve varies about as much as `y` does over all of it, which tames the curve where
-            there are no points. Give it whenever it is known and points are few.
+        domain: `(low, high)`, the interval that holds `x` and in which predictions are wanted. By default it
+            is the range of `x`, or the points themselves if they plainly avoid a part of that range.
         coefficients, sd: Priors, in place of the defaults.
 
     Examples:

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from numpy.polynomial import Legendre, Polynomial
 from scipy import stats
 
@@ -14,11 +15,15 @@ X = RANDOM.uniform(-15, 15, 31)
 Y = 1 + 0.3 * X + 0.02 * X**2 + RANDOM.normal(size=31)
 
 
-def test_the_estimates_are_nearly_those_of_least_squares():
-    fit, expected = mml.fit(CUBIC, Y, X), np.polyfit(X, Y, 3)[::-1]
-    assert np.abs((fit.params["coefficients"] - expected) / fit.stderr["coefficients"]).max() < 0.1
+def test_the_estimates_are_those_of_a_slight_ridge_on_the_legendre_terms():
+    fit = mml.fit(CUBIC, Y, X)
+    domain = [X.min(), X.max()]
+    terms = np.column_stack([Legendre.basis(j, domain)(X) * (2 * j + 1) ** 0.5 for j in range(4)])
+    ridge = np.diag([0, 3, 3, 3]) * fit.params["sd"] ** 2 / Y.var()
+    expected = terms @ np.linalg.solve(terms.T @ terms + ridge, terms.T @ Y)
+    assert fit.predict(X) == pytest.approx(expected, abs=1e-4)
     assert fit.predict([0, 2]) == pytest.approx(Polynomial(fit.params["coefficients"])([0, 2]))
-    assert fit.params["sd"] == pytest.approx(np.std(Y - Polynomial(expected)(X), ddof=4), rel=1e-3)
+    assert fit.params["sd"] == pytest.approx(np.std(Y - expected, ddof=4), rel=1e-4)
 
 
 @pytest.mark.parametrize(("unit", "shift"), [(1, 2005), (1e9, 0), (-1e-9, 0), (1e-3, -2e4)])
@@ -36,15 +41,45 @@ def log_prior(model, coefficients, x):
         return float(jax.jit(built.factors["coefficients"].log_density)(coefficients, scales))
 
 
-@pytest.mark.parametrize(
-    ("x", "caution"), [(X[:10], 10), (X[:20], 10 / 16), (np.arange(10.0), 0), (np.arange(20.0) % 5, 0)]
-)
-def test_the_prior_is_a_g_prior_that_is_wider_for_a_few_scattered_points(x, caution):
-    powers, y = np.vander(x, 4, increasing=True)[:, 1:], Y[: len(x)]
-    root = np.linalg.cholesky(np.cov(powers.T, bias=True)).T / np.exp([[0], [caution], [caution]]) / y.std()
+@pytest.mark.parametrize("x", [X[:10], X, np.arange(10.0), np.arange(12.0) % 4])
+def test_the_default_domain_is_the_range_of_scattered_points(x):
     value = np.array([1, 0.3, 0.02, 0.001])
-    expected = stats.norm.logpdf(root @ value[1:]).sum() + np.linalg.slogdet(root)[1] - np.log(20 * y.std())
+    told = mml.models.polynomial(3, domain=(x.min(), x.max()))
+    assert log_prior(CUBIC, value, x) == pytest.approx(log_prior(told, value, x))
+
+
+def test_points_that_avoid_most_of_their_range_get_a_g_prior():
+    x = np.append(X[1:], 200)
+    powers = np.vander(x, 4, increasing=True)[:, 1:]
+    root = np.linalg.cholesky(np.cov(powers.T, bias=True)).T / Y.std()
+    value = np.array([1, 0.3, 0.02, -1e-4])
+    expected = stats.norm.logpdf(root @ value[1:]).sum() + np.linalg.slogdet(root)[1] - np.log(20 * Y.std())
     assert log_prior(CUBIC, value, x) == pytest.approx(expected)
+
+
+@pytest.mark.slow
+def test_ten_points_show_a_parabola():
+    random = np.random.default_rng(1)
+    x = random.uniform(-1, 1, (100, 10))
+    # The parabola explains 96% of the variance.
+    y = x**2 + random.normal(0, np.sqrt(4 / 45 / 24), x.shape)
+    constant, parabola = (mml.fit_many(mml.models.polynomial(degree), y, x) for degree in (0, 2))
+    assert np.mean(parabola.length < constant.length) >= 0.8
+
+
+@pytest.mark.parametrize("kind", ["long tail", "outlier", "two clusters"])
+def test_the_prior_does_not_overrule_points_that_leave_gaps(kind):
+    random = np.random.default_rng(2)
+    near = random.normal(size=31)
+    x = {
+        "long tail": np.exp(2.5 * near),
+        "outlier": np.append(near[1:], 999),
+        "two clusters": near + 100 * (np.arange(31) % 2),
+    }[kind]
+    y = np.sin(near) + random.normal(0, 0.1, 31)
+    expected = sm.OLS(y, np.vander(x, 4, increasing=True)).fit(method="qr")
+    found = mml.fit(CUBIC, y, x, weights=np.full(31, 10)).params["coefficients"]
+    assert np.abs((found - expected.params) / expected.bse * np.sqrt(10)).max() < 0.1
 
 
 def test_a_domain_gives_normal_legendre_coefficients():
