@@ -17,6 +17,7 @@ from mmljax.core.data.observed import arranged, listed, observed
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import Prior
+from mmljax.core.settings import in_float64
 from mmljax.core.spaces import interval, positive, simplex
 from mmljax.core.spaces.record import Labels, labelled
 from mmljax.core.template import Template
@@ -137,7 +138,7 @@ class _Counted(Template):
                 "pandas Categorical."
             )
         if k not in self.cache:
-            with jax.core.eval_context(), jax.enable_x64():
+            with jax.core.eval_context(), in_float64():
                 self.cache[k] = categorical(k, self.alpha, p=self.p).fix(**self.fixed)
         return self.cache[k].named(found.labels)
 
