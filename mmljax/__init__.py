@@ -5,7 +5,6 @@ from mmljax.adapters import plots, reports  # noqa: F401  They register how resu
 from mmljax.core.code import Code, Coded, Groundwork, Packing
 from mmljax.core.errors import DataError, FitError, ModelError
 from mmljax.core.fisher.families import Family
-from mmljax.core.formula import fisher_information, message_length
 from mmljax.core.local.row_model import RowModel
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import Prior
@@ -32,6 +31,7 @@ from mmljax.host.comparison import compare, compare_many
 from mmljax.host.comparison_results import Comparison, Comparisons
 from mmljax.host.evidence import Evidence, evidence, posterior
 from mmljax.host.fitting import fit, fit_many
+from mmljax.host.formula import fisher_information, message_length
 from mmljax.host.results import Fit, Fits
 from mmljax.host.sampling import sample
 from mmljax.models.mixtures import mixture

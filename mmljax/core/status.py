@@ -17,22 +17,26 @@ class Status(IntEnum):
     UNNORMALISED = 8
     MOVING_SUPPORT = 9
     SAMPLER_MISMATCH = 10
-    NOT_CODED = 11
-    IMPRECISE = 12
-    MISSING_DATA = 13
-    UNREADABLE = 14
-    OUTSIDE_SUPPORT = 15
-    INVALID_WEIGHTS = 16
-    EMPTY = 17
-    UNSUITABLE = 18
+    WRONG_FISHER = 11
+    UNDERFLOW = 12
+    NOT_CODED = 13
+    IMPRECISE = 14
+    IMPLAUSIBLE = 15
+    MISSING_DATA = 16
+    UNREADABLE = 17
+    OUTSIDE_SUPPORT = 18
+    INVALID_WEIGHTS = 19
+    EMPTY = 20
+    UNSUITABLE = 21
+    TOO_COARSE = 22
     # The rest pass between the rounds of a fit, and are never reported.
-    RUNNING = 19
-    ILL_CONDITIONED = 20
-    KINKED = 21
+    RUNNING = 23
+    ILL_CONDITIONED = 24
+    KINKED = 25
 
 
 SUCCESSES = (Status.OK, Status.BOUNDARY)
-MODEL_FAULTS = (Status.UNNORMALISED, Status.MOVING_SUPPORT, Status.SAMPLER_MISMATCH)
+MODEL_FAULTS = (Status.UNNORMALISED, Status.MOVING_SUPPORT, Status.SAMPLER_MISMATCH, Status.WRONG_FISHER)
 
 EXPLANATIONS = {
     Status.OK: "converged",
@@ -66,7 +70,8 @@ EXPLANATIONS = {
     ),
     Status.UNNORMALISED: (
         "the likelihood does not integrate to 1 over its `support`. Restore any normalising constant that "
-        "was dropped, and check that `support` is the space of one observation"
+        "was dropped, and check that `support` is the space of one observation. With `sample`, check that "
+        "it draws from this likelihood, and that the likelihood is -inf at values that cannot be drawn"
     ),
     Status.MOVING_SUPPORT: (
         "the mean score is not zero. Either the support moves with the parameters, as in uniform(0, θ), "
@@ -78,11 +83,26 @@ EXPLANATIONS = {
         "not integrate to 1, the support moves with the parameters, or an outcome that carries the "
         "information is too rare to be drawn"
     ),
+    Status.WRONG_FISHER: (
+        "the matrix from `fisher` or `fisher_terms` is not the variance of the likelihood's score. It must "
+        "be that of one observation, in the order and the coordinates of `params`. Correct it, or leave it "
+        "out and pass `support` or `sample`, so that it is derived"
+    ),
+    Status.UNDERFLOW: (
+        "a rate or a probability underflows or overflows in some row before the estimate is reached, which "
+        "stops the fit like a wall. Look for a covariate that is far from the rest, or write the likelihood "
+        "in logs"
+    ),
     Status.NOT_CODED: "the model's own code gave no estimate in the parameters' spaces, or no finite length",
     Status.IMPRECISE: (
         "the posterior-expected divergence could not be found accurately. It is infinite, or nearly so, when "
         "the posterior has heavy tails, as a scale's has with very few data. Use a less vague prior, or "
         'method="mml"'
+    ),
+    Status.IMPLAUSIBLE: (
+        "the result failed its last check: an estimate is not finite, or the length is nowhere near the cost "
+        "of the data at the estimate. The posterior may be too narrow for float64. Rescale the data, or "
+        "restate the model so that no scale can shrink to nothing"
     ),
     Status.MISSING_DATA: "the data hold a missing (NaN) or infinite value",
     Status.UNREADABLE: (
@@ -99,4 +119,10 @@ EXPLANATIONS = {
     ),
     Status.EMPTY: "the dataset is empty",
     Status.UNSUITABLE: "the data do not meet one of the model's requirements",
+    Status.TOO_COARSE: (
+        "the density changes too much across a cell of width `accuracy` to stand for its probability, and "
+        "this model's cells cannot be integrated. That needs independent rows, each a single value with a "
+        "stated `support`, a multivariate normal or a table of those, and no code of the model's own. Use "
+        "such a model, or leave out `accuracy` to treat the values as exact"
+    ),
 }

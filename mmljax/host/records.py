@@ -36,8 +36,7 @@ class Estimates(NamedTuple):
     Attributes:
         values, stderr: The flattened parameters, and their standard errors.
         covariance: In the coordinates of `fisher_information`.
-        centre, spread: Each value's normal approximation, on the line of its envelope. Intervals are
-            `envelope.from_line(centre ± z * spread)`.
+        centre, spread: Each value's normal approximation, on the line of its envelope.
         length, detail: Without the cost of the data's `accuracy`. NaN for a method that has no length.
         error: The Monte Carlo standard error of the length.
         region: Whether the length is the region code's.
@@ -45,6 +44,9 @@ class Estimates(NamedTuple):
         undetermined: Which values lie along a direction in which the Fisher information is singular.
         scales: What the prior took from each dataset, or None.
         precision: The widths that a model's own code states. Without one they follow from `stderr`.
+        cost: `-log h - log f` at the estimate, against which the length is checked.
+        pieces: As objects, the charts of each dense region's pieces, from which its posterior is sampled.
+        by_cells: Whether the likelihood was that of `Cells.model`, the density being too far from it.
     """
 
     values: np.ndarray
@@ -64,6 +66,9 @@ class Estimates(NamedTuple):
     undetermined: np.ndarray
     scales: Any = None
     precision: Any = None
+    cost: Any = None
+    pieces: Any = None
+    by_cells: Any = None
 
 
 def covariance_shape(model: Model) -> tuple[int, int]:
@@ -91,7 +96,9 @@ def blank_estimates(count: int, model: Model, example: Data | None = None) -> Es
         "steps": np.zeros(count, np.int32),
         "undetermined": np.zeros((count, elements), bool),
         "scales": jax.tree.map(lambda leaf: np.full((count, *leaf.shape), np.nan), scales),
+        "by_cells": None,
         "precision": None if model.code is None else np.full((count, elements), np.nan),
+        "pieces": np.empty(count, object) if model.code is None else None,
     }
     floats = {
         name: np.full((count, *shapes.get(name, ())), np.nan)

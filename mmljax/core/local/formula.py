@@ -1,8 +1,6 @@
 """A fit by the formula: its standard errors from the blocks, and the screen that vouches for its length."""
 
-import copy
 import itertools
-from dataclasses import replace
 from functools import cache
 
 import jax
@@ -11,16 +9,13 @@ import numpy as np
 from jax import Array
 
 from mmljax.core.code import Coded
-from mmljax.core.data.rows import take
-from mmljax.core.fisher.from_support import is_integrable
 from mmljax.core.linalg import diagonal, matmul, whiten
-from mmljax.core.local.arrow import pack, row_information
+from mmljax.core.local.arrow import pack
 from mmljax.core.local.parts import Row, over_rows
-from mmljax.core.local.profile import Profile, Solution
+from mmljax.core.local.profile import Solution
 from mmljax.core.local.task import Task
 from mmljax.core.region.points import directions, normal_points
 from mmljax.core.spaces.layout import Theta
-from mmljax.core.status import Status
 
 # The errors of a rule add up over the rows, so up to this many dimensions a row gets a product of
 # Gauss-Hermite rules of this many points, which is exact to the seventh degree.
@@ -61,39 +56,14 @@ def excess(task: Task, solution: Solution) -> Array:
     return costs.mean() - found.cost - task.size / 2
 
 
-def checked_mass(task: Task, found: Profile, anchor: Array, status: Array) -> Array:
-    """The status, once a row whose own `fisher` takes the place of quadrature is known to integrate to 1."""
-    row, first = copy.copy(task.parts.row), take(task.rows, 0)
-    if not (callable(row.fisher) and is_integrable(row.support_at(first.x))):
-        return status
-    row.fisher = None
-    theta = task.theta(first, found.each.point[0], anchor, jnp.zeros(task.shared.size))
-    tangents = task.parts.unit.layout.embedding(theta)
-    fault = row_information(replace(task.parts, row=row), first, theta, tangents, True, task.key).fault
-    wrong = (fault == Status.UNNORMALISED.value) & jnp.isfinite(found.cost)
-    return jnp.where(wrong, fault, status)
-
-
-def _spreads(task: Task, solution: Solution, theta: Theta, root: Array) -> Theta:
-    """Standard errors on the lines of intervals, if the shared steps have the covariance `root @ root.T`."""
-    (anchor, step, found), envelope = solution[:3], task.shared.envelope()
+def _errors(task: Task, solution: Solution, root: Array) -> Theta:
+    """The standard errors, if the shared steps have the covariance `root @ root.T`."""
+    anchor, step, found = solution[:3]
     loadings = matmul(found.each.coupling, root)
-    rows = jnp.sqrt((loadings**2).sum(2) + jax.vmap(diagonal)(found.each.inverse))
-    slopes = jnp.exp(envelope.log_slope(envelope.to_line(task.shared.flatten(theta))))
-    shared = jnp.sqrt((task.shared.tangents(anchor, step, root) ** 2).sum(1)) / slopes
+    slopes = jnp.exp(task.own.envelope().log_slope(found.each.point))
+    rows = slopes * jnp.sqrt((loadings**2).sum(2) + jax.vmap(diagonal)(found.each.inverse))
+    shared = jnp.sqrt((task.shared.tangents(anchor, step, root) ** 2).sum(1))
     return task.own.unflatten(rows) | task.shared.unflatten(shared)
-
-
-def _for_intervals(task: Task, solution: Solution, theta: Theta, root: Array) -> Theta | None:
-    """The wider of the errors by `S⁻¹` and by the formula's curvature, where that could be measured.
-
-    `S` counts the information that the rows' own estimates use up, a share that more rows do not reduce.
-    """
-    if solution.curvature is None or not task.shared.size:
-        return None
-    roots = jnp.stack([root, matmul(root, whiten(solution.curvature)[0])])
-    both = jax.vmap(lambda root: _spreads(task, solution, theta, root))(roots)
-    return {name: jnp.fmax(*pair) for name, pair in both.items()}
 
 
 def by_formula(task: Task, solution: Solution) -> Coded:
@@ -101,23 +71,26 @@ def by_formula(task: Task, solution: Solution) -> Coded:
     theta, root = task.values(found.each.point, shared.move(anchor, step)), whiten(found.total.complement)[0]
     loadings, blocks = -jax.vmap(matmul, (0, None))(found.each.coupling, root), found.each.inverse
     slopes = jnp.exp(own.envelope().log_slope(found.each.point))
-    spread = jnp.sqrt((loadings**2).sum(2) + jax.vmap(diagonal)(blocks))
-    tangents = shared.tangents(anchor, step, root)
+    errors = _errors(task, solution, root)
     detail = task.size / 2 - found.total.log_likelihood
-    return Coded(
+    coded = Coded(
         theta,
         found.formula - detail,
         detail,
-        stderr=own.unflatten(slopes * spread) | shared.unflatten(jnp.sqrt((tangents**2).sum(1))),
+        stderr=errors,
         covariance=pack(
             own,
             slopes[..., None] * loadings,
             slopes[..., None] * blocks * slopes[:, None],
-            shared.coordinates(theta, tangents),
+            shared.coordinates(theta, shared.tangents(anchor, step, root)),
         ),
         mml87=found.formula,
-        status=checked_mass(task, found, shared.move(anchor, step), solution.status),
+        status=solution.status,
         steps=solution.steps,
-        spread=_for_intervals(task, solution, theta, root),
         error=jnp.sqrt(found.total.variance),
     ).on_lattice(task.size)
+    if solution.curvature is None or not shared.size:
+        return coded
+    # `S` counts the information that the rows' own estimates use up, a share that more rows do not reduce.
+    by_curvature = _errors(task, solution, matmul(root, whiten(solution.curvature)[0]))
+    return coded._replace(stderr={name: jnp.fmax(errors[name], by_curvature[name]) for name in errors})

@@ -14,7 +14,7 @@ from mmljax.core.data.rows import take
 from mmljax.core.linalg import diagonal, select
 from mmljax.core.local.arrow import unpack
 from mmljax.core.local.assessment import by_region
-from mmljax.core.local.formula import by_formula, checked_mass, excess
+from mmljax.core.local.formula import by_formula, excess
 from mmljax.core.local.integral import Rule
 from mmljax.core.local.parts import Parts
 from mmljax.core.local.profile import Profile, evaluated, profile, solve
@@ -84,8 +84,6 @@ def _by_region(task: Task, given: Theta, last: Coded) -> Coded:
     region = by_region(task, *_first_region(task, modes, starts, first))
     there = evaluated(task, region.points, region.anchor)
     fault = jnp.where(_among(there.fault, *MODEL_FAULTS), there.fault, region.coded.status)
-    if _ignores_a_parameter(task):
-        fault = checked_mass(task, there, region.anchor, fault)
     coded = region.coded._replace(
         mml87=jnp.where(there.fault == Status.OK.value, there.formula, jnp.nan),
         status=fault,

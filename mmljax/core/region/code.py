@@ -18,6 +18,7 @@ from mmljax.core.region.points import normal_points
 from mmljax.core.region.screen import over_points
 from mmljax.core.solver.objective import Chart, Problem, chart_of
 from mmljax.core.solver.verdict import first_of, is_far
+from mmljax.core.spaces.layout import Layout
 from mmljax.core.status import Status
 
 # The gain, in nits, below which a region has converged; and the gain that will do once steps stop helping.
@@ -25,6 +26,10 @@ TOLERANCE, LOOSE_TOLERANCE = 1e-3, 0.05
 MAX_STEPS = 400
 # The share of its normal that a region must keep, for the points inside to be enough.
 LEAST_INSIDE = 0.25
+# A region that is fewer rounding errors wide than this has points that coincide, and no true length.
+RESOLVED = 30.0
+# At its best a region's mean curvature is 1, in its own units. No wall accounts for this many times that.
+STEEP = 1e3
 
 
 class Region(NamedTuple):
@@ -60,6 +65,13 @@ def _length(costs: Array, points: Array, inside: Array, log_volume: Array) -> Ar
     share = inside.mean(dtype=costs.dtype)
     length = terms.mean() / share - jnp.log(share) - log_volume + constant_terms(points.shape[1])
     return jnp.where(share >= LEAST_INSIDE, length, jnp.inf)
+
+
+def _is_lost_in_rounding(layout: Layout, chart: Chart, hessian: Array) -> Array:
+    """Whether a region is where floats cannot follow the posterior, as in the neck of a funnel."""
+    widths = 1 / jnp.linalg.norm(chart.inverse, axis=0)
+    rounding = jnp.finfo(widths.dtype).eps * layout.resolution(chart.anchor)
+    return ~jnp.all(widths > RESOLVED * rounding) | ~(jnp.abs(diagonal(hessian)).mean() < STEEP)
 
 
 def minimise_region(
@@ -137,9 +149,11 @@ def minimise_region(
     best, _, steps, *_ = jax.lax.while_loop(unfinished, step, first)
     # Gradients do not see a wall, so against one a region has converged when no step helps.
     converged = (gain(best) < LOOSE_TOLERANCE) | (best.walled & (steps < MAX_STEPS)) | (limit < MAX_STEPS)
+    chart = chart_of(best.anchor, best.root)
     status = first_of(
         (jnp.isinf(best.length), Status.NO_START),
+        (_is_lost_in_rounding(layout, chart, best.hessian), Status.IMPLAUSIBLE),
         (is_escaping(best) | ~converged, Status.DIVERGED),
         default=Status.OK,
     )
-    return Region(chart_of(best.anchor, best.root), best.length, status)
+    return Region(chart, best.length, status)

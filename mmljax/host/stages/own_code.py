@@ -87,6 +87,7 @@ def _estimates(problem: Problem, data: Data, coded: Coded) -> Estimates:
     found = jnp.isfinite(values).all() & (jnp.isfinite(length) | (not problem.has_length))
     found &= jnp.array([space.contains(theta[name]) for name, space in model.params.items()], bool).all()
     unpacked = packing is not None and layout.size <= STORED_COVARIANCE
+    log_likelihood = model.total_log_likelihood(theta, data)
     fields: dict[str, Any] = {
         "values": jnp.where(layout.angles(), wrap(values), values) if layout.angles().any() else values,
         "covariance": packing.unpack(coded.covariance) if packing and unpacked else coded.covariance,
@@ -94,7 +95,8 @@ def _estimates(problem: Problem, data: Data, coded: Coded) -> Estimates:
         "length": length,
         "detail": coded.detail,
         "mml87": coded.mml87,
-        "log_likelihood": model.total_log_likelihood(theta, data),
+        "log_likelihood": log_likelihood,
+        "cost": -log_likelihood - problem.log_prior(theta),
         "error": coded.error,
         "status": jnp.where(found | (coded.status != Status.OK.value), coded.status, Status.NOT_CODED.value),
         "region": coded.region,

@@ -1,11 +1,13 @@
 """The stages of a fit, from starting values to the choice of code. Each runs only where it is needed."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from mmljax.core.data.rows import take
+from mmljax.core.region.assessment import CLIFF
 from mmljax.core.region.promises import RULED_OUT, SLACK
 from mmljax.core.region.screen import Screen, Summary, on_plateau, screen
 from mmljax.core.solver.descent import Outcome
@@ -16,13 +18,15 @@ from mmljax.core.spaces.layout import Layout
 from mmljax.core.status import MODEL_FAULTS, SUCCESSES, Status
 from mmljax.host.execution.engine import Engine, Shape
 from mmljax.host.records import Chunk, Estimates, blank_estimates
+from mmljax.host.stages.likelihood_check import check_likelihood
 from mmljax.host.stages.mekld import fit_mekld
 from mmljax.host.stages.minimiser import Minimiser, put
-from mmljax.host.stages.normalisation import check_mass
 from mmljax.host.stages.own_code import fit_by_own_code
+from mmljax.host.stages.plausibility import reject_absurd
 from mmljax.host.stages.regions import code_by_region, may_be_improper
 from mmljax.host.stages.restarts import KEPT, Modes, find_modes
 from mmljax.host.stages.suitability import scales_and_suitability
+from mmljax.host.stages.underflow import check_underflow
 
 # A minimum this much flatter than `F` says, in some direction, may be a shoulder or a saddle.
 FLAT = 0.4
@@ -83,6 +87,8 @@ def _estimates(problem: Problem, candidate: _Candidate) -> Estimates:
         steps=outcome.steps,
         mass=outcome.mass,
         undetermined=np.zeros(candidate.summary.values.shape, bool),
+        cost=outcome.cost,
+        pieces=np.empty(len(length), object),
     )
 
 
@@ -145,7 +151,8 @@ def _by_region(
     problem, everyone = minimiser.problem, np.arange(len(rows))
     anchors = candidates.outcome.chart.anchor
     pieces, region, summary, inside = code_by_region(minimiser, rows, modes, start, anchors)
-    sound = (pieces.status[:, 0] == Status.OK) & np.isfinite(region.length)
+    # A region that costs far more on fresh points than on its own was fitted to their rounding errors.
+    sound = (pieces.status[:, 0] == Status.OK) & (region.length < pieces.length[:, 0] + CLIFF)
     minimum, value = candidates.outcome.status == Status.OK, candidates.outcome.value
     # Any region bounds `I0`, even one that was still growing, as it is when the posterior is improper.
     floor = np.fmin(region.evidence, np.minimum(region.length, np.where(sound, np.inf, pieces.length[:, 0])))
@@ -176,6 +183,8 @@ def _by_region(
         region=np.ones(len(coded), bool),
         undetermined=_undetermined(problem.layout, there.correlation),
     )
+    for place, row in enumerate(coded):
+        found.pieces[place] = take(pieces.chart, row)
     put(estimates, coded, found)
     return estimates
 
@@ -256,7 +265,7 @@ def _fit_rows(engine: Engine, options: Options, rows: np.ndarray) -> Estimates:
     if len(singular := np.flatnonzero(estimates.status == Status.UNIDENTIFIED)):
         there = minimiser.evaluate(rows[singular], outcome.chart.anchor[singular])
         estimates.undetermined[singular] = _undetermined(problem.layout, there.correlation)
-    check_mass(minimiser, rows, np.where(first.succeeded[:, None], outcome.chart.anchor, start), estimates)
+    check_underflow(engine, problem, rows, estimates)
     return estimates
 
 
@@ -279,4 +288,10 @@ def fit_chunk(options: Options, chunk: Chunk, shape: Shape, device: Any) -> Esti
     else:
         found = _fit_rows(engine, options, rows)
     put(estimates._replace(scales=None), rows, found)
+    check_likelihood(engine, problem, chunk, estimates, partial(starting_points, engine, options))
+    # A model's own code may state something about each value of the data, besides the parameters.
+    values = chunk.data.weights.sum(-1) * np.prod(chunk.data.y.shape[2:])
+    reject_absurd(
+        estimates, model.layout.size + (model.code is not None) * values, has_length=problem.has_length
+    )
     return estimates

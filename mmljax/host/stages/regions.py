@@ -77,12 +77,15 @@ def find_pieces(minimiser: Minimiser, rows: np.ndarray, modes: Modes, start: np.
     if len(none) and may_be_improper(minimiser, rows):
         pieces.status[none] = Status.DIVERGED
     # Deep in a funnel, rounding can pass for a mode. A piece from there only slides further in.
-    lost = np.flatnonzero(np.isfinite(modes.cost[:, 0]) & (pieces.status != Status.OK).all(1))
+    rounded = pieces.status == Status.IMPLAUSIBLE
+    pieces.status[rounded] = Status.DIVERGED
+    unsound = pieces.status != Status.OK
+    lost = np.flatnonzero(np.isfinite(modes.cost[:, 0]) & (unsound.all(1) | rounded.any(1)))
     if len(lost) and not may_be_improper(minimiser, rows):
         modeless = take(modes._replace(cost=np.full_like(modes.cost, np.inf)), lost)
-        again = find_pieces(minimiser, rows[lost], modeless, start[lost])
-        sound = again.status[:, 0] == Status.OK
-        put(pieces, lost[sound], take(again, sound))
+        again = take(find_pieces(minimiser, rows[lost], modeless, start[lost]), (slice(None), 0))
+        owners, places = np.nonzero(unsound[lost] & (again.status == Status.OK)[:, None])
+        put(pieces, (lost[owners], places), take(again, owners))
     return _in_order(pieces)
 
 
