@@ -17,21 +17,28 @@ from mmljax.core.solver.objective import METHODS, Problem
 from mmljax.core.solver.scoring import scoring
 from mmljax.core.status import EXPLANATIONS, MODEL_FAULTS, Status
 from mmljax.core.tracing.freshness import up_to_date
+from mmljax.host.audit.likelihood import fault_in_model
+from mmljax.host.data.cells import cells_of, too_coarse
 from mmljax.host.data.datasets import Datasets, many_datasets, one_dataset
+from mmljax.host.data.groups import Group
 from mmljax.host.execution.engine import Engine, Shape, in_parallel, shape_for, workers
 from mmljax.host.integration.exploration import check_dimension
 from mmljax.host.records import Estimates, blank_estimates, width_of
 from mmljax.host.results import Fit, Fits
+from mmljax.host.sources import Source, Sources, source_of
 from mmljax.host.stages.minimiser import Minimiser, put
-from mmljax.host.stages.pipeline import Options, fit_chunk, starting_points
+from mmljax.host.stages.pipeline import Options, starting_points
 from mmljax.host.stages.regions import as_pairs, find_pieces
 from mmljax.host.stages.restarts import find_modes
+from mmljax.host.stages.rounding import fit_recorded
 from mmljax.host.stages.suitability import refusal
 
 # When this many sound datasets in a row find the same fault in a model, the fault is not in the data.
 WITNESSES = 64
 # The seconds of work after which a progress bar appears.
 PROGRESS_DELAY = 2.0
+# The most data that a result copies, to work out its intervals later.
+COPIED_BYTES = 2**26
 
 
 def whole_number(value: Any, name: str, least: int) -> int:
@@ -85,14 +92,14 @@ def blame_model(status: np.ndarray, mass: np.ndarray) -> None:
     """Raise if every dataset that was fitted found a fault in the model."""
     fitted = status < Status.MISSING_DATA
     if fitted.any() and np.isin(status[fitted], MODEL_FAULTS).all():
-        fault, total = Status(status[fitted][0]), mass[fitted][0]
-        found = f" It was found to integrate to {total:.6g}." if abs(total - 1) > 1e-5 else ""
-        raise ModelError(f"In this model {EXPLANATIONS[fault]}.{found}")
+        raise fault_in_model(Status(status[fitted][0]), mass[fitted][0])
 
 
 def failure(partial: Fit) -> FitError | DataError:
     if partial.estimates.status[0] == Status.UNSUITABLE:
         return refusal(partial.model, partial.scales)
+    if partial.estimates.status[0] == Status.TOO_COARSE:
+        return too_coarse()
     named = f" The data do not determine {', '.join(partial.undetermined)}." if partial.undetermined else ""
     explanation = EXPLANATIONS[Status[partial.status.upper()]]
     return FitError(f"The fit failed ({partial.status}): {explanation}.{named}", partial)
@@ -121,15 +128,28 @@ def fit_datasets(
             (group, shape, start, min(start + size, group.count)) for start in range(0, group.count, size)
         ]
 
-    def work(task: tuple[Any, Shape, int, int], device: Any) -> tuple[np.ndarray, Estimates]:
-        chunk = task[0].chunk(*task[2:])
-        return chunk.positions, fit_chunk(options, chunk, task[1], device)
+    # A copy of a larger batch could exhaust the memory. Its datasets are read again when they are needed.
+    copies = sum(group.count * group.dataset_bytes for group in datasets.groups) <= COPIED_BYTES
 
+    def work(task: tuple[Group, Shape, int, int], device: Any) -> tuple[np.ndarray, Estimates, Source]:
+        group, shape, start, stop = task
+        chunk = group.chunk(start, stop)
+        cells = cells_of(group, options.accuracy)
+        found = fit_recorded(options, cells, chunk, shape, device)
+        source = source_of(group, chunk, start, shape, found, cells)
+        return chunk.positions, found, source.copied() if copies else source.left_in(group, start)
+
+    parts: list[Source] = []
+    owners, rows = np.zeros((2, len(datasets)), np.int32)
     estimates = blank_estimates(len(datasets), model, datasets.groups[0].example)
+    estimates = estimates._replace(by_cells=np.zeros(len(datasets), bool))
     estimates.status[:], witnessed = Status.EMPTY, 0
     with progress_bar(len(datasets), progress) as bar:
-        for positions, part in in_parallel(work, tasks):
+        for positions, part, source in in_parallel(work, tasks):
             put(estimates, positions, part)
+            owners[positions] = len(parts)
+            rows[positions] = np.arange(len(positions))
+            parts.append(source)
             bar.update(len(positions))
             if witnessed < WITNESSES <= (witnessed := witnessed + (part.status < Status.MISSING_DATA).sum()):
                 blame_model(estimates.status, estimates.mass)
@@ -146,6 +166,7 @@ def fit_datasets(
         missing=datasets.missing,
         columns=datasets.columns,
         keys=datasets.keys,
+        sources=Sources(tuple(parts), owners, rows),
         data=jax.tree.map(np.array, datasets.groups[0].example) if len(datasets) == 1 else None,
         weightless=datasets.groups[0].weightless,
     )

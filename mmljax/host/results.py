@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from mmljax.core.data.rows import Data
+from mmljax.core.data.rows import Data, take
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.fisher.routes import Route
 from mmljax.core.length import cell_edge
@@ -20,11 +20,12 @@ from mmljax.core.model import Model
 from mmljax.core.settings import in_float64
 from mmljax.core.status import SUCCESSES, Status
 from mmljax.host import prediction
-from mmljax.host.intervals import intervals
 from mmljax.host.keyed import ByKey, key_columns, places_of
 from mmljax.host.names import display_names, labels_of
 from mmljax.host.presentation import Presented
 from mmljax.host.records import Estimates, code_names
+from mmljax.host.sources import Sources
+from mmljax.host.uncertainty.assessor import Assessor
 
 Number = TypeVar("Number")
 Whole = TypeVar("Whole")
@@ -64,6 +65,8 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
     # The number of its rows to which the user gave a weight of zero.
     weightless: int = 0
     missing: dict[Hashable, Number] = field(default_factory=dict)
+    # The datasets, from which intervals and fitted values are worked out when they are asked for.
+    sources: Sources | None = None
 
     def _out(self, array: np.ndarray) -> Any:
         raise NotImplementedError
@@ -89,8 +92,13 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
         return self._shown(self.estimates.values)
 
     @cached_property
+    def uncertainty(self) -> Assessor:
+        """The standard errors and intervals of the flattened values, for reports and plots."""
+        return Assessor(self.model, self.method, self.estimates, self.sources, np.ravel(self.observations))
+
+    @cached_property
     def _stderr(self) -> np.ndarray:
-        return self._shown(self.estimates.stderr)
+        return self._shown(self.uncertainty.stderr)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -127,7 +135,7 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
 
     @cached_property
     def covariance(self) -> np.ndarray:
-        """`F⁻¹`, or the region's covariance, in the coordinates of `fisher_information`."""
+        """`F⁻¹`, or for a region the posterior's covariance, in the coordinates of `fisher_information`."""
         stored, p = self.estimates.covariance, self.model.layout.size
         if stored.shape[2] < p:
             packing, size = self.model.code and self.model.code.packing, 8 * len(stored) * p**2
@@ -140,7 +148,7 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
                 )
             with in_float64():
                 stored = np.asarray(jax.jit(jax.vmap(packing.unpack))(stored))
-        return self._out(self._shown(stored))
+        return self._out(self._shown(self.uncertainty.with_posterior_covariance(stored)))
 
     @cached_property
     def length(self) -> Number:
@@ -169,7 +177,7 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
 
     @cached_property
     def log_likelihood(self) -> Number:
-        """At `params`. It is a log-density, which `accuracy` does not change."""
+        """At `params`, as a log-density. Less `accuracy_cost`, it is the log-probability of the cells."""
         return self._out(self._shown(self.estimates.log_likelihood))
 
     @cached_property
@@ -209,8 +217,8 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
 
     @cached_property
     def undetermined(self) -> Any:
-        """A tuple of the names of the scalar parameters that the data do not determine."""
-        flags = self.estimates.undetermined
+        """A tuple of the names of the scalar parameters that the data leave near their prior."""
+        flags = self.uncertainty.undetermined
         names = np.array(self.names if flags.any() else [], object)
         tuples = np.empty(len(flags), object)
         tuples.fill(())
@@ -219,7 +227,7 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
         return self._out(tuples)
 
     def _ends(self, level: float) -> list[np.ndarray]:
-        return [self._shown(end) for end in intervals(self.model, self.method, self.estimates, level)]
+        return [self._shown(end) for end in self.uncertainty.ends(level)]
 
     def interval(self, level: float = 0.95) -> dict[str, tuple[Any, Any]]:
         """`(low, high)` for each parameter, element by element, inside its space.
@@ -237,8 +245,11 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
     def predict(self, x: Any = None, *, seed: int = 0) -> Any:
         """The mean of `y` at the estimate, for each row of `x`. It is NaN where there is no mean.
 
-        An angle's is its circular mean. `seed` is for a mean that only Monte Carlo can reach.
+        Without `x`, a model that has covariates gives the means of the rows that were fitted. An angle's mean
+        is its circular one. `seed` is for a mean that only Monte Carlo can reach.
         """
+        if x is None and self.example_x is not None:
+            return self._fitted_values(seed)
         n = None
         if x is None and not self.model.independent:
             sizes = np.unique(np.reshape(np.asarray(self.observations), -1)[self._visible])
@@ -247,11 +258,35 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
             n = int(sizes[0])
         return self._masked(prediction.predict(self.model, self._values, x, self.example_x, n, seed))
 
+    def _fitted_values(self, seed: int) -> Any:
+        sources = self.sources
+        if sources is None:
+            assert self.data is not None
+            return self.predict(take(self.data.x, self.data.weights > 0), seed=seed)
+        if not len(positions := np.flatnonzero(self._visible)):
+            raise DataError("No fit succeeded, so there are no fitted values.")
+        xs = [sources.covariates(position) for position in positions[: 1 if sources.share_x else None]]
+        if any(x is None for x in xs):
+            raise DataError("Rows of weight zero were not fitted. Pass `x`, with the rows to predict.")
+        if len(xs) == 1:
+            return self.predict(xs[0], seed=seed)
+        if len({len(jax.tree.leaves(x)[0]) for x in xs}) > 1:
+            raise DataError("The datasets differ in length. Pass `x`, or use fits[i].predict().")
+        means = [
+            prediction.predict(self.model, self._values[[position]], x, self.example_x, None, seed)[0]
+            for position, x in zip(positions, xs, strict=True)
+        ]
+        fitted = np.full((len(self._visible), *means[0].shape), np.nan)
+        fitted[positions] = means
+        return fitted
+
     def _matched(self, y: Any) -> Any:
         return prediction.with_columns(self.model, y, self.columns, self.example_x)
 
     def log_prob(self, y: Any, x: Any = None) -> Any:
         """The log-density of each observation at the estimate, or of the whole of dependent data."""
+        if x is None and self.example_x is not None:
+            raise DataError("The model was fitted with covariates. Pass `x`, with a row for each row of `y`.")
         return self._masked(
             prediction.log_prob(self.model, self._values, self._matched(y), x, self.example_x)
         )
@@ -330,6 +365,7 @@ class Fits(_Result[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
         shared = {own.name: getattr(self, own.name) for own in fields(self)}
         own = {name: shared[name] for name in ("estimates", "observations", "accuracy_cost")}
         shared["missing"] = {column: counts[index] for column, counts in self.missing.items()}
+        shared["sources"] = self.sources and self.sources[index]
         shared["keys"] = None if self.keys is None else self.keys[index]
         return shared | jax.tree.map(lambda array: array[index], own)
 
@@ -340,6 +376,7 @@ class Fits(_Result[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
         # A list as the index makes copies, so that one fit does not keep the whole batch in memory.
         parts = self._selected([position])
         del parts["keys"]
+        parts["sources"] = self.sources and self.sources.alone(position)
         parts |= {name: float(parts[name][0]) for name in ("observations", "accuracy_cost")}
         parts["missing"] = {column: float(counts[0]) for column, counts in parts["missing"].items()}
         return Fit(**parts, is_partial=is_partial)

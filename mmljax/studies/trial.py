@@ -13,10 +13,11 @@ from mmljax.core.model import Model
 from mmljax.core.spaces import wrap
 from mmljax.core.status import SUCCESSES, Status
 from mmljax.host.fitting import WITNESSES, options_for
-from mmljax.host.intervals import intervals
 from mmljax.host.names import column_names
 from mmljax.host.records import Chunk, Estimates, blank_estimates, code_names
+from mmljax.host.sources import Sources, source_of
 from mmljax.host.stages.pipeline import fit_chunk
+from mmljax.host.uncertainty.assessor import Assessor
 from mmljax.studies import divergence, user_rules
 from mmljax.studies.behaviour import model_name
 from mmljax.studies.design import LENGTHS, PENALTIES
@@ -214,10 +215,14 @@ class _Trial:
             found[np.flatnonzero(on_edge)[divergence.has_no_limit(found[on_edge], near, far)]] = np.inf
         return found
 
-    def _covered(self, model: Model, method: str, fit: Estimates, rows: np.ndarray) -> np.ndarray:
-        # Every call has the same shape, and so compiles once.
-        index = np.resize(rows, self.job.capacity(self.span.n))
-        low, high = (end[: len(rows)] for end in intervals(model, method, take(fit, index), LEVEL))
+    def _uncertainty(self, model: Model, method: str, fit: Estimates, rows: np.ndarray) -> Assessor:
+        shape = self.job.size(self.span.n).shapes[model]
+        source = source_of(self.groups[model], self.chunks[model], 0, shape, fit)
+        observations = np.full(len(rows), self.span.n)
+        return Assessor(model, method, take(fit, rows), Sources.of(source)[rows], observations, self.device)
+
+    def _covered(self, uncertainty: Assessor, rows: np.ndarray) -> np.ndarray:
+        low, high = uncertainty.ends(LEVEL)
         truth = self._true_values[rows]
         covered = np.where(low > high, (truth >= low) | (truth <= high), (truth >= low) & (truth <= high))
         # A model's own code may give no standard error, and so no interval.
@@ -233,7 +238,10 @@ class _Trial:
         )
         numbers, names = np.full((len(rows), len(schema.numbers)), np.nan), column_names(model)
         numbers[:, schema.places(names)] = fit.values[rows]
-        numbers[:, schema.places(names, "stderr_")] = fit.stderr[rows]
+        # A user's estimator has no standard errors.
+        uncertainty = self._uncertainty(model, name, fit, rows) if isinstance(name, str) else None
+        if uncertainty:
+            numbers[:, schema.places(names, "stderr_")] = uncertainty.stderr
         if design.metrics:
             numbers[:, schema.places(design.metrics)] = self._map(
                 ("metrics", self.digests["metrics"], place),
@@ -246,8 +254,8 @@ class _Trial:
             )
         if design.source is not None:
             numbers[:, schema.places(["_kl"])[0]] = self._divergence_at_limit(model, fit, rows)
-            if design.labels is None and isinstance(name, str) and names:
-                numbers[:, schema.places(names, "_covered_")] = self._covered(model, name, fit, rows)
+            if design.labels is None and uncertainty and names:
+                numbers[:, schema.places(names, "_covered_")] = self._covered(uncertainty, rows)
         return numbers
 
     def run(self) -> tuple[Rows, Evidence]:

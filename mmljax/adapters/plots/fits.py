@@ -17,7 +17,6 @@ from mmljax.core.data.inputs import reading_of
 from mmljax.core.local.whole import Rows
 from mmljax.core.spaces.layout import element_names
 from mmljax.core.spaces.record import Labels, Record
-from mmljax.host.intervals import intervals
 from mmljax.host.presentation import plot_of
 from mmljax.host.results import Fit, Fits
 from mmljax.models.factors import FactorModel
@@ -164,7 +163,7 @@ def of_fits(fits: Fits, ax: Any, *, parameter: str | None = None) -> Any:
     if names and len(fits) <= MAX_ROWS:
         pairs = zip(range(len(fits)) if fits.keys is None else fits.keys, ok, strict=True)
         keys = [f"{key}{' (FAILED)' * (not good)}" for key, good in pairs]
-        parts = fits.estimates.values, *intervals(fits.model, fits.method, fits.estimates, 0.95)
+        parts = fits.estimates.values, *fits.uncertainty.ends(0.95)
         title += forest(ax, keys, *(np.where(ok, part[:, index], np.nan) for part in parts))
         return finish(ax, title, f"{name}, with its 95% interval", "dataset")
     values, ones = (fits.estimates.values[:, index] if names else -fits.log_likelihood)[ok], np.ones(ok.sum())

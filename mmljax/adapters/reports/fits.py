@@ -26,8 +26,7 @@ MAX_ROWS = 40
 METHODS = {"mml": "MML", "mml87": "MML87", "ml": "maximum likelihood", "map": "MAP", "mekld": "MEKLD"}
 _REGION = (
     "the MML87 formula does not hold, as happens where a parameter is barely determined. The length is that "
-    "of the region code, which is safe to compare, and the standard errors are the region's. They can be too "
-    "small where the posterior is far from normal, which `posterior` would show"
+    "of the region code, which is safe to compare, and the standard errors and intervals are the posterior's"
 )
 _NO_LENGTH = ("length", "none, for this method")
 PRECISION = "The precision is the width of the cell to which the message rounds an estimate."
@@ -234,15 +233,16 @@ def of_fits(fits: Fits) -> Page:
     blocks: list[str | Table] = [*_statuses(fits)]
     if regions := int((fits.code == "region").sum()):
         blocks.append(f"In {counted(regions, 'dataset')} {_REGION}.")
-    named = [names[index] for index in np.flatnonzero(estimates.undetermined.any(0))]
-    blocks += _undetermined(named, f" in {counted(estimates.undetermined.any(1).sum(), 'dataset')}")
+    undetermined = fits.uncertainty.undetermined
+    named = [names[index] for index in np.flatnonzero(undetermined.any(0))]
+    blocks += _undetermined(named, f" in {counted(undetermined.any(1).sum(), 'dataset')}")
     blocks += [title(fits, counted(len(fits), "dataset")), *missing_cells(fits.missing)]
     if not good:
         return Page(verdict, blocks)
     rows, angles, widths = [], fits.model.layout.angles(), _widths(fits)
     for index in _shown(fits):
         name, angle = names[index], angles[index]
-        values, error = estimates.values[ok, index], float(np.median(estimates.stderr[ok, index]))
+        values, error = estimates.values[ok, index], float(np.median(fits.uncertainty.stderr[ok, index]))
         # Angles are ranked round their mean direction, not from -π.
         middle = np.angle(np.exp(1j * values).sum()) if angle else 0
         ranked = middle + wrap(values - middle) if angle else values

@@ -28,8 +28,6 @@ from mmljax.core.spaces.layout import Layout
 CLIFF = 30.0
 # The pieces' shares are optimised by this many steps of mirror descent. Any shares give a valid length.
 SHARE_STEPS = 8
-# A posterior that is this many times as wide as its region is not so by the chance of its importance draws.
-WIDER = 1.2
 
 
 class Assessment(NamedTuple):
@@ -79,23 +77,7 @@ def importance_draws(problem: Problem, data: Data, charts: Chart, points: np.nda
     return jax.lax.map(log_weights, (charts, points.reshape(count, -1, p)))
 
 
-def _widened(layout: Layout, summary: Summary, draws: Array, log_weights: Array) -> Summary:
-    """With the posterior's own intervals, wherever the region's are clearly narrower than those.
-
-    A region keeps to where the posterior is dense, so in a funnel it is far too narrow.
-    """
-    shares = jax.nn.softmax(log_weights.ravel())
-    values = jax.vmap(lambda point: layout.flatten(layout.theta(point)))(draws.reshape(len(shares), -1))
-    lines = jnp.where(shares[:, None] > 0, _on_lines(layout, values), 0)
-    centre = shares @ lines
-    spread = jnp.sqrt(shares @ (lines - centre) ** 2)
-    wider = (spread > WIDER * summary.spread) & ~layout.angles()
-    return summary._replace(
-        centre=jnp.where(wider, centre, summary.centre), spread=jnp.where(wider, spread, summary.spread)
-    )
-
-
-def _on_lines(layout: Layout, values: Array) -> Array:
+def on_lines(layout: Layout, values: Array) -> Array:
     # A value that has rounded to an edge is as far along the line as rounding can tell.
     return jnp.nan_to_num(jax.vmap(layout.envelope().to_line)(values), posinf=40, neginf=-40)
 
@@ -156,9 +138,7 @@ def assess_region(problem: Problem, data: Data, key: Array, regions: Region) -> 
     )
     evidence = math.log(log_weights.size) - logsumexp(log_weights)
     heaviest = draws[jnp.arange(len(draws)), log_weights.argmax(1)]
-    return Assessment(length + constant, detail, evidence, heaviest, *place), _widened(
-        layout, summary, draws, log_weights
-    )
+    return Assessment(length + constant, detail, evidence, heaviest, *place), summary
 
 
 def describe(
@@ -185,6 +165,6 @@ def describe(
     values = jax.vmap(lambda step: layout.flatten(layout.theta(layout.move(anchor, step))))(steps)
     values = jnp.where(layout.angles(), centre + wrap(values - centre), values)
     deviations = layout.coordinates(theta, jnp.where(inside[:, None], values - mean(values), 0).T)
-    lines = _on_lines(layout, values)
+    lines = on_lines(layout, values)
     summary = Summary(centre, sd(values), shares * deviations @ deviations.T, mean(lines), sd(lines))
     return middle, offset, sd(steps), summary

@@ -1,0 +1,157 @@
+"""The precision of the parameters at an estimate, and how it changes around there.
+
+Laplace's method integrates the other parameters out of an element ψ (Tierney, Kass and Kadane, 1989):
+
+    -log p(ψ) = min [cost + ½ log det F + ½ log V]  over the points at which the element equals ψ
+
+`V` is the variance of ψ by `F⁻¹`. The last two terms are taken to be linear in the unconstrained coordinates,
+and their slope is called the tilt. That is exact for linear models, and spares the profile any use of `F`.
+
+With few rows, vague priors differ in their intervals: one that is flat in a gamma's shape and rate acts as
+four more rows. So a vague prior gives way to Jeffreys's prior for each parameter alone, under which intervals
+have their stated coverage. An informative prior stays.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mmljax.core.data.rows import Data
+from mmljax.core.linalg import diagonal, matmul, select, whiten
+from mmljax.core.solver.objective import Chart, Problem, absolute, plain_chart
+from mmljax.core.spaces import Box, Circle, Sphere
+from mmljax.core.spaces.layout import Layout, along
+from mmljax.core.spaces.stacked import unit_of
+from mmljax.core.uncertainty.traced import TracedModel
+
+# Each pass whitens away a condition number of about 1e15, and no fit succeeds that would need a third.
+PASSES = 2
+# `F` is probed along at most this many axes, the bounded ones first, since it is they that scale it.
+PROBED_AXES = 24
+# In conditional standard errors. So long a step averages over the noise of quadrature and Monte Carlo.
+PROBE = 0.5
+# A prior's share is its part of an axis's precision, plus the squared standard errors by which it moves the
+# estimate. It is vague below the first share, and informative from the second on.
+VAGUE, INFORMATIVE = 0.1, 0.3
+# Vague priors differ by powers of a bounded parameter: flat in a variance, an sd or a precision, or in its
+# log. None of the usual ones is more than this power from the last.
+CONVENTIONAL_POWER = 2.0
+# An exponential prior says only what order of magnitude a parameter has. This is its curvature in the log.
+CONVENTIONAL_CURVATURE = 1.0
+
+
+class Geometry(NamedTuple):
+    """What is known around an estimate, in steps along the plain axes from the chart's anchor.
+
+    Attributes:
+        chart: Its basis whitens the precision, which is `F` and the prior's curvature.
+        tilts: A row for each element.
+        prior_power: The power to which the prior is raised: 0 if it is vague along every axis.
+    """
+
+    chart: Chart
+    tilts: Array
+    prior_power: Array
+
+
+def posterior_cost(problem: Problem, data: Data, anchor: Array, step: Array, prior_power: Any = 1.0) -> Array:
+    """`-log h - log f` per unit of `step`. It is not finite past a wall, or half a turn of a circle."""
+    layout = problem.layout
+    theta = layout.theta(layout.move(anchor, step))
+    log_weight = prior_power * problem.log_prior(theta) + layout.log_jacobian(anchor, step)
+    return jnp.where(
+        layout.wraps(step), jnp.inf, -problem.model.total_log_likelihood(theta, data) - log_weight
+    )
+
+
+def lines_from(layout: Layout, anchor: Array) -> Callable[[Array], Array]:
+    """From a step to each element on the line of its envelope. Angles and unit vectors are linearised."""
+
+    def lines(step: Array) -> Array:
+        parts = []
+        for _, space, at, by in layout:
+
+            def value(step: Array, space=space, point=anchor[at]) -> Array:  # type: ignore[no-untyped-def]
+                return space.value(space.move(point, step))
+
+            if isinstance(space, Box):
+                part = anchor[at] + step[by]
+            elif isinstance(unit_of(space), Circle | Sphere):
+                part = jnp.add(*jax.jvp(value, (jnp.zeros(space.size),), (step[by],)))
+            else:
+                part = space.envelope().to_line(value(step[by]))
+            parts.append(part.ravel())
+        return jnp.concatenate(parts)
+
+    return lines
+
+
+def _probed_axes(layout: Layout) -> np.ndarray:
+    return np.argsort(~layout.curved(), kind="stable")[:PROBED_AXES]
+
+
+def _vagueness(layout: Layout, chart: Chart, slope: Array, curvature: Array) -> Array:
+    """From 1 along an axis on which the prior says next to nothing, to 0 where it is informative.
+
+    `slope` and `curvature` are those of minus its log-density in the unconstrained coordinates.
+    """
+    bounded = layout.curved()
+    covariance = matmul(chart.basis, chart.basis.T)
+    shift = matmul(covariance, slope - bounded * jnp.clip(slope, -CONVENTIONAL_POWER, CONVENTIONAL_POWER))
+    counted = 1 - bounded * CONVENTIONAL_CURVATURE / jnp.maximum(diagonal(curvature), CONVENTIONAL_CURVATURE)
+    share = counted * jnp.abs((curvature * covariance).sum(1)) + shift**2 / diagonal(covariance)
+    return jnp.clip((INFORMATIVE - share) / (INFORMATIVE - VAGUE), 0, 1)
+
+
+def geometry_at(problem: Problem, data: Data, key: Array, anchor: Array) -> Geometry:
+    """`problem` is that of a `TracedModel`."""
+    model: TracedModel = problem.model  # type: ignore[assignment]
+    layout = problem.layout
+    identity = jnp.eye(layout.size)
+    still = jnp.zeros(layout.size)
+    lines = lines_from(layout, anchor)
+
+    def prior_cost(step: Array) -> Array:
+        return -problem.log_prior(layout.theta(layout.move(anchor, step)))
+
+    prior_slope, prior_curvature = along(jax.grad(prior_cost), still, identity)
+    prior_curvature = absolute(jnp.nan_to_num(prior_curvature, posinf=0, neginf=0))
+
+    weight_slope = prior_slope - jax.grad(layout.log_jacobian, 1)(anchor, still)
+
+    def visit(chart: Chart, plan: tuple[Array, Array]) -> tuple[Chart, tuple[Array, Array, Array]]:
+        direction, rebases = plan
+        step = direction * PROBE / jnp.linalg.norm(chart.inverse, axis=0)
+        theta = layout.theta(layout.move(anchor, step))
+        tangents = layout.tangents(anchor, step, chart.basis)
+        fisher = model.fisher(theta, tangents, key, layout.theta(anchor), data)
+        vagueness = jnp.where(rebases, 0, _vagueness(layout, chart, weight_slope, prior_curvature))
+        informed = jnp.sqrt(1 - vagueness)[:, None] * chart.basis
+        whitening, colouring = whiten(fisher + matmul(informed.T, matmul(prior_curvature, informed)))
+        root = matmul(chart.basis, whitening)
+        half_log_det = jnp.log(diagonal(colouring)).sum()
+        log_errors = jnp.log(jnp.linalg.norm(along(lines, step, root)[1], axis=0))
+        own_log_error = jnp.log(jnp.linalg.norm(matmul(root.T, direction)))
+        rebased = Chart(anchor, root, matmul(colouring, chart.inverse))
+        return select(rebases, rebased, chart), (half_log_det + log_errors, own_log_error, step.sum())
+
+    axes = _probed_axes(layout)
+    probes = np.eye(layout.size)[axes]
+    directions = np.vstack([np.zeros((PASSES, layout.size)), probes, -probes])
+    plans = directions, np.arange(len(directions)) < PASSES
+    chart, found = jax.lax.scan(visit, plain_chart(anchor, layout.size), plans)
+    terms, own_log_errors, steps = (jnp.subtract(*jnp.split(part[PASSES:], 2)) for part in found)
+
+    vagueness = _vagueness(layout, chart, weight_slope, prior_curvature)
+    to_jeffreys = own_log_errors / steps - weight_slope[axes]
+    measured = terms.T / steps + vagueness[axes] * to_jeffreys
+    # Along an axis that was not probed, the estimate is taken to be the mode.
+    slope = jax.grad(lambda step: posterior_cost(problem, data, anchor, step))(still)
+    tilts = jnp.broadcast_to(-slope, (len(measured), layout.size))
+    tilts = tilts.at[:, axes].set(jnp.where(jnp.isfinite(measured), measured, -slope[axes]))
+    # The tilts are relative to the whole prior's slope, so they restore what its power leaves out.
+    return Geometry(chart, tilts + vagueness.min() * prior_slope, 1 - vagueness.min())

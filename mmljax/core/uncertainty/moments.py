@@ -1,0 +1,77 @@
+"""The spread and the quantiles of a posterior, from weighted draws."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy import special
+
+from mmljax.core.data.rows import Data, take
+from mmljax.core.region.assessment import describe, importance_draws, on_lines
+from mmljax.core.region.points import student_points
+from mmljax.core.solver.objective import Chart, Problem
+from mmljax.core.spaces import wrap
+
+DRAWS = 4096
+# Draws that are worth this many independent ones give a standard deviation to 3%, and the tail that lies
+# beyond an end of a 95% interval to 0.005.
+EFFECTIVE_DRAWS = 1000
+# A variance is not known if one draw makes this share of it.
+LARGEST_SHARE = 0.05
+# The normal scores at which quantiles are kept. A dozen draws lie beyond the last.
+SCORES = np.linspace(-2.75, 2.75, 23)
+
+
+class Spread(NamedTuple):
+    """A posterior's standard deviations and covariance, as in `Estimates`.
+
+    Attributes:
+        quantiles: For each element, those at `SCORES`, on the line of its envelope.
+        trusted: Whether the draws passed their checks.
+        log_likelihood: At the estimate, which shows whether the data are still those that were fitted.
+    """
+
+    stderr: Array
+    covariance: Array
+    quantiles: Array
+    trusted: Array
+    log_likelihood: Array
+
+
+def lines_of(problem: Problem, values: Array, anchor: Array, steps: Array) -> Array:
+    """Each step's elements on their lines. Angles are taken to within half a turn of `values`."""
+    layout = problem.layout
+    drawn = jax.vmap(lambda step: layout.flatten(layout.theta(layout.move(anchor, step))))(steps)
+    return on_lines(layout, jnp.where(layout.angles(), values + wrap(drawn - values), drawn))
+
+
+def spread_of(
+    problem: Problem, data: Data, values: Array, chart: Chart, steps: Array, shares: Array, trusted: Array
+) -> Spread:
+    """From `steps` away from the chart's anchor, with `shares` that sum to 1."""
+
+    def quantiles(line: Array) -> Array:
+        line, weights = jax.lax.sort_key_val(line, shares, is_stable=False)
+        return jnp.interp(special.ndtr(SCORES), jnp.cumsum(weights) - weights / 2, line)
+
+    summary = describe(problem, chart, steps, shares)[-1]
+    lines = jnp.where(shares[:, None] > 0, lines_of(problem, values, chart.anchor, steps), summary.centre)
+    log_likelihood = problem.model.total_log_likelihood(problem.layout.unflatten(values), data)
+    return Spread(summary.stderr, summary.covariance, jax.vmap(quantiles, 1)(lines), trusted, log_likelihood)
+
+
+def weighted_steps(problem: Problem, data: Data, pieces: Chart) -> tuple[Array, Array]:
+    """Importance draws around the pieces, as steps from the first one's anchor; and their shares."""
+    layout = problem.layout
+    points, log_weights = importance_draws(problem, data, pieces, student_points(layout.size, DRAWS))
+    steps = jax.vmap(layout.difference, (None, 0))(pieces.anchor[0], points.reshape(DRAWS, -1))
+    return steps, jax.nn.softmax(log_weights.ravel())
+
+
+def by_importance(problem: Problem, data: Data, key: Array, values: Array, pieces: Chart) -> Spread:
+    steps, shares = weighted_steps(problem, data, pieces)
+    squares = shares[:, None] * (steps - shares @ steps) ** 2
+    trusted = (shares @ shares < 1 / EFFECTIVE_DRAWS) & jnp.all(squares < LARGEST_SHARE * squares.sum(0))
+    return spread_of(problem, data, values, take(pieces, 0), steps, shares, trusted)

@@ -1,0 +1,133 @@
+"""The datasets behind a result, which it keeps for its intervals and its fitted values."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from mmljax.core.data.rows import Data, map_in_order, take
+from mmljax.core.local.whole import Rows
+from mmljax.core.model import Model
+from mmljax.core.status import Status
+from mmljax.core.uncertainty.traced import TracedModel
+from mmljax.host.data.cells import Cells
+from mmljax.host.data.groups import Group
+from mmljax.host.execution.engine import Shape
+from mmljax.host.records import Chunk, Estimates
+
+# Up to this many parameters, a model with row parameters is treated as a dense one. Beyond that, its
+# shared parameters have hundreds of degrees of freedom.
+DENSE_ROW_MODEL = 256
+
+
+def _traced(model: Model, example: Data) -> TracedModel | None:
+    """The model as it is now, for datasets like `example`. None if its own code states its uncertainty."""
+    is_small = isinstance(model, Rows) and model.layout.size <= DENSE_ROW_MODEL
+    if not model.layout.size or not (model.code is None or is_small):
+        return None
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), example)
+    leaves, structure = jax.tree.flatten(shapes)
+    name = (TracedModel, structure, *leaves)
+    if name not in model.cache:
+        model.cache[name] = TracedModel(model, shapes)
+    return model.cache[name]
+
+
+def _cut(chunk: Chunk, rows: slice) -> Chunk:
+    y, x, weights = chunk.data
+    x = x if chunk.shared_x else map_in_order(lambda leaf: leaf[rows], x)
+    data = Data(y[rows], x, weights if chunk.shared_weights else weights[rows])
+    return chunk._replace(positions=chunk.positions[rows], data=data, status=chunk.status[rows])
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Some datasets that were fitted together.
+
+    Attributes:
+        held: The datasets; or a function that reads those from `start` up to `stop` again.
+        lengths: The number of rows in each, without padding.
+        models: Those of the density and of the cells, where any fit succeeded by them and they can be used.
+    """
+
+    held: Chunk | Callable[[int, int], Chunk]
+    lengths: np.ndarray
+    shape: Shape
+    models: tuple[TracedModel | None, TracedModel | None]
+
+    def read(self, start: int = 0, stop: int | None = None) -> Chunk:
+        stop = len(self.lengths) if stop is None else stop
+        return self.held(start, stop) if callable(self.held) else _cut(self.held, slice(start, stop))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, (self.read(), self.lengths, self.shape, self.models)
+
+    def copied(self, start: int = 0, stop: int | None = None) -> "Source":
+        """With arrays of its own, since the user may write over those that were passed."""
+        chunk = self.read(start, stop)
+        data = Data(*(map_in_order(np.array, part) for part in chunk.data))
+        return replace(self, held=chunk._replace(data=data), lengths=self.lengths[start:stop])
+
+    def left_in(self, group: Group, first: int) -> "Source":
+        """With no arrays. Its datasets are read again from the group, in which they begin at `first`."""
+        return replace(self, held=lambda start, stop: group.chunk(first + start, first + stop))
+
+
+def source_of(
+    group: Group, chunk: Chunk, first: int, shape: Shape, fits: Estimates, cells: Cells | None = None
+) -> Source:
+    """For a chunk that begins at `first` in its group, and has just been fitted."""
+    count = len(chunk.status)
+    lengths = np.broadcast_to(group.rows, count)
+    if not chunk.data.weights.all():
+        lengths = np.fromiter(map(group.own_rows, range(first, first + count)), int)
+    ok = fits.status == Status.OK
+    by_cells = ok & (cells is not None and fits.by_cells)
+    of_density = _traced(group.model, group.example) if (ok & ~by_cells).any() else None
+    of_cells = _traced(cells.model, group.example) if cells and by_cells.any() else None
+    return Source(chunk, lengths, shape, (of_density, of_cells))
+
+
+@dataclass(frozen=True, eq=False)
+class Sources:
+    """Fit `i` of a result is of the dataset `rows[i]` in `parts[owners[i]]`."""
+
+    parts: tuple[Source, ...]
+    owners: np.ndarray
+    rows: np.ndarray
+
+    @classmethod
+    def of(cls, source: Source) -> "Sources":
+        count = len(source.lengths)
+        return cls((source,), np.zeros(count, int), np.arange(count))
+
+    @property
+    def share_x(self) -> bool:
+        """Whether one `x` serves every dataset."""
+        return all(source.read(0, 1).shared_x for source in self.parts)
+
+    def __getitem__(self, index: Any) -> "Sources":
+        return Sources(self.parts, self.owners[index], self.rows[index])
+
+    def alone(self, position: int) -> "Sources":
+        """One dataset, copied so that it does not keep the others in memory."""
+        row = int(self.rows[position])
+        source = self.parts[self.owners[position]].copied(row, row + 1)
+        return Sources.of(replace(source, shape=Shape(1, 1)))
+
+    def grouped(self, positions: np.ndarray) -> Iterator[tuple[Source, np.ndarray]]:
+        """Each source of the fits at `positions`, with those of them that come from it."""
+        positions = positions[np.argsort(self.owners[positions], kind="stable")]
+        owners, firsts = np.unique(self.owners[positions], return_index=True)
+        return zip((self.parts[owner] for owner in owners), np.split(positions, firsts[1:]), strict=False)
+
+    def covariates(self, position: int) -> Any:
+        """One dataset's `x`; or None if some rows had no weight, since theirs was never read."""
+        source = self.parts[self.owners[position]]
+        row = int(self.rows[position])
+        chunk = source.read(row, row + 1)
+        x = chunk.data.x if chunk.shared_x else take(chunk.data.x, 0)
+        rows = slice(source.lengths[row])
+        return map_in_order(lambda leaf: leaf[rows], x) if np.ravel(chunk.data.weights)[rows].all() else None

@@ -1,0 +1,1 @@
+"""The standard errors and intervals of finished fits."""

@@ -1,0 +1,254 @@
+"""Choosing, for each fit, the method that gives its standard errors and intervals, and running it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from scipy.interpolate import make_interp_spline
+
+from mmljax.core.data.rows import take
+from mmljax.core.errors import DataError
+from mmljax.core.model import Model
+from mmljax.core.solver.objective import Chart, Problem
+from mmljax.core.spaces.layout import Layout
+from mmljax.core.status import Status
+from mmljax.core.uncertainty.chains import by_chains
+from mmljax.core.uncertainty.curvature import chart_at, curvature_errors
+from mmljax.core.uncertainty.moments import SCORES, Spread, by_importance
+from mmljax.core.uncertainty.profile import marginals
+from mmljax.core.uncertainty.traced import TracedModel
+from mmljax.host.execution.engine import Engine, in_parallel
+from mmljax.host.records import Estimates
+from mmljax.host.sources import Source, Sources
+from mmljax.host.stages.minimiser import put
+from mmljax.host.stages.restarts import KEPT
+from mmljax.host.uncertainty.intervals import SIDES, in_spaces, is_on_edge, normal_quantile
+
+# With this many values for each parameter, the estimates use up too little information to matter.
+AMPLE = 6
+# An error by `F⁻¹` stands unless that by the length's curvature is this many times as large.
+WIDER = 1.1
+# Profiles take different numbers of steps, so few datasets take them together.
+PROFILE_LANES = 8
+# Sampling is shared among the threads in tasks of this many datasets.
+SAMPLING_TASK = 64
+# A log-likelihood that is computed again may differ by this many nits, and this share of itself.
+ROUNDING = 1e-3, 1e-9
+# The data leave a parameter near its prior if they leave it this share of its width: well under the 0.71 that
+# each of two terms keeps when only their sum is known.
+NEAR_PRIOR = 0.6
+
+Work = Callable[[Engine, Problem, np.ndarray, np.ndarray], Any]
+
+
+def _at_scores(quantiles: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Quantiles between and beyond those that were kept, with the scores on the first axis."""
+    return np.moveaxis(quantiles @ make_interp_spline(SCORES, np.eye(len(SCORES)), k=1)(scores).T, -1, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Assessor:
+    """The uncertainty of a batch of fits. Each part is worked out when it is first asked for.
+
+    Attributes:
+        sources: The datasets. Without them, the fits' own normal approximations stand.
+        observations: The sum of each dataset's weights.
+        device: Where to work, for a caller that is already one of several threads. By default, on every core.
+    """
+
+    model: Model
+    method: str
+    estimates: Estimates
+    sources: Sources | None
+    observations: np.ndarray
+    device: Any = None
+    _ends: dict[float, np.ndarray] = field(default_factory=dict)
+
+    @cached_property
+    def _traced(self) -> TracedModel | None:
+        """Any of the models as they were fitted. They differ only in their rows and their cells."""
+        parts = self.sources.parts if self.sources else ()
+        return next((model for source in parts for model in source.models if model), None)
+
+    @property
+    def _layout(self) -> Layout:
+        # Maximum likelihood ignores the prior, and so the prior's walls too.
+        model = self._traced or self.model
+        return model.layout if self.method == "ml" else model.reach.layout
+
+    @cached_property
+    def _interior(self) -> np.ndarray:
+        """Which fits can be looked at more closely."""
+        inside = (self.estimates.status == Status.OK) & ~is_on_edge(self.estimates).all(1)
+        return inside & (self._traced is not None)
+
+    @cached_property
+    def _regions(self) -> np.ndarray:
+        return np.flatnonzero(self._interior & self.estimates.region)
+
+    def _run(self, work: Work, positions: np.ndarray, size: int | None = None) -> Any:
+        """`work(engine, problem, rows, positions)` on every core, with its results in their order.
+
+        The last of its results is the log-likelihood, which is checked. A task has at most `size` datasets.
+        """
+        sources = self.sources
+        assert sources is not None
+        method = "ml" if self.method == "ml" else "mml"
+
+        by_cells = self.estimates.by_cells
+        by_cells = np.zeros(len(sources.rows), bool) if by_cells is None else by_cells
+
+        def task(given: tuple[Source, np.ndarray], device: Any) -> Any:
+            source, own = given
+            model: Any = source.models[int(by_cells[own[0]])]
+            engine = Engine(source.read(), source.shape, device, 0)
+            return work(engine, Problem(model, method, False), sources.rows[own], own)
+
+        tasks = [
+            (source, own[start : start + (size or len(own))])
+            for kind in (False, True)
+            for source, own in sources.grouped(positions[by_cells[positions] == kind])
+            for start in range(0, len(own), size or len(own))
+        ]
+        order = np.argsort(np.concatenate([own for _, own in tasks]))
+        results = (
+            in_parallel(task, tasks) if self.device is None else (task(one, self.device) for one in tasks)
+        )
+        found = jax.tree.map(lambda *parts: np.concatenate(parts)[order], *results)
+        if not np.allclose(found[-1], self.estimates.log_likelihood[positions], ROUNDING[1], ROUNDING[0]):
+            raise DataError(
+                "The data, or an array that the model reads, have been written over since the fit, so its "
+                "intervals can no longer be worked out. Fit again, and ask for them before any change."
+            )
+        return found
+
+    def _pieces(self, engine: Engine, problem: Problem, rows: np.ndarray, positions: np.ndarray) -> Chart:
+        """Each fit's region, or else its normal approximation, as the pieces from which sampling starts."""
+        estimates = self.estimates
+        if estimates.pieces is not None and estimates.region[positions].all():
+            return jax.tree.map(lambda *parts: np.stack(parts), *estimates.pieces[positions])
+        covariance = estimates.covariance[positions]
+        if (
+            self.model.code is not None
+            and self.model.code.packing
+            and covariance.shape[2] < problem.layout.size
+        ):
+            covariance = np.asarray(jax.vmap(self.model.code.packing.unpack)(covariance))
+        charts = engine.run(chart_at, (problem,), rows, estimates.values[positions], covariance, lanes=1)
+        return jax.tree.map(lambda leaf: np.repeat(leaf[:, None], KEPT, 1), charts)
+
+    def _sampled(self, positions: np.ndarray, *, prior_only: bool = False) -> Spread:
+        """By importance sampling, and by Markov chains wherever that cannot be trusted."""
+        regions = self.estimates.region
+
+        def work(engine: Engine, problem: Problem, rows: np.ndarray, own: np.ndarray) -> Spread:
+            given = self.estimates.values[own], self._pieces(engine, problem, rows, own)
+
+            def chains(which: np.ndarray) -> Spread:
+                flags = np.full(len(which), prior_only)
+                return engine.run(by_chains, (problem,), rows[which], *take(given, which), flags, lanes=1)
+
+            # A singular `F` marks a hierarchy, whose funnel can hold mass that no importance draw reaches.
+            if prior_only or not (regular := np.isfinite(self.estimates.mml87[own]) | ~regions[own]).any():
+                return chains(np.arange(len(rows)))
+            spread = engine.run(by_importance, (problem,), rows, *given, lanes=1)
+            if len(doubted := np.flatnonzero(~(spread.trusted & regular))):
+                put(spread, doubted, chains(doubted))
+            return spread
+
+        return self._run(work, positions, SAMPLING_TASK)
+
+    @cached_property
+    def _posterior(self) -> Spread:
+        """That of each region. It is NaN where no sampler could be trusted."""
+        spread = self._sampled(self._regions)
+        for part in (spread.stderr, spread.covariance, spread.quantiles):
+            part[~spread.trusted] = np.nan
+        return spread
+
+    def _scarce(self) -> np.ndarray:
+        """The fits by the dense formula that have few values for each parameter."""
+        if self._traced is None or self.model.code is not None or self.method not in {"mml", "mml87"}:
+            return np.zeros(0, int)
+        values = self.observations * np.prod(self._traced.example.y.shape[1:])
+        is_scarce = values < AMPLE * self.model.layout.size
+        return np.flatnonzero(self._interior & ~self.estimates.region & is_scarce)
+
+    @cached_property
+    def stderr(self) -> np.ndarray:
+        estimates = self.estimates
+        scarce = self._scarce()
+        if not len(self._regions) and not len(scarce):
+            return estimates.stderr
+        stderr = estimates.stderr.copy()
+        if len(self._regions):
+            stderr[self._regions] = self._posterior.stderr
+
+        def work(engine: Engine, problem: Problem, rows: np.ndarray, own: np.ndarray) -> Any:
+            return engine.run(
+                curvature_errors, (problem,), rows, estimates.values[own], estimates.covariance[own]
+            )
+
+        if len(scarce):
+            errors = self._run(work, scarce)[0]
+            stderr[scarce] = np.where(errors > WIDER * stderr[scarce], errors, stderr[scarce])
+        return stderr
+
+    def with_posterior_covariance(self, covariance: np.ndarray) -> np.ndarray:
+        """The fits' own `covariance`, with the posterior's in the place of each region's."""
+        if len(self._regions):
+            covariance = covariance.copy()
+            covariance[self._regions] = self._posterior.covariance
+        return covariance
+
+    @cached_property
+    def undetermined(self) -> np.ndarray:
+        """Of the values that `F` says nothing about, those that a region's data leave near their prior."""
+        flags = self.estimates.undetermined
+        if not len(places := np.flatnonzero(flags[self._regions].any(1))):
+            return flags
+        positions = self._regions[places]
+        scores = normal_quantile(0.9) * np.array([-1.0, 0.0, 1.0])
+        low, median, high = _at_scores(self._posterior.quantiles[places], scores)
+        prior = self._sampled(positions, prior_only=True).quantiles
+        prior_low, _, prior_high = _at_scores(prior, scores)
+        narrowed = high - low < NEAR_PRIOR * (prior_high - prior_low)
+        moved = (median < prior[..., 0]) | (median > prior[..., -1])
+        flags = flags.copy()
+        flags[positions] &= ~narrowed & ~moved
+        return flags
+
+    def _profiled(self, positions: np.ndarray, z: float, normal: np.ndarray) -> np.ndarray:
+        """Ends on the lines, for fits at a minimum. `normal` are those of their normal approximations."""
+
+        def work(engine: Engine, problem: Problem, rows: np.ndarray, own: np.ndarray) -> Any:
+            given = self.estimates.values[own], np.full(len(own), z)
+            return engine.run(marginals, (problem,), rows, *given, lanes=PROFILE_LANES)
+
+        found = self._run(work, positions)
+        lines = np.moveaxis(found.ends, -1, 0)
+        # A profile that levels off or meets a wall leaves the interval to the prior, if there is one.
+        if self.method != "ml" and len(unclosed := np.flatnonzero(~found.closed.all(1))):
+            spread = self._sampled(positions[unclosed])
+            replaced = ~found.closed[unclosed] & spread.trusted[:, None]
+            sampled = _at_scores(spread.quantiles, z * SIDES.ravel())
+            lines[:, unclosed] = np.where(replaced, sampled, lines[:, unclosed])
+        return np.where(np.isnan(lines), normal, lines)
+
+    def ends(self, level: float) -> np.ndarray:
+        """The intervals of the flattened values, with the axes (end, dataset, element)."""
+        z = normal_quantile(level)
+        if z not in self._ends:
+            # A model's own code may put an estimate exactly on an edge, where this is `inf - inf`.
+            with np.errstate(invalid="ignore"):
+                lines = self.estimates.centre + z * SIDES * self.estimates.spread
+            if len(self._regions):
+                lines[:, self._regions] = _at_scores(self._posterior.quantiles, z * SIDES.ravel())
+            if len(minima := np.flatnonzero(self._interior & ~self.estimates.region)):
+                lines[:, minima] = self._profiled(minima, z, lines[:, minima])
+            self._ends.clear()
+            self._ends[z] = in_spaces(self.model, self._layout, self.estimates, lines, z)
+        return self._ends[z]

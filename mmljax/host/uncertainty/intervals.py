@@ -1,0 +1,66 @@
+"""From the ends of intervals on the lines of the elements' envelopes, to ends inside their spaces."""
+
+from numbers import Real
+from statistics import NormalDist
+
+import jax
+import numpy as np
+
+from mmljax.core.data.rows import BLOCK_ELEMENTS
+from mmljax.core.model import Model
+from mmljax.core.prior.reach import in_batches
+from mmljax.core.settings import in_float64
+from mmljax.core.spaces import Sphere, wrap
+from mmljax.core.spaces.layout import Layout
+from mmljax.core.spaces.stacked import unit_of
+from mmljax.core.status import Status
+from mmljax.host.records import Estimates
+
+BATCH = 4096
+SIDES = np.array([-1.0, 1.0])[:, None, None]
+
+
+def normal_quantile(level: float) -> float:
+    """How many standard errors a normal interval reaches to each side."""
+    if not (isinstance(level, Real) and 0 < level < 1):
+        raise ValueError(f"`level` must be a probability between 0 and 1, such as 0.95, not {level!r}.")
+    return -NormalDist().inv_cdf((1 - level) / 2)
+
+
+def is_on_edge(estimates: Estimates) -> np.ndarray:
+    """Which values are on an edge of their space, which is infinitely far along the line."""
+    return (estimates.status == Status.BOUNDARY)[:, None] | (estimates.stderr == 0)
+
+
+def _from_lines(model: Model, layout: Layout, lines: np.ndarray) -> np.ndarray:
+    if not lines.size:
+        return lines
+    from_line = model.cache.setdefault(("from_line", layout), jax.jit(layout.envelope().from_line))
+    rows = lines.reshape(-1, lines.shape[-1])
+    # Batches of any size share one compilation.
+    size = max(2, min(BATCH, BLOCK_ELEMENTS // rows.shape[1]))
+    with in_float64():
+        return in_batches(from_line, size)(rows).reshape(lines.shape)
+
+
+def in_spaces(model: Model, layout: Layout, estimates: Estimates, lines: np.ndarray, z: float) -> np.ndarray:
+    """`lines` and the result have the axes (end, dataset, element). Each interval holds its estimate."""
+    envelope = layout.envelope()
+    angles = layout.angles()
+    values = estimates.values
+    ends = _from_lines(model, layout, lines)
+    on_edge = is_on_edge(estimates)
+    ends = np.where(on_edge, values + z * SIDES * estimates.stderr, ends)
+    middle = np.where(angles & np.isfinite(lines).all(0), lines, values).mean(0)
+    held = np.where(angles & ~on_edge, middle + wrap(np.where(angles, values - middle, 0)), values)
+    limit = np.full(len(angles), np.inf)
+    for space, at in zip(layout.spaces.values(), layout.elements, strict=True):
+        limit[at] = 1 if isinstance(unit_of(space), Sphere) else np.inf
+    ends = np.array([np.minimum(ends[0], held), np.maximum(ends[1], held)])
+    ends = np.clip(ends, np.maximum(envelope.low, -limit), np.minimum(envelope.high, limit))
+    arcs = ends[..., angles]
+    is_whole = arcs[1] - arcs[0] >= 2 * np.pi
+    whole = np.array([np.nextafter(-np.pi, 0), np.pi])[:, None, None]
+    # Rounding can carry a wrapped angle one float past π.
+    ends[..., angles] = np.where(is_whole, whole, np.minimum(wrap(np.where(is_whole, 0, arcs)), np.pi))
+    return ends
