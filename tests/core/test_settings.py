@@ -50,3 +50,11 @@ def test_derivatives_that_are_taken_outside_a_call_give_the_closed_form():
         slope = jax.grad(lambda b: mml.message_length(model, {"b": b}, Y, X))(np.zeros(2))
     assert np.asarray(influence) == pytest.approx(RIDGE, abs=1e-6)
     assert np.asarray(slope) == pytest.approx(-X.T @ Y)
+
+
+def test_scoring_by_itself_steps_to_the_least_squares():
+    optimizer = mml.scoring()
+    point = np.zeros(2)
+    with debugging():
+        step, _ = optimizer.update(-X.T @ Y, optimizer.init(point), point, value=1.0, curvature=X.T @ X)
+    assert np.asarray(step) == pytest.approx(np.linalg.lstsq(X, Y)[0], rel=1e-2)

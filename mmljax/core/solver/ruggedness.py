@@ -61,9 +61,32 @@ def _is_opaque(flow: Dataflow) -> bool:
     return any(op.name not in kinds.KNOWN and not varying.isdisjoint(op.inputs) for op in flow.operations)
 
 
-def _has_position(flow: Dataflow) -> bool:
-    """Whether a parameter places a feature along a covariate, such as a peak or a change point."""
+def _grids(flow: Dataflow) -> list[int]:
+    """Arrays that may serve as covariates without being in `x`, such as the times of a series."""
+    arrays = [value for value in flow.constants if flow.types[value].size > 1]
+    return arrays + [op.outputs[0] for op in flow.operations if op.name == "iota"]
+
+
+def _has_bump(flow: Dataflow) -> bool:
+    """Whether it has the exponential of a square in a covariate and the parameters, however they meet."""
     varying, observed, given = (flow.downstream(leaves) for leaves in flow.arguments)
+    sums = (op.outputs[0] for op in flow.operations if op.name in {"add", "sub"})
+    lines = flow.downstream((varying & given).intersection(sums), lambda op: op.name in _FACTORING) - observed
+    squares = (op.outputs[0] for op in flow.operations if _squares(op, lines))
+    exponents = flow.downstream(squares, lambda op: op.name in _STRAIGHT) - observed
+    return any(op.name in kinds.EXPONENTIALS and op.inputs[0] in exponents for op in flow.operations)
+
+
+def _squares(operation: Operation, values: set[int]) -> bool:
+    """Whether it raises one of `values` to a power, or multiplies two of them."""
+    if operation.name == "mul":
+        return values.issuperset(operation.inputs)
+    return operation.name in {"square", "integer_pow", "pow"} and operation.inputs[0] in values
+
+
+def _has_position(flow: Dataflow, covariates: list[int]) -> bool:
+    """Whether a parameter places a feature along a covariate, such as a peak or a change point."""
+    varying, observed, given = (flow.downstream(leaves) for leaves in (*flow.arguments[:2], covariates))
     # These set a value of the parameters alone against one of the covariates alone.
     meetings = [
         op
@@ -77,11 +100,8 @@ def _has_position(flow: Dataflow) -> bool:
     shifted = flow.downstream(sums, lambda op: op.name in _FACTORING) - observed
 
     def bends(op: Operation) -> bool:
-        if op.name == "mul":
-            return placed.issuperset(op.inputs) or shifted.issuperset(op.inputs)
-        if op.name in {"square", "integer_pow", "pow"} and op.inputs[0] in shifted:
-            return True
-        return op.outputs[0] in placed and op.name not in _STRAIGHT
+        curved = op.outputs[0] in placed and op.name not in _STRAIGHT
+        return curved or _squares(op, placed) or _squares(op, shifted)
 
     return any(op.name in kinds.INEQUALITIES | kinds.BENDS for op in meetings) or any(
         map(bends, flow.operations)
@@ -105,7 +125,9 @@ def _blends(flow: Dataflow) -> bool:
 
 
 def _has_narrow_features(model: Model, flow: Dataflow) -> bool:
-    return _is_opaque(flow) or _is_periodic(model, flow) or _has_position(flow)
+    if _is_opaque(flow) or _is_periodic(model, flow) or _has_bump(flow):
+        return True
+    return _has_position(flow, flow.arguments[2]) or _has_position(flow, _grids(flow))
 
 
 def _is_declared_unimodal(model: Model, data: Data) -> bool:

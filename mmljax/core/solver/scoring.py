@@ -10,6 +10,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from mmljax.core.linalg import add_diagonal, diagonal, invert, matmul, select, shifted
+from mmljax.core.settings import standard_settings
 from mmljax.core.solver.bundle import Bundle, add_plane, bundle_step, empty_bundle
 
 # Smaller changes than this, in nits, are read from the gradients, which rounding disturbs far less.
@@ -198,6 +199,7 @@ def build_scoring(*, kinks: bool) -> optax.GradientTransformationExtraArgs:
             bundle,
         )
 
+    @standard_settings()
     def update(
         updates: Any,
         state: Any,

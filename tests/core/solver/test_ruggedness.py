@@ -10,6 +10,7 @@ from jax.scipy import special, stats
 from scipy.stats import norm
 
 import mmljax as mml
+from benchmarks import problems
 from mmljax.core.data.inputs import as_data, sized_for
 from mmljax.core.solver.objective import Problem
 from mmljax.core.solver.ruggedness import hides_peaks, is_rugged
@@ -127,6 +128,9 @@ MEANS = {
     "peak": lambda mu, x: jnp.exp(-((x - mu) ** 2)),
     "peak by a sum": lambda mu, x: jnp.exp(-((x + mu) ** 2)),
     "peak by a product": lambda mu, x: 1 / (1 + (x - mu) * (x - mu)),
+    "peak in widths": lambda mu, x: jnp.exp(-((x / (1 + mu**2) - mu) ** 2)),
+    "peak on a grid": lambda mu, x: jnp.exp(-jnp.abs(np.arange(5.0) - mu)) @ jnp.ones(5),
+    "step on a range": lambda mu, x: jax.nn.sigmoid(jnp.arange(5) - mu).sum(),
     "hinge": lambda mu, x: jnp.maximum(x, mu),
     "hinge by where": lambda mu, x: jnp.where(x > mu, x, mu),
     "callback": lambda mu, x: jax.pure_callback(np.cos, jax.typeof(mu), mu) * x,
@@ -179,6 +183,12 @@ def test_only_numpyros_mixtures_and_heavy_tails_are_restarted(name):
 def test_the_catalogues_plain_models_are_not_restarted(name):
     x = np.arange(4.0)[:, None] if name.endswith("regression") else None
     assert verdicts(getattr(mml.models, name)(), x) == (False, False)
+
+
+def test_the_benchmarks_plain_functions_are_not_restarted():
+    assert verdicts(problems.weibull_plain()) == (False, False)
+    assert verdicts(problems.logistic_plain(), np.ones((4, 5))) == (False, False)
+    assert verdicts(problems.decay_plain(), np.ones(4)) == (False, False)
 
 
 @pytest.mark.slow
