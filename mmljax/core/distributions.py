@@ -235,8 +235,26 @@ def _multinomial(key: Array, total: Array, shares: Array) -> Array:
     return jax.random.multinomial(key, totals, shares)
 
 
+def _mixed(
+    mixture: dist.MixtureSameFamily | dist.MixtureGeneral, key: Array, shape: tuple[int, ...]
+) -> Array:
+    """A mixture's own sampler would call those of its components, and not `draw`."""
+    first, second = jax.random.split(key)
+    batch = shape[: len(shape) - mixture.event_dim]
+    if isinstance(mixture, dist.MixtureSameFamily):
+        each = draw(mixture.component_distribution.expand((*batch, mixture.mixture_size)), first)
+    else:
+        parts = zip(
+            mixture.component_distributions, jax.random.split(first, mixture.mixture_size), strict=True
+        )
+        each = jnp.stack([draw(part.expand(batch), own) for part, own in parts], len(batch))
+    chosen = mixture.mixing_distribution.expand(batch).sample(second)
+    index = jnp.reshape(chosen, (*batch, *[1] * (1 + mixture.event_dim)))
+    return jnp.take_along_axis(each, index, len(batch)).reshape(shape)
+
+
 def draw(distribution: Any, key: Array) -> Array:
-    """One draw. The families whose own samplers end in JAX's Poisson are drawn by ours."""
+    """One draw. Counts are drawn here where NumPyro loses accuracy at large rates, or mistakes a total."""
     inner, shape = innermost(distribution), distribution.shape()
     first, second = jax.random.split(key)
     if type(inner) is dist.Poisson:
@@ -246,6 +264,16 @@ def draw(distribution: Any, key: Array) -> Array:
     if isinstance(inner, dist.discrete.ZeroInflatedProbs):
         counts = draw(inner.base_dist.expand(shape), second)
         return jnp.where(jax.random.bernoulli(first, inner.gate, shape), 0, counts)
+    # NumPyro's binomial sampler takes only integers, and a row's total may have become a float.
+    if isinstance(getattr(inner, "total_count", None), jax.core.Tracer):
+        total = jnp.asarray(inner.total_count, float)
+        if isinstance(inner, dist.BinomialProbs | dist.BinomialLogits):
+            return jax.random.binomial(key, total, inner.probs, shape)
+        if isinstance(inner, dist.BetaBinomial):
+            chance = jax.random.beta(first, inner.concentration1, inner.concentration0, shape)
+            return jax.random.binomial(second, total, chance, shape)
+    if isinstance(inner, dist.MixtureSameFamily | dist.MixtureGeneral) and inner.support.is_discrete:
+        return _mixed(inner, key, shape)
     if isinstance(inner, dist.DirichletMultinomial):
         # Taken in logs, the shares do not all round to zero at small concentrations.
         shares = jax.nn.softmax(jax.random.loggamma(first, inner.concentration, shape))

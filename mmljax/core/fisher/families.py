@@ -18,6 +18,7 @@ from jax.scipy.special import polygamma
 
 from mmljax.core.data.rows import Data, over_blocks
 from mmljax.core.distributions import innermost, is_in_logs, magnitude, of_length
+from mmljax.core.fisher import dirichlet_multinomial
 from mmljax.core.fisher.information import Information, Query, exact, furthest_from_one, gram
 from mmljax.core.linalg import matmul
 from mmljax.core.model import Model
@@ -146,6 +147,7 @@ FAMILIES: dict[type, Callable[[Any], list[Square]]] = {
     dist.CategoricalProbs: lambda d: [Square(_reciprocal(d.probs), d.probs)],
     dist.MultinomialProbs: _multinomial,
     dist.MultinomialLogits: _multinomial,
+    dist.DirichletMultinomial: lambda d: [Square(*term) for term in dirichlet_multinomial.squares(d)],
     dist.Poisson: lambda d: [Square(_reciprocal(d.rate), d.rate)],
     dist.Exponential: lambda d: [Square(1.0, _log_scale(d.rate))],
     dist.Gamma: _gamma,
@@ -153,7 +155,10 @@ FAMILIES: dict[type, Callable[[Any], list[Square]]] = {
 
 
 def has_known_matrix(distribution: Any) -> bool:
-    return type(innermost(distribution)) in FAMILIES or isinstance(innermost(distribution), Family)
+    inner = innermost(distribution)
+    if type(inner) is dist.DirichletMultinomial:
+        return dirichlet_multinomial.largest_total(inner) is not None
+    return type(inner) in FAMILIES or isinstance(inner, Family)
 
 
 def _squares(distribution: Any) -> list[Square]:
