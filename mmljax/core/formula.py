@@ -1,6 +1,6 @@
 """The bare MML87 formula and its Fisher information, as traceable functions of the parameters."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mmljax.core.data.inputs import as_data, sized_for
+from mmljax.core.data.inputs import as_data
 from mmljax.core.data.rows import Data
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.fisher.information import Information, Query
@@ -16,11 +16,9 @@ from mmljax.core.fisher.routes import information
 from mmljax.core.length import constant_terms, half_log_det
 from mmljax.core.linalg import diagonal, whiten
 from mmljax.core.model import Model, check_size
-from mmljax.core.settings import standard_settings
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.status import EXPLANATIONS, Status
 from mmljax.core.tracing.factorisations import deadlock_free
-from mmljax.core.tracing.freshness import up_to_date
 
 # Each derivation of `F` resolves half the digits of its square root's condition, and the last confirms it.
 DERIVATIONS = 3
@@ -114,62 +112,3 @@ def rows_for(model: Model, x: Any, n: Any, y: Any) -> Data:
     if jnp.ndim(n) or not (isinstance(n, jax.core.Tracer) or 0 < n < float("inf")):
         raise DataError(f"`n` must be one positive number of observations, not {n!r}.")
     return Data(None, None, jnp.full(1, n, float) if model.independent else jnp.ones(n))
-
-
-def fisher_information(
-    model: Model, theta: Mapping[str, Any], x: Any = None, *, n: Any = None, y: Any = None, seed: int = 0
-) -> Array:
-    """The Fisher information `F = E[s sᵀ]`, for the score `s`, as a `(p, p)` matrix.
-
-    The coordinates are the user's, in the order of `params`: for a simplex its first `k - 1` elements, for a
-    covariance its lower triangle by rows, and for a sphere an orthonormal tangent basis. It works under
-    `jit`, `vmap` and `grad`, in the caller's precision.
-
-    Args:
-        model: The model.
-        theta: The parameters, by name.
-        x: Covariates. The information is that of all their rows.
-        n: The number of observations, where there is no `x`. The default is 1.
-        y: The data, for a model with `fisher="observed"`.
-        seed: For the Monte Carlo route.
-
-    Raises:
-        ModelError: If the likelihood fails a self-check. Under a JAX transformation the result is NaN.
-
-    Examples:
-        >>> import mmljax as mml
-        >>> from jax.scipy import stats
-        >>> model = mml.Model(
-        ...     lambda theta: -theta["rate"],
-        ...     lambda theta, y: stats.poisson.logpmf(y, theta["rate"]),
-        ...     params={"rate": mml.positive()},
-        ...     support=mml.counts(),
-        ... )
-        >>> print(f"{mml.fisher_information(model, {'rate': 4.0}, n=10)[0, 0]:.3f}")
-        2.500
-    """
-    with standard_settings(), up_to_date(model):
-        model = sized_for(model, y, x, n)
-        return evaluated(fisher_matrix, model, theta, rows_for(model, x, n, y), seed)
-
-
-def message_length(model: Model, theta: Mapping[str, Any], y: Any, x: Any = None, *, seed: int = 0) -> Array:
-    """The MML87 formula at `theta`, in nits: `-log h + ½ log det F + (p/2) log κ_p - log f + p/2`.
-
-    This is the bare formula of Wallace and Freeman (1987), which is -inf where `F` is singular. `fit` adds
-    the safeguards. It works under `jit`, `vmap` and `grad`, in the caller's precision.
-
-    Args:
-        model: The model.
-        theta: The parameters, by name.
-        y, x: The observations and their covariates, with rows on the first axis.
-        seed: For the Monte Carlo route.
-
-    Raises:
-        ModelError: If the likelihood fails a self-check. Under a JAX transformation the result is NaN.
-    """
-    if y is None:
-        raise DataError("A message length needs the data. Pass `y`.")
-    with standard_settings(), up_to_date(model):
-        model = sized_for(model, y, x)
-        return evaluated(weighted_length, model, theta, as_data(model, y, x), seed)

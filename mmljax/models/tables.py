@@ -8,29 +8,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from mmljax.core.candidates import takes_covariates
 from mmljax.core.data.inputs import example_draw, example_row
 from mmljax.core.data.observed import arranged, observed
-from mmljax.core.data.rows import Data, take
+from mmljax.core.data.rows import take
 from mmljax.core.errors import ModelError
-from mmljax.core.fisher.from_support import is_integrable
-from mmljax.core.fisher.information import Information, Query
-from mmljax.core.fisher.routes import information
 from mmljax.core.model import Model
 from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Categories
 from mmljax.core.spaces.record import Field, Labels, Record, columns_of, labelled
-from mmljax.core.status import EXPLANATIONS, Status
 from mmljax.core.tables.column import Column
 from mmljax.core.tables.product import Product, by_key
 from mmljax.core.template import Template
 from mmljax.core.tracing.user_code import naming
 from mmljax.models.discrete import Categorical
-
-# At the origin a scale is 1, and the log of it that a likelihood may have dropped is 0.
-OFF_CENTRE = 0.3
 
 
 class _Form(NamedTuple):
@@ -71,25 +63,6 @@ def _is_discrete(model: Model, x: Any) -> bool | None:
     return None if np.all(draw == np.round(draw)) or np.isnan(draw).any() else False
 
 
-def _check_mass(model: Model) -> None:
-    """A `fisher` function takes the place of the quadrature that would find a dropped constant."""
-    twin, layout = copy.copy(model), model.reach.layout
-    twin.fisher = None
-
-    def check(point: Array) -> Information:
-        theta = layout.theta(layout.move(point, jnp.full(layout.size, OFF_CENTRE)))
-        query = Query(theta, model.layout.embedding(theta), True, jax.random.key(0), theta)
-        found = information(twin, query, Data(None, None, jnp.ones(1)))
-        return found._replace(fault=found.fault * jnp.isfinite(found.mass))
-
-    found = jax.jit(check)(model.reach.origin)
-    if found.fault == Status.UNNORMALISED.value:
-        raise ModelError(
-            f"In this model {EXPLANATIONS[Status.UNNORMALISED]}. "
-            f"It was found to integrate to {found.mass:.6g}."
-        )
-
-
 def _form(key: Hashable, model: Model, x: Any) -> _Form:
     """`x` is one row, or None if the model is given none."""
     moves = []
@@ -115,8 +88,6 @@ def _form(key: Hashable, model: Model, x: Any) -> _Form:
             f"Its model's observations have the shape {shape}, but its key names {width} column(s). A model "
             "of vectors needs a tuple of names as its key, one for each element."
         )
-    if callable(model.fisher) and x is None and is_integrable(space):
-        _check_mass(model)
     discrete = _is_discrete(model, x) if space is None else space.discrete
     return _Form(Field(key, space, discrete), shape, any(moves))
 

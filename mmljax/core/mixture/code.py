@@ -1,6 +1,5 @@
 """A mixture's own code: restarts side by side, and the best of them settled and described."""
 
-import copy
 from typing import Any
 
 import jax
@@ -9,9 +8,6 @@ from jax import Array
 
 from mmljax.core.code import Coded
 from mmljax.core.data.rows import take
-from mmljax.core.fisher.from_support import is_integrable
-from mmljax.core.fisher.information import Query
-from mmljax.core.fisher.routes import information
 from mmljax.core.length import cell_edge
 from mmljax.core.linalg import select
 from mmljax.core.mixture.classes import Classes, Task, alike, resampled
@@ -69,23 +65,11 @@ def searched(task: Task, k: Array, room: int) -> Settled:
     return finished(task, _best_start(task, k, room))
 
 
-def _unchecked_fault(task: Task, classes: Classes) -> Array:
-    """What quadrature finds wrong with a model whose own `fisher` function has taken its place."""
-    model, data = task.problem.model, task.data
-    if not (callable(model.fisher) and is_integrable(model.support_of_rows(data.x))):
-        return jnp.asarray(Status.OK.value)
-    twin, theta = copy.copy(model), task.problem.layout.theta(classes.chart.anchor[0])
-    twin.fisher = None
-    query = Query(theta, model.layout.embedding(theta), False, task.key, theta)
-    return information(twin, query, resampled(data, 32)).fault
-
-
 def status_of(task: Task, settled: Settled) -> Array:
     last = settled.last
     faults = jnp.where(last.classes.used & ~last.classes.weak, last.fault, Status.OK.value)
     return first_of(
         *(((faults == fault.value).any(), fault) for fault in MODEL_FAULTS),
-        (_unchecked_fault(task, last.classes) == Status.UNNORMALISED.value, Status.UNNORMALISED),
         (jnp.isinf(settled.check.length), Status.DIVERGED),
         ((faults == Status.INEXACT_FISHER.value).any(), Status.INEXACT_FISHER),
         (~settled.converged, Status.MAX_STEPS),
