@@ -1,13 +1,12 @@
 """`fisher_information` and `message_length`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 
-from mmljax.core.data.inputs import as_data, example_draw, sized_for
+from mmljax.core.data.inputs import as_data, sized_for
 from mmljax.core.data.rows import Data
 from mmljax.core.errors import DataError
 from mmljax.core.formula import evaluated, fisher_matrix, rows_for, weighted_length
@@ -15,36 +14,14 @@ from mmljax.core.model import Model
 from mmljax.core.settings import in_float64, standard_settings
 from mmljax.core.tracing.freshness import up_to_date
 from mmljax.host.audit.likelihood import refuse_faults
-from mmljax.host.audit.subjects import takes_on_trust
 from mmljax.host.data.groups import widen
 
 
-def _placeholders(model: Model, data: Data) -> np.ndarray | None:
-    """Zeros in the shape of the data, if the model can be checked without seeing any."""
-    n = len(data.weights)
-    space = model.support_of_rows(data.x)
-    if space is not None and space.shape == () and model.independent:
-        return np.zeros(n)
-    try:
-        return np.zeros((n, *example_draw(model, data.x, n).shape)) if model.has_sampler else None
-    except NotImplementedError:  # A NumPyro distribution need not define its `sample`.
-        return None
-
-
-def _audited(function: Callable[..., Any], model: Model, theta: Any, data: Data, seed: int) -> Array:
-    """The first call that is not being traced also checks what the model's route takes on trust."""
-    value = evaluated(function, model, theta, data, seed)
-    name = (_audited, data.y is None)
-    if isinstance(value, jax.core.Tracer) or name in model.cache:
-        return value
-    with in_float64():
-        if takes_on_trust(model, data.x):
-            y = _placeholders(model, data) if data.y is None else data.y
-            given = jax.device_get((model.layout.check(theta, "theta"), data._replace(y=y)))
-            if y is not None:
-                refuse_faults(model, *widen(given))
-    model.cache[name] = True
-    return value
+def _audit_once(model: Model, theta: Mapping[str, Any], data: Data) -> None:
+    if _audit_once not in model.cache:
+        with in_float64():
+            refuse_faults(model, *widen(jax.device_get((model.layout.check(theta, "theta"), data))))
+        model.cache[_audit_once] = True
 
 
 def fisher_information(
@@ -54,7 +31,8 @@ def fisher_information(
 
     The coordinates are the user's, in the order of `params`: for a simplex its first `k - 1` elements, for a
     covariance its lower triangle by rows, and for a sphere an orthonormal tangent basis. It works under
-    `jit`, `vmap` and `grad`, in the caller's precision.
+    `jit`, `vmap` and `grad`, in the caller's precision. A model's own matrix is returned as it is, so that
+    one that a fit has refused can be looked at.
 
     Args:
         model: The model.
@@ -81,7 +59,7 @@ def fisher_information(
     """
     with standard_settings(), up_to_date(model):
         model = sized_for(model, y, x, n)
-        return _audited(fisher_matrix, model, theta, rows_for(model, x, n, y), seed)
+        return evaluated(fisher_matrix, model, theta, rows_for(model, x, n, y), seed)
 
 
 def message_length(model: Model, theta: Mapping[str, Any], y: Any, x: Any = None, *, seed: int = 0) -> Array:
@@ -103,4 +81,8 @@ def message_length(model: Model, theta: Mapping[str, Any], y: Any, x: Any = None
         raise DataError("A message length needs the data. Pass `y`.")
     with standard_settings(), up_to_date(model):
         model = sized_for(model, y, x)
-        return _audited(weighted_length, model, theta, as_data(model, y, x), seed)
+        data = as_data(model, y, x)
+        length = evaluated(weighted_length, model, theta, data, seed)
+        if not isinstance(length, jax.core.Tracer):
+            _audit_once(model, theta, data)
+        return length

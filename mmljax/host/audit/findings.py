@@ -13,10 +13,17 @@ ERRORS = 6.0
 
 
 class Finding(NamedTuple):
-    """`Status.OK` or a fault, and the total probability, which is NaN if the check could not be finished."""
+    """The result of a check.
+
+    Attributes:
+        status: `Status.OK`, or a fault in the model.
+        mass: The total probability, which is NaN if the check could not be finished.
+        part: For a fault in a table, words that name the column.
+    """
 
     status: Status
     mass: float
+    part: str = ""
 
     @property
     def is_fault(self) -> bool:

@@ -85,6 +85,11 @@ def _check(subject: Subject) -> Finding:
     return _judge(subject, over(space))
 
 
+def _named(subject: Subject) -> Finding:
+    finding = _check(subject)
+    return finding._replace(part=subject.part) if finding.is_fault else finding
+
+
 def _own(model: Model, case: Case) -> Space:
     space = model.support_at(case.x)
     assert space is not None
@@ -96,12 +101,12 @@ def audit(model: Model, theta: Theta, data: Data) -> Finding:
     if not all(np.isfinite(value).all() for value in theta.values()):
         return UNCHECKED
     with in_float64(), np.errstate(all="ignore"):
-        return worst(map(_check, subjects_of(model, theta, data)))
+        return worst(map(_named, subjects_of(model, theta, data)))
 
 
-def fault_in_model(status: Status, mass: float) -> ModelError:
+def fault_in_model(status: Status, mass: float, part: str = "") -> ModelError:
     found = f" It was found to integrate to {mass:.6g}." if abs(mass - 1) > SHOWN else ""
-    return ModelError(f"In this model {EXPLANATIONS[status]}.{found}")
+    return ModelError(f"{part}In this model {EXPLANATIONS[status]}.{found}")
 
 
 def refuse_faults(model: Model, theta: Theta, data: Data) -> None:

@@ -1,7 +1,7 @@
 """Which likelihoods within a model need a check, and the observations at which to make it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -81,6 +81,7 @@ class Subject:
     model: Model
     cases: Case
     ys: np.ndarray
+    part: str = ""
 
     def __iter__(self) -> Iterator[Case]:
         return (take(self.cases, index) for index in range(len(self.cases.y)))
@@ -151,7 +152,8 @@ def subjects_of(model: Model, theta: Theta, data: Data) -> Iterator[Subject]:
         yield Subject(parts.row, Case(thetas, *take((data.y, data.x), rows)), data.y)
     elif model.columns:
         for column in model.columns:
-            yield from subjects_of(column.model, column.theta(theta), jax.device_get(column.data(data)))
+            for own in subjects_of(column.model, column.theta(theta), jax.device_get(column.data(data))):
+                yield replace(own, part=f"Column {column.key!r}: ")
     elif not model.independent:
         yield Subject(model, Case(_repeated(theta, 1), *take((data.y, data.x), None)), data.y[None])
     elif (data.weights > 0).any():

@@ -9,7 +9,7 @@ from mmljax.core.data.rows import Data, take
 from mmljax.core.solver.objective import Problem
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.status import MODEL_FAULTS, Status
-from mmljax.host.audit.likelihood import audit
+from mmljax.host.audit.likelihood import audit, fault_in_model
 from mmljax.host.audit.subjects import needs_audit
 from mmljax.host.execution.engine import Engine
 from mmljax.host.records import Chunk, Estimates
@@ -62,6 +62,9 @@ def check_likelihood(
         estimates.status[row] = finding.status
         estimates.mass[row] = finding.mass
     assert finding is not None
+    if finding.part:
+        # A status could not say which column is at fault.
+        raise fault_in_model(*finding)
     rest = rows[~np.isin(estimates.status[rows], MODEL_FAULTS)]
     estimates.mass[rest] = finding.mass
     if finding.is_fault:

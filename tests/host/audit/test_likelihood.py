@@ -140,7 +140,11 @@ def test_a_comparison_refuses_a_sampled_likelihood_without_its_constant():
 
 @pytest.mark.parametrize(
     "options",
-    [{"support": mml.real()}, {"sample": draw_normal}, pytest.param({}, marks=slow)],
+    [
+        pytest.param({"support": mml.real()}, marks=slow),
+        {"sample": draw_normal},
+        pytest.param({}, marks=slow),
+    ],
     ids=["support", "sample", "neither"],
 )
 def test_an_own_or_observed_information_hides_nothing(options):
@@ -153,15 +157,18 @@ def test_an_own_or_observed_information_hides_nothing(options):
             mml.message_length(normal(dropped, fisher="observed", **options), {"m": 0.0}, Y)
 
 
-def test_a_wrong_information_fails_a_fit_a_batch_and_the_bare_call():
+def test_a_wrong_information_fails_every_fit_but_can_be_looked_at():
     model = normal(fisher=lambda t: 2.0, support=mml.real())
     for _ in range(2):
         with pytest.raises(mml.ModelError, match=WRONG_FISHER):
             mml.fit(model, Y)
+    assert mml.fisher_information(model, {"m": 0.0}) == 2
+
+
+@slow
+def test_a_wrong_information_fails_a_whole_batch():
     with pytest.raises(mml.ModelError, match=WRONG_FISHER):
-        mml.fit_many(model, np.stack([Y + shift for shift in range(5)]))
-    with pytest.raises(mml.ModelError, match=WRONG_FISHER):
-        mml.fisher_information(model, {"m": 0.0})
+        mml.fit_many(normal(fisher=lambda t: 2.0, support=mml.real()), [Y + shift for shift in range(5)])
 
 
 @slow
@@ -233,11 +240,11 @@ def rayleigh(weight=4.0, dropped=0.0):
 
 
 def test_a_users_family_is_checked():
-    assert mml.fisher_information(rayleigh(), {"s": 2.0}) == pytest.approx(1)
-    with pytest.raises(mml.ModelError, match=WRONG_FISHER):
-        mml.fisher_information(rayleigh(weight=2.0), {"s": 2.0})
-    with pytest.raises(mml.ModelError, match=UNNORMALISED):
-        mml.fisher_information(rayleigh(dropped=0.1), {"s": 2.0})
+    theta = {"s": np.array(2.0)}
+    data = Data(np.ones(1), None, np.ones(1))
+    assert audit(rayleigh(), theta, data) == SOUND
+    assert audit(rayleigh(weight=2.0), theta, data).status == Status.WRONG_FISHER
+    assert audit(rayleigh(dropped=0.1), theta, data).mass == pytest.approx(np.exp(0.1))
 
 
 def test_only_a_users_distribution_is_checked_however_it_is_wrapped():
