@@ -5,10 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from scipy import special
 
 from mmljax.core import spaces
 from mmljax.core.model import Model
@@ -16,6 +14,7 @@ from mmljax.core.prior.factors import Prior
 from mmljax.core.spaces import positive, real
 from mmljax.models import priors
 from mmljax.models.assembly import Parameter, assemble
+from mmljax.models.covariances import covariance_prior, partial_share
 from mmljax.models.families.continuous import StudentT
 
 # Only heavy tails give a standard deviation of more than this many median deviations. The normal's is 1.5.
@@ -210,28 +209,13 @@ def _vector_scales(y: Array, weights: Array) -> dict[str, Array]:
     # Far from zero, the rounding of the mean would lift a zero eigenvalue.
     standard -= share @ standard
     correlation = (standard.T * share) @ standard
+    if len(correlation) > 2:
+        found["partial_share"] = partial_share(correlation, weights.sum())
     return found | {
         "correlation": correlation,
         "least_eigenvalue": jnp.linalg.eigvalsh(correlation)[0],
         "rows": (weights > 0).sum(),
     }
-
-
-def _covariance(d: int) -> Prior:
-    """Each standard deviation has the prior of `normal`'s, and the correlation matrix is uniform."""
-    each, k = priors.scale(), np.arange(1, d)
-    log_volume = float(k @ (k * np.log(2) + special.betaln((k + 1) / 2, (k + 1) / 2)))
-
-    def log_density(value: Array, scales: Any) -> Array:
-        sd = jnp.sqrt(jnp.diag(value))
-        # The lower triangle has the measure Π 2 sd^d, per unit of the deviations and correlations.
-        return (each.log_density(sd, scales) - math.log(2) - d * jnp.log(sd)).sum() - log_volume
-
-    return Prior(
-        log_density,
-        lambda scales: f"uniform correlations; deviations {each.describe(scales)}",
-        normalised=True,
-    )
 
 
 def multivariate_normal(d: int, *, mean: Any = None, covariance: Any = None) -> Model:
@@ -240,7 +224,8 @@ def multivariate_normal(d: int, *, mean: Any = None, covariance: Any = None) -> 
     Args:
         d: The number of columns.
         mean, covariance: Priors. By default each column has those of `normal`, and the correlation matrix
-            is uniform, which shrinks a weak correlation by about `(n - 1)/(n + d)`.
+            is uniform, which shrinks a weak correlation by about `(n - 1)/(n + d)`. If the columns are
+            strongly correlated, half of the prior makes the partial correlations uniform instead.
     """
     matrices = spaces.covariance(d)
     few = f"there are too few rows: a covariance of {d} columns needs at least {d + 1}"
@@ -250,7 +235,7 @@ def multivariate_normal(d: int, *, mean: Any = None, covariance: Any = None) -> 
         lambda theta: dist.MultivariateNormal(theta["mean"], theta["covariance"]),
         {
             "mean": Parameter(real(d), priors.location(), mean, CONSTANT_COLUMN),
-            "covariance": Parameter(matrices, _covariance(d), covariance, of_covariance),
+            "covariance": Parameter(matrices, covariance_prior(d), covariance, of_covariance),
         },
         scales=_vector_scales,
         start=lambda scales: {

@@ -50,6 +50,37 @@ def test_each_column_has_the_normals_priors_and_the_correlations_are_uniform():
     assert float(found) == pytest.approx(expected)
 
 
+def test_the_other_half_of_the_prior_is_the_same_prior_on_the_precision():
+    covariance = np.cov(Y.T)
+    scales = {"centre": Y.mean(0), "spread": Y.std(0)}
+    lower = np.tril_indices(3)
+
+    def density(matrix, scales):
+        return np.exp(float(jax.jit(MODEL.factors["covariance"].log_density)(matrix, scales)))
+
+    def inverted(triangle):
+        half = jax.numpy.zeros((3, 3)).at[lower].set(triangle)
+        return jax.numpy.linalg.inv(half + jax.numpy.tril(half, -1).T)[lower]
+
+    with jax.enable_x64():
+        jacobian = abs(np.linalg.det(jax.jit(jax.jacfwd(inverted))(covariance[lower])))
+        expected = density(covariance, scales) + density(np.linalg.inv(covariance), scales) * jacobian
+        assert density(covariance, scales | {"partial_share": 0.5}) == pytest.approx(
+            expected / 2, rel=1e-9, abs=0
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["one factor", "a total"])
+def test_the_prior_does_not_overrule_strong_correlations(kind):
+    noise = np.random.default_rng(1).normal(size=(500, 9))
+    total = noise[:, :7].sum(1) + 0.01 * noise[:, 8]
+    y = noise[:, 8:] + 0.1 * noise[:, :8] if kind == "one factor" else np.column_stack([noise[:, :7], total])
+    found = mml.fit(mml.models.multivariate_normal(8), y).params["covariance"]
+    # A variance from 500 rows has a standard error of 6%.
+    assert np.linalg.eigvalsh(found) == pytest.approx(np.linalg.eigvalsh(np.cov(y.T)), rel=0.04)
+
+
 @pytest.mark.parametrize(
     ("y", "rows", "cause"),
     [
