@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
+from numpyro.distributions import Cauchy, TwoSidedTruncatedDistribution
 
 from mmljax.core.data.arrays import is_table, row_name
 from mmljax.core.data.cells import as_array
@@ -167,6 +168,9 @@ def _kind_of_mean(model: Model, x: Any) -> str:
         if model.likelihood is None:
             return
         distribution = model.example_distribution(model.first_unit(x))
+        # NumPyro gives a truncated Cauchy no mean, even between two bounds.
+        if isinstance(distribution, TwoSidedTruncatedDistribution) and type(distribution.base_dist) is Cauchy:
+            return
         # For these spaces NumPyro's `mean` is NaN, or is not the mean that is wanted.
         if isinstance(distribution, Family) or not isinstance(space, Circle | Sphere | Categories):
             try:

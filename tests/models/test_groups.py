@@ -35,7 +35,9 @@ def test_the_estimate_its_length_and_its_errors():
     assert fit.code == "mml87" and fit.length == pytest.approx(formula(Y, sd, 20 * Y.std()), abs=1e-6)
     variances = sd**2 * np.append(np.full(N, 1 / J), 1 / (2 * N * J))
     np.testing.assert_allclose(fit.covariance, np.diag(variances), rtol=1e-7, atol=1e-12)
-    assert fit.to_frame()["stderr"].to_numpy() == pytest.approx(np.sqrt(variances))
+    assert fit.stderr["means"] == pytest.approx(np.sqrt(variances[:-1]))
+    # The real spread of the root of a mean square.
+    assert fit.stderr["sd"] == pytest.approx(sd / np.sqrt(2 * N * (J - 1)), rel=1e-4)
     assert "prior of means  flat on" in str(fit) and "\nsd " in str(fit)
 
     # I0 is a gamma integral, once the means have been integrated out.

@@ -70,7 +70,7 @@ def test_the_summary_meets_normal_theory(study):
         ("ml", "mu", "bias", 0),
         ("ml", "mu", "mse", 4 / n),
         ("ml", "mu", "mae", np.sqrt(8 / n / np.pi)),
-        ("ml", "mu", "coverage", 2 * stats.t.cdf(stats.norm.ppf(0.975) * np.sqrt(1 - 1 / n), n - 1) - 1),
+        ("ml", "mu", "coverage", 0.95),
         ("ml", "mu", "kl", kl),
         ("ml", "mu", "stderr", 2 * c4 * np.sqrt(n - 1) / n),
         ("moments", "sd", "bias", 2 * (c4 - 1)),

@@ -50,11 +50,13 @@ class Geometry(NamedTuple):
     Attributes:
         chart: Its basis whitens the precision, which is `F` and the prior's curvature.
         tilts: A row for each element.
+        convention: The part of each tilt that stands in for a vague prior.
         prior_power: The power to which the prior is raised: 0 if it is vague along every axis.
     """
 
     chart: Chart
     tilts: Array
+    convention: Array
     prior_power: Array
 
 
@@ -147,11 +149,13 @@ def geometry_at(problem: Problem, data: Data, key: Array, anchor: Array) -> Geom
     terms, own_log_errors, steps = (jnp.subtract(*jnp.split(part[PASSES:], 2)) for part in found)
 
     vagueness = _vagueness(layout, chart, weight_slope, prior_curvature)
-    to_jeffreys = own_log_errors / steps - weight_slope[axes]
-    measured = terms.T / steps + vagueness[axes] * to_jeffreys
+    to_jeffreys = jnp.nan_to_num(own_log_errors / steps - weight_slope[axes], posinf=0, neginf=0)
+    convention = still.at[axes].set(vagueness[axes] * to_jeffreys)
+    measured = terms.T / steps + convention[axes]
     # Along an axis that was not probed, the estimate is taken to be the mode.
     slope = jax.grad(lambda step: posterior_cost(problem, data, anchor, step))(still)
     tilts = jnp.broadcast_to(-slope, (len(measured), layout.size))
     tilts = tilts.at[:, axes].set(jnp.where(jnp.isfinite(measured), measured, -slope[axes]))
-    # The tilts are relative to the whole prior's slope, so they restore what its power leaves out.
-    return Geometry(chart, tilts + vagueness.min() * prior_slope, 1 - vagueness.min())
+    # So far the tilts count on the whole prior's slope. They must restore what its power leaves out.
+    restored = vagueness.min() * prior_slope
+    return Geometry(chart, tilts + restored, convention + restored, 1 - vagueness.min())

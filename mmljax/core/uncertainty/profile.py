@@ -29,6 +29,8 @@ STRIDE, CLIMB = 0.45, 3.0
 LEAP = 15.0
 # A walk ends this many nits below the density at an end of a normal interval. The rest is extrapolated.
 BEYOND = 4.0
+# The data must account for this many of those nits.
+RULED_OUT = 0.5
 # The gain, in nits, that may be left in the other parameters at a node. It is subtracted.
 GAIN = 0.01
 # After this many corrections a node is accepted with more gain than that, as at a kink, up to the second.
@@ -55,13 +57,14 @@ class Marginals(NamedTuple):
 
 
 class _Point(NamedTuple):
-    """`normal` is the gradient of `t`."""
+    """`normal` is the gradient of `t`. `profile` is the cost without the measure or a vague prior."""
 
     z: Array
     cost: Array
     gradient: Array
     t: Array
     normal: Array
+    profile: Array
 
 
 class _Metric(NamedTuple):
@@ -86,11 +89,12 @@ class _Metric(NamedTuple):
 
 
 class _Nodes(NamedTuple):
-    """Minus the log-density of `x`, and its slope. The places after the last node repeat it."""
+    """`cost` is minus the log-density of `x`. The places after the last node repeat it."""
 
     x: Array
     cost: Array
     slope: Array
+    profile: Array
 
 
 class _Walk(NamedTuple):
@@ -110,7 +114,7 @@ class _Walk(NamedTuple):
 
 
 def _walk(evaluate: Callable[[Array], _Point], p: int, side: Array, fall: Array) -> tuple[_Nodes, Array]:
-    """The nodes on one side, and whether the density there fell by `fall` nits."""
+    """The nodes on one side, and whether they reach well past a `fall` of so many nits."""
 
     def step(walk: _Walk) -> _Walk:
         now = evaluate(walk.trial)
@@ -136,8 +140,10 @@ def _walk(evaluate: Callable[[Array], _Point], p: int, side: Array, fall: Array)
         cost = base.cost - jnp.minimum(gain, GAIN) - jnp.log(jnp.cosh(x))
         slope = multiplier * STRETCH * jnp.cosh(x) - jnp.tanh(x)
         later = is_node & (jnp.arange(NODES) >= walk.count)
-        nodes = select(later, _Nodes(x, cost, slope), walk.nodes)
-        closed = is_node & (cost - nodes.cost.min() > fall) & (side * slope > 0)
+        nodes = select(later, _Nodes(x, cost, slope, base.profile), walk.nodes)
+        # A convention may not close an interval that the data leave open, as for a t's `df`.
+        ruled_out = base.profile - nodes.profile.min() > fall + RULED_OUT
+        closed = is_node & ruled_out & (cost - nodes.cost.min() > fall + BEYOND) & (side * slope > 0)
         # Rounding, or the edge of an element's range, can keep a walk from advancing.
         stuck = (walk.count > 0) & ~(side * (base.t - walk.last_node[1]) > 0)
 
@@ -170,12 +176,12 @@ def _walk(evaluate: Callable[[Array], _Point], p: int, side: Array, fall: Array)
     false = jnp.zeros((), bool)
     first = _Walk(
         trial=origin,
-        base=_Point(origin, zero + jnp.inf, origin, zero, origin),
+        base=_Point(origin, zero + jnp.inf, origin, zero, origin, zero),
         multiplier=zero,
         metric=_Metric(jnp.zeros((UPDATES, p)), jnp.zeros((UPDATES, p)), none),
         corrections=none - 1,
         last_node=(origin, zero),
-        nodes=_Nodes(*jnp.zeros((3, NODES))),
+        nodes=_Nodes(*jnp.zeros((4, NODES))),
         count=none,
         evaluations=none,
         closed=false,
@@ -215,7 +221,7 @@ def _quantile(nodes: _Nodes, z: Array) -> Array:
 
 def _crossing(nodes: _Nodes, z: Array) -> Array:
     """The `x` below the mode at which the profile has risen by `z² / 2`."""
-    cost = nodes.cost + jnp.log(jnp.cosh(nodes.x))
+    cost = nodes.profile
     roots = jnp.sqrt(2 * (cost - cost.min()))
     beyond = (roots >= z) & (jnp.arange(len(roots)) < jnp.argmin(cost))
     cell = jnp.where(beyond, jnp.arange(len(roots)), 0).max() + np.arange(2)
@@ -225,7 +231,7 @@ def _crossing(nodes: _Nodes, z: Array) -> Array:
 def _ends(sides: _Nodes, closed: Array, z: Array) -> Array:
     """In standard errors from the estimate."""
     rising = jax.tree.map(lambda both: jnp.append(both[0, ::-1], both[1]), sides)
-    mirrored = _Nodes(-rising.x[::-1], rising.cost[::-1], -rising.slope[::-1])
+    mirrored = _Nodes(-rising.x[::-1], rising.cost[::-1], -rising.slope[::-1], rising.profile[::-1])
     both = jax.tree.map(lambda *pair: jnp.stack(pair), rising, mirrored)
     x = jax.vmap(lambda nodes: jnp.where(closed, _quantile(nodes, z), _crossing(nodes, z)))(both)
     return STRETCH * jnp.sinh(-SIDES * x)
@@ -236,7 +242,7 @@ def marginals(problem: Problem, data: Data, key: Array, values: Array, z: Array)
     layout = problem.layout
     theta = layout.unflatten(values)
     anchor = layout.point(theta)
-    chart, tilts, prior_power = geometry_at(problem, data, key, anchor)
+    chart, tilts, convention, prior_power = geometry_at(problem, data, key, anchor)
     lines = lines_from(layout, anchor)
     centres = lines(jnp.zeros(layout.size))
     errors = jnp.linalg.norm(along(lines, jnp.zeros(layout.size), chart.basis)[1], axis=0)
@@ -252,9 +258,12 @@ def marginals(problem: Problem, data: Data, key: Array, values: Array, z: Array)
             return posterior_cost(problem, data, anchor, step, prior_power) + tilts[index] @ step
 
         def evaluate(z: Array) -> _Point:
-            return _Point(z, *jax.value_and_grad(cost)(z), *jax.value_and_grad(distance)(z))
+            value, gradient = jax.value_and_grad(cost)(z)
+            step = matmul(chart.basis, z)
+            profile = value + layout.log_jacobian(anchor, step) - convention @ step
+            return _Point(z, value, gradient, *jax.value_and_grad(distance)(z), profile)
 
-        return _walk(evaluate, layout.size, side, z**2 / 2 + BEYOND)
+        return _walk(evaluate, layout.size, side, z**2 / 2)
 
     tasks = np.repeat(np.arange(len(values)), 2), np.tile(SIDES, len(values))
     nodes, closed = jax.tree.map(

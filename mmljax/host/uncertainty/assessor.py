@@ -29,7 +29,8 @@ from mmljax.host.uncertainty.intervals import SIDES, in_spaces, is_on_edge, norm
 
 # With this many values for each parameter, the estimates use up too little information to matter.
 AMPLE = 6
-# An error by `F⁻¹` stands unless that by the length's curvature is this many times as large.
+# A fit's own standard errors stand unless a closer look finds them out by this factor, which is well beyond
+# the Monte Carlo error of a posterior's.
 WIDER = 1.1
 # Profiles take different numbers of steps, so few datasets take them together.
 PROFILE_LANES = 8
@@ -169,6 +170,15 @@ class Assessor:
             part[~spread.trusted] = np.nan
         return spread
 
+    @cached_property
+    def _misjudged(self) -> np.ndarray:
+        """Which of the regions are not as wide as their posteriors."""
+        if not len(self._regions):
+            return np.zeros(0, bool)
+        own = self.estimates.stderr[self._regions]
+        found = self._posterior.stderr
+        return ~((found <= WIDER * own) & (own <= WIDER * found)).all(1)
+
     def _scarce(self) -> np.ndarray:
         """The fits by the dense formula that have few values for each parameter."""
         if self._traced is None or self.model.code is not None or self.method not in {"mml", "mml87"}:
@@ -184,8 +194,8 @@ class Assessor:
         if not len(self._regions) and not len(scarce):
             return estimates.stderr
         stderr = estimates.stderr.copy()
-        if len(self._regions):
-            stderr[self._regions] = self._posterior.stderr
+        if self._misjudged.any():
+            stderr[self._regions[self._misjudged]] = self._posterior.stderr[self._misjudged]
 
         def work(engine: Engine, problem: Problem, rows: np.ndarray, own: np.ndarray) -> Any:
             return engine.run(
@@ -198,10 +208,10 @@ class Assessor:
         return stderr
 
     def with_posterior_covariance(self, covariance: np.ndarray) -> np.ndarray:
-        """The fits' own `covariance`, with the posterior's in the place of each region's."""
-        if len(self._regions):
+        """The fits' own `covariance`, with the posterior's wherever a region's is not near that."""
+        if self._misjudged.any():
             covariance = covariance.copy()
-            covariance[self._regions] = self._posterior.covariance
+            covariance[self._regions[self._misjudged]] = self._posterior.covariance[self._misjudged]
         return covariance
 
     @cached_property

@@ -37,7 +37,6 @@ def test_blocks_agree_with_the_dense_solver():
     assert fit.detail == pytest.approx(expected.detail, abs=1e-5)
     for name in priors:
         assert fit.params[name] == pytest.approx(expected.params[name], abs=1e-5)
-        assert fit.stderr[name] == pytest.approx(expected.stderr[name], abs=1e-5)
     assert fit.covariance == pytest.approx(expected.covariance, abs=1e-5)
     assert fit.covariance @ mml.fisher_information(model, fit.params, x) == pytest.approx(
         np.eye(10), abs=1e-9
@@ -48,9 +47,8 @@ def test_blocks_agree_with_the_dense_solver():
         slope = jax.jit(jax.grad(lambda flat: mml.message_length(dense, unravel(flat), y, x)))
         hessian = [np.subtract(slope(start + step), slope(start - step)) / 2e-5 for step in 1e-5 * np.eye(10)]
     errors = np.sqrt(np.diag(np.linalg.inv(hessian)))[8:]
-    # Four rows leave the formula a little short of a parabola. `stderr` is only half of these.
-    widths = np.ptp(fit.interval()["b"], axis=0)
-    assert widths == pytest.approx(2 * stats.norm.ppf(0.975) * errors, rel=0.02)
+    # Four rows leave the formula a little short of a parabola. `F⁻¹` gives only half of these.
+    assert fit.stderr["b"] == pytest.approx(errors, rel=0.02)
 
 
 COUNTS = mml.RowModel.from_distributions(

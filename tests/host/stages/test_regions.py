@@ -207,4 +207,4 @@ def test_an_interval_in_a_funnel_holds_most_of_the_posterior():
     tau = stats.halfcauchy.ppf((np.arange(4000) + 0.5) / 4000, scale=5)
     density = stats.norm.pdf(y, 4, np.hypot(tau[:, None], sd)).prod(1)
     # The region's own interval holds about 0.4.
-    assert density[(low < tau) & (tau < high)].sum() / density.sum() > 0.65
+    assert density[(low < tau) & (tau < high)].sum() / density.sum() > 0.9
