@@ -1,6 +1,6 @@
 """Finding where a prior's mass lies, and the groups of parameters that are independent under it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import combinations
 
 import numpy as np
@@ -13,7 +13,7 @@ from mmljax.core.prior.line import LogDensity, Mass, Profile, breakpoints, integ
 from mmljax.core.prior.reach import Reach, landmarks, trace
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.tracing.dataflow import Dataflow
-from mmljax.core.tracing.primitives import EXPONENTIALS, KNOWN, LOGARITHMS
+from mmljax.core.tracing.primitives import EXPONENTIALS, KNOWN, LOGARITHMS, POWERS, SUMS
 
 # An axis is moved while it lies this far into a tail of its own density.
 OUTLYING = 1e-4
@@ -30,6 +30,7 @@ VIEW_BUDGET = 4096
 
 # Operations that bring the elements of an array together.
 _GATHERING = {"reduce_sum", "dot_general", "triangular_solve", "slice", "gather", "dynamic_slice", "unstack"}
+_LARGEST = {"max", "reduce_max", "cumlogsumexp"}
 
 
 def _agree(first: np.ndarray, second: np.ndarray, size: np.ndarray) -> np.ndarray:
@@ -50,13 +51,19 @@ def _mixes(program: Dataflow) -> bool:
     ]
     joint = program.downstream(gathered)
     operations = [operation for operation in program.operations if joint.intersection(operation.inputs)]
-    densities = program.downstream(
-        operation.outputs[0] for operation in operations if operation.name in EXPONENTIALS
-    )
+
+    def after(names: Collection[str], among: set[int]) -> set[int]:
+        chosen = (op for op in program.operations if op.name in names and not among.isdisjoint(op.inputs))
+        return program.downstream(op.outputs[0] for op in chosen)
+
+    densities = after(EXPONENTIALS, joint)
+    sums = after(SUMS, densities)
+    log_densities = after(LOGARITHMS | POWERS | {"dot_general"}, varying)
     return any(
-        (operation.name in LOGARITHMS and densities.intersection(operation.inputs))
+        (operation.name in LOGARITHMS and operation.inputs[0] in sums)
+        or (operation.name == "log1p" and operation.inputs[0] in densities)
         # The larger of two log-densities has the peaks of both.
-        or (operation.name in {"max", "reduce_max", "cumlogsumexp"} and joint.issuperset(operation.inputs))
+        or (operation.name in _LARGEST and log_densities.issuperset(operation.inputs))
         or operation.name not in KNOWN
         for operation in operations
     )

@@ -1,6 +1,7 @@
 """What depends on what in a traced function, with every call, branch and loop opened."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.core.primitives import select_n_p
@@ -19,9 +20,28 @@ class Dataflow(Program):
     """A `Program` that can be read and not run. It is the same graph however the function is spelt.
 
     A `cond` is a `select_n` among its branches. A loop's body appears once, and feeds back through a `join`.
+
+    Attributes:
+        enclosed: The values made in a nested function that a `Program` would leave shut.
     """
 
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.enclosed: set[int] = set()
+        super().__init__(function, *arguments)
+
     def _outputs(self, equation: JaxprEqn, sources: tuple[int, ...]) -> list[int]:
+        if equation.primitive.name == "jit" or not nested_jaxprs(equation):
+            return self._opened(equation, sources)
+        # An expression that is written both inside and outside is computed twice, and so is two values.
+        outside = self._seen
+        self._seen = {}
+        first = len(self.types)
+        outputs = self._opened(equation, sources)
+        self.enclosed.update(range(first, len(self.types)))
+        self._seen = outside
+        return outputs
+
+    def _opened(self, equation: JaxprEqn, sources: tuple[int, ...]) -> list[int]:
         name = equation.primitive.name
         if is_gate(equation):
             return [sources[0]]

@@ -16,7 +16,7 @@ from jax import Array
 from mmljax.core.data.rows import Frame
 from mmljax.core.errors import DataError
 from mmljax.core.tracing.dataflow import Dataflow
-from mmljax.core.tracing.overflow import Unliftable, is_signed, may_overflow, run_in_floats
+from mmljax.core.tracing.overflow import is_signed, may_overflow, obstacle, run_in_floats
 from mmljax.core.tracing.program import Program
 
 # The arguments that may hold data, by what the user's function calls them.
@@ -142,11 +142,10 @@ def without_overflow(function: Function, inputs: Inputs, owner: object, form: Ca
     if not plan.lifted:
         return function(inputs)
     traced = _Traced(function, inputs)
-    try:
-        return traced.result(run_in_floats(Program(traced, traced.holders), jax.tree.leaves(traced.holders)))
-    except Unliftable as error:
+    if reason := obstacle(Dataflow(traced, traced.holders)):
         names = ", ".join(integer_columns(inputs)) or "the codes of a column of labels"
         raise DataError(
-            f"The model needs {names} as integers, as an index does, but also {error}, where they could "
+            f"The model needs {names} as integers, as an index does, but also {reason}, where they could "
             "overflow unseen. Convert them with .astype(float) for that arithmetic."
-        ) from None
+        )
+    return traced.result(run_in_floats(Program(traced, traced.holders), jax.tree.leaves(traced.holders)))

@@ -9,21 +9,19 @@ from jax import Array
 
 from mmljax.core.tracing import primitives as kinds
 from mmljax.core.tracing.dataflow import Dataflow
-from mmljax.core.tracing.jaxprs import apply, nested_equations
-from mmljax.core.tracing.program import Operation, Program
+from mmljax.core.tracing.jaxprs import apply
+from mmljax.core.tracing.program import Operation, Program, as_number
 
 # A few of these take ordinary data past the largest integer.
 _GROWING = {"mul", "integer_pow", "square", "reduce_prod", "cumprod", "dot_general"}
+# A constant factor up to this, as in `2 * t`, is no more of a risk than a sum.
+SMALL_FACTOR = 16
 _ARITHMETIC = {*_GROWING, *kinds.SUMS, "neg"}
 # These take floats as they take integers. A scatter holds a function of its own type, so it does not.
 _FOR_EITHER = {
     *(*_ARITHMETIC, *kinds.PICKING, *kinds.INEQUALITIES, *kinds.BENDS, *kinds.EXTREMES),
     *("abs", "div", "rem", "eq", "ne"),
 } - {"scatter", "scatter-add"}
-
-
-class Unliftable(Exception):
-    """The arithmetic cannot be done in floats. The message says what it is."""
 
 
 def is_signed(value: Any) -> bool:
@@ -52,21 +50,27 @@ def may_overflow(flow: Dataflow) -> bool:
     return any(op.name in _ARITHMETIC and op.outputs[0] in whole for op in flow.operations)
 
 
-def _check_liftable(counted: Program, whole: set[int]) -> None:
-    products = [op.outputs[0] for op in counted.operations if op.name in _GROWING and op.outputs[0] in whole]
-    grown = _integers(counted, products)
-    for operation in counted.operations:
-        if whole.isdisjoint(operation.inputs):
-            continue
-        # JAX raises to an integer power by the six lowest bits of the exponent.
-        if operation.name == "shift_right_logical":
-            raise Unliftable("uses them as exponents")
-        inner = list(nested_equations(operation.equation))
-        multiplies = any(
-            step.primitive.name in _GROWING and is_signed(step.outvars[0].aval) for step in inner
-        )
-        if multiplies or (inner and not grown.isdisjoint(operation.inputs)):
-            raise Unliftable(f"multiplies them in or for a `{operation.name}`")
+def obstacle(flow: Dataflow) -> str | None:
+    """What the function does with its integers that may overflow, and that `run_in_floats` cannot reach."""
+    flow = flow.with_inputs(_numbers)
+    whole = _integers(flow, flow.arguments[0])
+    # JAX raises to an integer power by the six lowest bits of the exponent.
+    if any(op.name == "shift_right_logical" and op.inputs[0] in whole for op in flow.operations):
+        return "uses them as exponents"
+    # NumPyro's samplers need integer totals, and square them in loops. The model's likelihood is still read.
+    if any(op.name == "random_bits" for op in flow.operations):
+        return None
+
+    def grows(operation: Operation) -> bool:
+        factors = (as_number(flow.constants.get(value)) for value in operation.inputs)
+        scales = any(factor is not None and abs(factor) <= SMALL_FACTOR for factor in factors)
+        return operation.name in _GROWING and operation.outputs[0] in whole and not scales
+
+    grown = _integers(flow, (op.outputs[0] for op in flow.operations if grows(op)))
+    touched = (op for op in flow.operations if not grown.isdisjoint(op.inputs + op.outputs))
+    if any(op.outputs[0] in flow.enclosed for op in touched):
+        return "multiplies them in or for a loop, a branch, a checkpoint or a custom derivative"
+    return None
 
 
 def _in_floats(operation: Operation, operands: list[Any]) -> list[Array]:
@@ -85,7 +89,6 @@ def run_in_floats(program: Program, arguments: list[Array]) -> list[Array]:
     """The program's results. Each integer that arithmetic makes has a float beside it, except to index."""
     counted = program.with_inputs(_numbers)
     whole = _integers(counted, counted.arguments[0])
-    _check_liftable(counted, whole)
     values = program.constants | dict(zip(program.arguments[0], arguments, strict=True))
     floats: dict[int, Array] = {}
     for operation in program.operations:

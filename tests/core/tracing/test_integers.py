@@ -148,3 +148,20 @@ def test_batches_studies_and_a_traced_solve_give_the_closed_form():
     assert jax.jit(lambda x: mml.solve(model, cubes, x))(x).params["b"] == pytest.approx(shrunk)
     study = mml.simulate(model, truth={"b": 2.0}, x=x, replicates=20)
     assert study.summary()["mse"].max() < 3 / (cubes @ cubes)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda n: dist.Binomial(n, 0.3),
+        lambda n: dist.BetaBinomial(2.0, 3.0, n),
+        lambda n: dist.Multinomial(n, np.array([0.3, 0.7]), total_count_max=50),
+        lambda n: dist.DiscreteUniform(0, n),
+    ],
+)
+def test_numpyros_samplers_draw_from_integer_totals_as_they_do_alone(build):
+    def draw(theta, x):
+        return build(x["trials"]).sample(jax.random.key(0))
+
+    x = {"trials": np.array([3, 40, 17, 50])}
+    assert given(draw, x).tolist() == jax.jit(draw)({}, x).tolist()
