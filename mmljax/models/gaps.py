@@ -13,12 +13,18 @@ from mmljax.core.errors import ModelError
 from mmljax.core.fisher.families import Family
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import Prior
+from mmljax.core.region.promises import SLACK
 from mmljax.core.rounding.cells import ends_of_cell
 from mmljax.core.rounding.coarseness import AGREES
 from mmljax.core.spaces import interval
 from mmljax.core.status import Status
-from mmljax.models.priors import flat_between
+from mmljax.models.priors import ROUNDING, flat_between
 from mmljax.models.rounded_gap import code_rounded
+
+# Values that repeat are taken as rounded if at least so many gaps between them are all multiples of the least,
+# to within this share of it. Fewer could be so by chance.
+LEAST_GAPS = 5
+EVEN = 0.01
 
 ONLY_ENDS = "they are all 0, all 1, or only those two, so the gap would fill the whole interval"
 
@@ -72,11 +78,21 @@ class _Whole(_Gapped):
         return [(0.0, 0.0)]
 
 
+def _step(y: Array, weights: Array) -> Array:
+    """That of the grid on which the values lie, or 0 if they show none."""
+    gaps = jnp.diff(jnp.sort(jnp.where(weights > 0, y, jnp.nan)))
+    apart = gaps > ROUNDING
+    step = jnp.where(apart, gaps, 1).min(initial=1)
+    multiples = jnp.abs(gaps / step - jnp.round(gaps / step)) < EVEN
+    repeats = weights.sum() >= apart.sum() + 2
+    return jnp.where(repeats & (apart.sum() >= LEAST_GAPS) & (multiples | ~apart).all(), step, 0)
+
+
 def _widest(y: Array, weights: Array) -> dict[str, Array]:
     """The ends of the widest stretch without data, the first if several tie. It may reach 0 or 1."""
     posts = jnp.sort(jnp.concatenate([jnp.array([0.0, 1.0]), jnp.where(weights > 0, y, 0)]))
     at = jnp.argmax(jnp.diff(posts))
-    return {"low": posts[at], "high": posts[at + 1]}
+    return {"low": posts[at], "high": posts[at + 1], "step": _step(y, weights)}
 
 
 def _estimate(y: Array, weights: Array, *, method: str, scales: Any, accuracy: Any = None) -> Coded:
@@ -96,7 +112,10 @@ def _estimate(y: Array, weights: Array, *, method: str, scales: Any, accuracy: A
         "stderr": {"a": stderr, "b": stderr},
         "covariance": stderr**2 * jnp.array([[1, correlation], [correlation, 1]]),
     }
-    if accuracy is not None:
+    if accuracy is None:
+        # An exact value gains this much by a gap that is only the step of its grid.
+        errors["retry"] = n * scales["step"] > SLACK * rest
+    else:
         # A cell matters unless it is a small share of the distance between values, and is whole.
         errors["retry"] = (n * accuracy > AGREES * rest) | (jnp.minimum(y, 1 - y) < accuracy / 2).any()
     if method != "mml":
@@ -113,15 +132,17 @@ def _estimate(y: Array, weights: Array, *, method: str, scales: Any, accuracy: A
     )
 
 
-def _estimate_rounded(y: Array, weights: Array, *, method: str, last: Coded, accuracy: Any = None) -> Coded:
-    if accuracy is None:
-        return last
-    low, high = ends_of_cell(y, accuracy)
+def _estimate_rounded(y: Array, weights: Array, *, method: str, scales: Any, accuracy: Any = None) -> Coded:
+    width = scales["step"] if accuracy is None else accuracy
+    low, high = ends_of_cell(y, width)
+    ends = low.clip(0), high.clip(None, 1)
+    # Without `accuracy` the uniform model pays nothing for the half cells at 0 and 1, so neither does this one.
+    volumes = ends[1] - ends[0] if accuracy is None else high - low
 
     def log_means(a: Array, b: Array) -> Array:
-        return _Gapped(a, b).log_interval(low.clip(0), high.clip(None, 1)) - jnp.log(high - low)
+        return _Gapped(a, b).log_interval(*ends) - jnp.log(volumes)
 
-    return code_rounded(log_means, y, weights, accuracy, method)
+    return code_rounded(log_means, y, weights, width, method)
 
 
 def _sample_prior(key: Array) -> dict[str, Array]:
@@ -139,7 +160,7 @@ def gap() -> Model:
 
     MML87 does not apply, so the model brings its own code. For `N` points whose widest gap is `g`, each end
     is stated to within `δ = 2(1 - g)/(N - 2)`, and the length is `-log 2 - 2 log δ + N log(1 - g + δ)`.
-    With `accuracy`, a gap must lie between the values' cells, or pay for the part of them that it takes.
+    In rounded data, a gap must lie between the values' cells, or pay for the part of them that it takes.
 
     Examples:
         >>> import mmljax as mml, numpy as np

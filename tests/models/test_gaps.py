@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import integrate, stats
+from scipy import integrate, special, stats
 
 import mmljax as mml
 
@@ -84,3 +84,24 @@ def test_the_divergence_is_infinite_unless_the_fitted_gap_is_within_the_true_one
     assert true.divergence(inside) == pytest.approx(np.log(0.7 / 0.6), rel=1e-5)
     assert true.divergence(outside) == np.inf
     assert true.divergence(UNIFORM.distribution({}, None)) == pytest.approx(-np.log(0.6), rel=1e-5)
+
+
+def rounded_evidence_length(y, accuracy):
+    values, counts = np.unique(y, return_counts=True)
+    low, high = (values - accuracy / 2).clip(0), (values + accuracy / 2).clip(None, 1)
+    a, b = (np.array(np.triu_indices(500, 1))[..., None] + 0.5) / 500
+    kept = (np.minimum(high, a) - low).clip(0) + (high - np.maximum(low, b)).clip(0)
+    with np.errstate(divide="ignore"):
+        return -special.logsumexp(np.log(kept / (a + 1 - b)) @ counts, b=2 / 500**2)
+
+
+@pytest.mark.parametrize(("hole", "best"), [((0, 0), "none"), ((0.33, 0.62), "gap"), ((0, 0.3), "gap")])
+@pytest.mark.parametrize("accuracy", [0.1, 0.02])
+def test_rounding_makes_no_gap_and_hides_none(hole, best, accuracy):
+    y = np.random.default_rng(0).random(400)
+    y = np.round(y[(y < hole[0]) | (y > hole[1])][:200] / accuracy) * accuracy
+    found = mml.compare({"none": UNIFORM, "gap": GAP}, y, accuracy=accuracy)
+    halves = np.isin(y, [0, 1]).sum()
+    assert found.best == best == mml.compare({"none": UNIFORM, "gap": GAP}, y).best
+    assert found.fits["none"].length == pytest.approx(halves * np.log(2) - 200 * np.log(accuracy))
+    assert 0 < found.fits["gap"].length - rounded_evidence_length(y, accuracy) < (4 if best == "none" else 1)

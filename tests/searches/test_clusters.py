@@ -87,6 +87,11 @@ def test_units_and_order_change_nothing(three, unit, seed):
     np.testing.assert_allclose(moved.responsibilities, found.responsibilities[order], atol=1e-5)
 
 
+def test_units_that_would_overflow_are_refused(three):
+    with pytest.raises(mml.DataError, match="Rescale"):
+        mml.cluster(NORMAL, three[0] * 1e-80)
+
+
 def test_weights_accuracy_and_a_cap(three):
     y, found = three
     assert mml.cluster(NORMAL, y, weights=np.full(300, 2)).length == mml.cluster(NORMAL, np.tile(y, 2)).length
@@ -183,6 +188,18 @@ def test_a_coarse_column_does_not_hide_the_classes_in_another():
     found = mml.cluster(PLANE, y)
     np.testing.assert_allclose(each(found, "mean")[:, 0], [0, 5], atol=0.15)
     assert found.limited == [0, 1]
+
+
+def test_a_column_of_two_values_is_named():
+    with pytest.raises(mml.DataError, match=r"Pass `accuracy`.*positions \[1\]"):
+        mml.cluster(PLANE, np.column_stack([NOISE, np.repeat([2, 9], 500)]))
+
+
+@pytest.mark.slow
+def test_a_rounded_gamma_sample_is_one_class():
+    model, y = mml.models.gamma(), np.random.default_rng(0).gamma(1.2, 2, 1000)
+    for found in (mml.cluster(model, np.round(y), accuracy=1), mml.cluster(model, np.floor(y) + 0.5)):
+        assert found.k == 1 and found.components[0]["shape"] == pytest.approx(1.2, abs=0.15)
 
 
 def test_a_component_from_no_catalogue():

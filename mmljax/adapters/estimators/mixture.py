@@ -35,7 +35,7 @@ class MMLMixture(DensityMixin, Estimator):
         component: The model of one component, in place of the multivariate normal. It takes no covariates.
         max_components: The most components to consider. There is no limit by default.
         accuracy: The width to which the data are recorded: one number, one for each column, or a dict by
-            name. No component is narrower than about half of it. By default that limit is inferred.
+            name. By default it is inferred, and a column with too few distinct values to show it is refused.
         random_state: For the starts, and for `sample`. An integer is the `seed` of `cluster`.
 
     Attributes:

@@ -37,6 +37,11 @@ from mmljax.core.tracing.user_code import call
 ROOM = 6
 # A column that is on no grid is given cells of this share of its resolution, finer than any class.
 EXACT = 1e-9
+# The derivative of a class's information holds the fourth power of its width, which must stay within float64.
+EXTREME = 1e70
+OUT_OF_RANGE = (
+    f"a column's range is beyond {EXTREME:.0e} or its reciprocal, so floats would overflow. Rescale it"
+)
 UNFIXABLE = "A mixture's parameters cannot be fixed. Fix the component's, and mix that."
 
 
@@ -90,13 +95,19 @@ def scales_for(component: Model, data: Data, accuracy: Any = None) -> dict[str, 
         "on_grid": on_grid,
         "repeats": repeats,
         "unclear": unclear * has_cells(component, data) * (accuracy is None),
+        "range": jnp.nanmax(data.y, 0) - jnp.nanmin(data.y, 0),
         "observations": data.weights.sum(),
     }
     return (component.scales_of(data) or {}) | own
 
 
 def requirements(component: Model) -> dict[str, Callable[..., Any]]:
-    return component.requires | {UNCLEAR: lambda scales: scales["unclear"] == 0}
+    return component.requires | {
+        UNCLEAR: lambda scales: scales["unclear"] == 0,
+        OUT_OF_RANGE: lambda scales: (
+            (scales["range"] == 0) | (jnp.abs(jnp.log(scales["range"])) < np.log(EXTREME))
+        ),
+    }
 
 
 def _without_x(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -23,6 +23,8 @@ from mmljax.host.execution.programs import kept
 
 # Up to this many rows, a sweep's time is mostly overhead, so all such data share one compilation.
 FEW_ROWS = 1024
+# The sizes below that which a search by cells has as well.
+FEW_CELLS = (32, 256)
 # The classes that there is room for at first: fewer where each has more than so many numbers, since spare
 # places are copied too. When it is full the room grows by a factor, which takes a compilation.
 ROOM, LESS_ROOM, BULKY, GROWTH = 48, 16, 4096, 4
@@ -37,6 +39,11 @@ def padded(data: Data) -> Data:
     step = FEW_ROWS if n <= FEW_ROWS else padded_size(n) // 8 if n <= 2**14 else padded_size(n)
     index = np.arange(-(-n // step) * step)
     return take(data, index % n)._replace(weights=np.where(index < n, data.weights[index % n], 0))
+
+
+def trimmed(data: Data) -> Data:
+    """Padded rows, with less padding. A cell costs far more than a density, and few of them hold all the rows."""
+    return take(data, slice(next((size for size in FEW_CELLS if not data.weights[size:].any()), None)))
 
 
 def room_for(data: Data, classes: Classes) -> int:

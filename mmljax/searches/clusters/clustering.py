@@ -35,7 +35,7 @@ from mmljax.host.presentation import Presented
 from mmljax.host.prior_mass import prior_defect
 from mmljax.host.results import Fit
 from mmljax.host.stages.own_code import estimates_of
-from mmljax.searches.clusters.bench import Bench, Found, Given, padded, set_up
+from mmljax.searches.clusters.bench import Bench, Found, Given, padded, set_up, trimmed
 from mmljax.searches.clusters.search import alone, search, shortest
 
 
@@ -203,6 +203,9 @@ def _check_found(found: Found, rows: Data) -> None:
 
 def _searched(bench: Bench, start: Chart, rows: Data, most: float) -> tuple[Bench, dict[int, Found]]:
     _check_suitable(bench)
+    if bench.by_cells:
+        rows = trimmed(rows)
+        bench = bench._replace(rows=len(rows.weights))
     # The search has a thread on every core. With those of BLAS as well, it takes twice as long.
     with threadpool_limits(1, "blas"):
         return search(bench, rows, start, most)
