@@ -21,8 +21,8 @@ from mmljax.core.status import Status
 from mmljax.models.priors import ROUNDING, flat_between
 from mmljax.models.rounded_gap import code_rounded
 
-# Values that repeat are taken as rounded if at least so many gaps between them are all multiples of the least,
-# to within this share of it. Fewer could be so by chance.
+# Values that repeat are taken as rounded if at least so many gaps between them are all multiples of the
+# least, to within this share of it. Fewer could be so by chance.
 LEAST_GAPS = 5
 EVEN = 0.01
 
@@ -136,7 +136,7 @@ def _estimate_rounded(y: Array, weights: Array, *, method: str, scales: Any, acc
     width = scales["step"] if accuracy is None else accuracy
     low, high = ends_of_cell(y, width)
     ends = low.clip(0), high.clip(None, 1)
-    # Without `accuracy` the uniform model pays nothing for the half cells at 0 and 1, so neither does this one.
+    # Without `accuracy` the uniform model pays nothing for the half cells at 0 and 1, so nor does this.
     volumes = ends[1] - ends[0] if accuracy is None else high - low
 
     def log_means(a: Array, b: Array) -> Array:

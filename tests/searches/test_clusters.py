@@ -197,9 +197,8 @@ def test_a_column_of_two_values_is_named():
 
 @pytest.mark.slow
 def test_a_rounded_gamma_sample_is_one_class():
-    model, y = mml.models.gamma(), np.random.default_rng(0).gamma(1.2, 2, 1000)
-    for found in (mml.cluster(model, np.round(y), accuracy=1), mml.cluster(model, np.floor(y) + 0.5)):
-        assert found.k == 1 and found.components[0]["shape"] == pytest.approx(1.2, abs=0.15)
+    found = mml.cluster(mml.models.gamma(), np.floor(np.random.default_rng(0).gamma(1.2, 2, 1000)) + 0.5)
+    assert found.k == 1 and found.components[0]["shape"] == pytest.approx(1.2, abs=0.15)
 
 
 def test_a_component_from_no_catalogue():

@@ -17,7 +17,7 @@ from jax import Array
 from mmljax.core.data.rows import Data, take
 from mmljax.core.mixture.resolution import Resolution
 from mmljax.core.model import Model
-from mmljax.core.rounding.cells import middles
+from mmljax.core.rounding.cells import middle_of_cell
 from mmljax.core.rounding.continuity import continuous_cells
 from mmljax.core.spaces import Censored, Circle, Space, wrap
 from mmljax.core.spaces.layout import Theta
@@ -89,8 +89,6 @@ def probe_for(
     if not continuous.any():
         return Probe(y[None], row.x, False)
     matters = resolution.matters.any()
-    data = data._replace(y=middles(model, data.y, data.x, model.accuracy))
-    y = middles(model, y[None], take(row.x, None), model.accuracy)[0]
     found = jax.lax.cond(
         matters, lambda: _centre(space, data, logs, resolution), lambda: (y.ravel(), jnp.zeros(y.size))
     )
@@ -102,6 +100,7 @@ def probe_for(
     widths = resolution.width * jnp.where(resolution.on_grid, 1, share)
     by_cells = None
     if model.accuracy is not None:
+        y = middle_of_cell(space, y, model.accuracy)
         by_cells = (model.accuracy * resolution.on_grid > 0).ravel()[continuous]
         widths *= jnp.where(model.accuracy * resolution.on_grid > 0, WITHIN_CELL, 1)
     halves = np.eye(y.size)[continuous].reshape(-1, *y.shape) * widths / 2

@@ -45,7 +45,8 @@ def at_censoring_point(space: Space | None, y: Array) -> Array:
     return space.at_censoring_point(y) if isinstance(space, Censored) else jnp.zeros(y.shape, bool)
 
 
-def _middle_of_cell(space: Space | None, y: Array, widths: Array) -> Array:
+def middle_of_cell(space: Space | None, y: Array, widths: Array) -> Array:
+    """A row, with each value whose cell is cut by the support moved to the middle of what is left."""
     moved = y.ravel()
     for own, at, shape in parts_of(space, y):
         value = moved[at].reshape(shape)
@@ -57,15 +58,15 @@ def _middle_of_cell(space: Space | None, y: Array, widths: Array) -> Array:
 
 
 def middles(model: "Model", y: Array, x: Any, widths: Array | None) -> Array:
-    """The rows, with each value whose cell is cut by the support moved to the middle of what is left.
+    """`middle_of_cell` for every row.
 
     Scales and starting values are taken from these, so a recorded zero is as good as any other value. A
     constant column stays as it is, since its cell alone gives it no scale.
     """
     if widths is None or not model.independent:
         return y
-    moved = jax.vmap(lambda y, x: _middle_of_cell(model.support_at(x), y, widths))(y, x)
-    return jnp.where((jnp.nanmin(y, 0) == jnp.nanmax(y, 0)) & (len(y) > 1), y, moved)
+    moved = jax.vmap(lambda y, x: middle_of_cell(model.support_at(x), y, widths))(y, x)
+    return jnp.where(jnp.nanmin(y, 0) == jnp.nanmax(y, 0), y, moved)
 
 
 def ends_of_cell(y: Array, widths: Array) -> tuple[Array, Array]:

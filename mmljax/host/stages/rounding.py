@@ -46,16 +46,21 @@ def _widened(problem: Problem, data: Data, key: Array, values: Array, covariance
     theta = layout.unflatten(values)
     embedding = layout.embedding(theta)
     root = jnp.linalg.cholesky(covariance)
-    root @= widening(problem.model, theta, embedding @ root, data)
-    return jnp.linalg.norm(embedding @ root, axis=1), root @ root.T
+    factor = widening(problem.model, theta, embedding @ root, data)
+    root @= factor
+    is_level = (factor**2).sum(0).max() > data.weights.sum()
+    return jnp.linalg.norm(embedding @ root, axis=1), root @ root.T, is_level
 
 
-def _widen(engine: Engine, model: Model, rows: np.ndarray, estimates: Estimates) -> None:
+def _widen(engine: Engine, model: Model, method: str, rows: np.ndarray, estimates: Estimates) -> None:
     """Give these fits the standard errors of the cells, and not of values that were never seen."""
     static = (Problem(model, "ml", careful=False),)
-    stderr, covariance = engine.run(
+    stderr, covariance, is_level = engine.run(
         _widened, static, rows, estimates.values[rows], estimates.covariance[rows]
     )
+    if method == "ml":
+        # Values in only two cells are fitted ever better as a scale shrinks, until rounding hides the gain.
+        estimates.status[rows[is_level]] = Status.BOUNDARY
     found = np.isfinite(stderr).all(1)
     rows = rows[found]
     before = estimates.stderr[rows]
@@ -86,39 +91,52 @@ def _on_inferred_grid(options: Options, chunk: Chunk, shape: Shape, device: Any)
     return estimates
 
 
+def _errors(engine: Engine, model: Model, estimates: Estimates, widths: np.ndarray) -> np.ndarray:
+    """For each dataset, the worst of its `Coarseness` in cells of its `widths`; infinite if it has no fit."""
+    errors = np.full(len(estimates.status), np.inf)
+    rows = np.flatnonzero(np.isin(estimates.status, SUCCESSES))
+    errors[rows] = measured(engine, model, rows, estimates.values[rows], widths[rows]).worst
+    return errors
+
+
+def _refitted(
+    options: Options, model: Model, chunk: Chunk, errors: np.ndarray, shape: Shape, device: Any
+) -> Estimates:
+    """By the model of the cells. `errors` are those that the density had."""
+    found = _by_cells(options, model, chunk, shape, device)
+    lossy = errors > LOSSY * np.sqrt(chunk.data.weights.sum(-1))
+    # A region, a model's own code and "mekld" take their errors from the cells' likelihood already.
+    rows = np.flatnonzero(lossy & np.isin(found.status, SUCCESSES) & ~found.region)
+    if len(rows) and model.params and model.code is None and options.problem.method != "mekld":
+        _widen(Engine(chunk, shape, device, options.seed), model, options.problem.method, rows, found)
+    return found
+
+
 def _fit_to_accuracy(
     options: Options, cells: Cells, chunk: Chunk, shape: Shape, device: Any
 ) -> tuple[Estimates, np.ndarray]:
-    model, by_cells = options.problem.model, np.zeros(len(chunk.status), bool)
-    is_own = model.code is not None and not isinstance(model, Mixture)
-    if model.code is not None and is_own and declares(model.code.estimate, "accuracy"):
-        return _by_cells(options, cells.model, chunk, shape, device), ~by_cells
+    """The estimates, and which of them are by cells."""
+    model = options.problem.model
+    code = None if isinstance(model, Mixture) else model.code
+    if code is not None and declares(code.estimate, "accuracy"):
+        return _by_cells(options, cells.model, chunk, shape, device), np.ones(len(chunk.status), bool)
 
-    estimates, engine = fit_chunk(options, chunk, shape, device), Engine(chunk, shape, device, options.seed)
-    widths = np.broadcast_to(cells.widths, (len(by_cells), *cells.widths.shape))
-    fitted = np.flatnonzero(np.isin(estimates.status, SUCCESSES))
-    error = np.full(len(by_cells), np.inf)
-    error[fitted] = measured(engine, model, fitted, estimates.values[fitted], widths[fitted]).worst
-    # The density may have failed only for being one, as at a recorded zero.
-    coarse = np.flatnonzero(
-        (error > AGREES) & (chunk.status == Status.OK) & ~np.isin(estimates.status, MODEL_FAULTS)
-    )
-    if len(coarse) and not is_own and cells.model is not model:
-        part = without_repeats(model, chunk, coarse)
-        found = _by_cells(options, cells.model, part, shape, device)
-        per_row = error[coarse] / np.sqrt(
-            part.data.weights.sum(-1) * (1 if model.independent else cells.widths.size)
-        )
-        lossy = np.flatnonzero((per_row > LOSSY) & np.isin(found.status, SUCCESSES) & ~found.region)
-        if len(lossy) and model.code is None and model.params and options.problem.method != "mekld":
-            _widen(Engine(part, shape, device, options.seed), cells.model, lossy, found)
-        put(estimates, coarse, found)
-        by_cells[coarse] = True
-        fitted = coarse[np.isin(found.status, SUCCESSES)]
-        left = cells.not_integrated(chunk.data.y[fitted])
-        error[coarse] = 0
-        error[fitted] = measured(engine, model, fitted, estimates.values[fitted], left).worst
-    estimates.status[(error > MATERIAL) & np.isin(estimates.status, SUCCESSES)] = Status.TOO_COARSE
+    estimates = fit_chunk(options, chunk, shape, device)
+    engine = Engine(chunk, shape, device, options.seed)
+    widths = np.repeat(cells.widths[None], len(chunk.status), 0)
+    errors = _errors(engine, model, estimates, widths)
+    # A fit that failed is tried again too, since the density may be at fault, as at a recorded zero.
+    by_cells = (errors > AGREES) & (chunk.status == Status.OK) & ~np.isin(estimates.status, MODEL_FAULTS)
+    if by_cells.any() and code is None and cells.model is not model:
+        rows = np.flatnonzero(by_cells)
+        part = without_repeats(model, chunk, rows)
+        put(estimates, rows, _refitted(options, cells.model, part, errors[rows], shape, device))
+        widths[~by_cells] = 0
+        widths[rows] = cells.not_integrated(chunk.data.y[rows])
+        errors = _errors(engine, model, estimates, widths)
+    else:
+        by_cells[:] = False
+    estimates.status[(errors > MATERIAL) & np.isin(estimates.status, SUCCESSES)] = Status.TOO_COARSE
     return estimates, by_cells
 
 

@@ -42,7 +42,7 @@ def padded(data: Data) -> Data:
 
 
 def trimmed(data: Data) -> Data:
-    """Padded rows, with less padding. A cell costs far more than a density, and few of them hold all the rows."""
+    """With less padding, since a cell costs far more than a density and rounded rows are often few."""
     return take(data, slice(next((size for size in FEW_CELLS if not data.weights[size:].any()), None)))
 
 

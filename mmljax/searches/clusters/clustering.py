@@ -26,6 +26,7 @@ from mmljax.core.settings import in_float64
 from mmljax.core.solver.objective import Chart, Problem
 from mmljax.core.status import EXPLANATIONS, MODEL_FAULTS, SUCCESSES, Status
 from mmljax.core.tracing.freshness import up_to_date
+from mmljax.host.audit.likelihood import refuse_faults
 from mmljax.host.data.cells import Cells, cells_of, too_coarse
 from mmljax.host.data.datasets import one_dataset
 from mmljax.host.fitting import whole_number
@@ -281,8 +282,10 @@ def cluster(
         bench, found = _search_recorded(component, rows, cells, whole_number(seed, "seed", 0), most)
         lengths = {k: found[k].length + cost for k in sorted(found)}
         best = shortest(found.values())
-        _check_found(best, rows)
         thetas, order = bench.estimates(rows, best.classes)
+        largest = take(thetas, order[np.argmax(best.classes.log_weights[order])])
+        refuse_faults(component, largest, rows)
+        _check_found(best, rows)
     given = take(data, slice(datasets.groups[0].own_rows(0)))
     shares = _shares(_log_joint(bench, best.classes, order, given) - best.classes.charge[order])
     # A row of weight zero was not read.

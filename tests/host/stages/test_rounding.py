@@ -74,6 +74,12 @@ def test_each_dataset_takes_its_own_route_and_fine_ones_the_cheap_one():
         assert fit.detail == pytest.approx(cost(stats.norm(*values(fit)), y, 1) + 1, abs=0.005)
 
 
+def test_values_in_too_few_cells_have_no_likeliest_scale():
+    assert mml.fit(NORMAL, [0, 1], weights=[190, 10], accuracy=1, method="ml").status == "boundary"
+    with pytest.raises(mml.DataError, match="all zero"):
+        mml.fit(EXPONENTIAL, np.zeros(200), accuracy=1)
+
+
 def test_no_density_codes_counts_in_less_than_their_entropy():
     found = mml.compare(
         {"poisson": M.poisson(), "normal": NORMAL, "exponential": EXPONENTIAL}, COUNTS, accuracy=1
@@ -86,6 +92,7 @@ def test_no_density_codes_counts_in_less_than_their_entropy():
     )
 
 
+@pytest.mark.slow
 def test_the_evidence_is_that_of_the_cells():
     model = mml.Model.from_distributions({"rate": dist.Exponential()}, lambda t: dist.Exponential(t["rate"]))
     rates = np.linspace(1, 5, 2001)
