@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mmljax.core.tracing.gate import is_gate
 from mmljax.core.tracing.program import Operation, Program, as_number, is_float
 
 
@@ -79,7 +80,7 @@ def _law(operation: Operation, laws: list[Law], numbers: list[float], steady: li
     sign = -1 if name in {"sub", "div"} else 1
     additive = all(law.additive or law == _INVARIANT for law in laws)
     multiplicative = not any(law.additive for law in laws)
-    if name in _COPIES or name == "reduce_sum":
+    if name in _COPIES or name == "reduce_sum" or is_gate(operation.equation):
         return first
     if name in {"add", "sub"}:
         return Law(first.degree + sign * last.degree, True) if additive else _shared(laws, numbers)

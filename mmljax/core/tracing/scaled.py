@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mmljax.core.tracing.certainty import xlog1py, xlogy
+from mmljax.core.tracing.gate import gated
 
 Number = Array | float
 
@@ -84,6 +85,11 @@ class Scaled(NamedTuple):
         terms = jnp.asarray(self._replace(exponent=exponent - top).value())
         return Scaled(terms.sum(axes), top.squeeze(axes), self.observed, summed=True)
 
+    def folded(self) -> "Scaled":
+        """With only the sign left in the factor, so that the exponent of `y / scale` is free of its units."""
+        size = gated(jnp.abs(self.factor), jnp.equal(self.factor, 0))
+        return self._replace(factor=jnp.sign(self.factor), exponent=jnp.log(size) + self.exponent)
+
     def value(self) -> Number:
         return self.factor if _is(self.exponent, 0) else _product(self.factor, jnp.exp(self.exponent))
 
@@ -106,6 +112,9 @@ class Scaled(NamedTuple):
 
     def weighted_log(self, weight: Array) -> Array:
         """`weight · log(self)`, which is zero where the weight is."""
+        if self.observed:
+            # In one piece, the log of `y / scale` still shows the Fisher information that it has a scale.
+            return weight * jnp.where((weight == 0) & (self.factor == 0), 0, self.log())
         certain = (weight == 0) & (self.exponent == -jnp.inf)
         of_exponent = weight * jnp.where(certain, 0, self.exponent)
         return of_exponent if _is(self.factor, 1) else xlogy(weight, self.factor) + of_exponent
@@ -113,6 +122,8 @@ class Scaled(NamedTuple):
 
 def selected(which: Array, cases: list[Scaled]) -> Scaled:
     """`lax.select_n`, for cases that broadcast."""
+
+    cases = [case.folded() if case.observed and not _is(case.exponent, 0) else case for case in cases]
 
     def choose(parts: list[Number]) -> Number:
         if all(isinstance(part, float) and part == parts[0] for part in parts):

@@ -13,6 +13,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import gammaln, log_expit, log_ndtr, logsumexp
 
 import mmljax as mml
+from mmljax.core.fisher.from_support import split
 from mmljax.core.tracing.logs import in_logs, needs_logs
 
 PREDICTORS = np.array([-9999, -800, -400, -45, -3, 0, 0.7, 12, 45, 400, 800, 9999.0])
@@ -108,6 +109,11 @@ SPELLINGS = {
         lambda t, y: 2 * (np.log(2) - t) + np.log(y + 1) - 2 * (y + 1) * np.exp(-t),
         2,
     ),
+    "gamma by its scale": (
+        lambda t, y: stats.gamma.logpdf(y + 1, 2.0, scale=jnp.exp(t)),
+        lambda t, y: np.log(y + 1) - 2 * t - (y + 1) * np.exp(-t),
+        2,
+    ),
     "normal": (lambda t, y: stats.norm.logpdf(y + 1, 0, jnp.exp(t)), normal, 2),
     "variance": (lambda t, y: dist.Normal(0, jnp.sqrt(jnp.exp(2 * t))).log_prob(y + 1), normal, 2),
     "softmax": (
@@ -156,6 +162,17 @@ def test_a_density_and_its_slope_are_right_at_any_predictor(name):
 )
 def test_a_density_that_is_in_logs_already_is_left_alone(written):
     assert not needs_logs(written, jnp.ones(()), jnp.ones(()))
+
+
+@pytest.mark.parametrize("family", [stats.gamma, stats.t])
+def test_a_regression_on_the_log_of_a_scale_still_needs_only_one_integral(family):
+    model = mml.Model(
+        lambda t: 0.0,
+        lambda t, y, x: family.logpdf(y, 3.0, scale=jnp.exp(t["b"] * x)),
+        params={"b": mml.real()},
+        support=mml.positive() if family is stats.gamma else mml.real(),
+    )
+    assert not split(model, model.example_theta(), jnp.ones(())).depends_on_row
 
 
 def test_a_clip_of_the_users_own_is_kept():
