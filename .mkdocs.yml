@@ -41,6 +41,7 @@ nav:
       - data.md
       - fitting.md
       - results.md
+      - uncertainty.md
       - reports.md
       - comparing.md
       - mixtures.md

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from mmljax.adapters.reports.page import Page, Table
 from mmljax.adapters.reports.priors import priors
@@ -149,6 +150,16 @@ def _undetermined(names: Sequence[str], where: str = "") -> list[str]:
     return [f"Not determined by the data alone{where} ({cause}): {listed}."] if names else []
 
 
+def _unsampled(result: Fit | Fits) -> list[str]:
+    if not (count := result.uncertainty.unsampled):
+        return []
+    where = f" of {counted(count, 'dataset')}" if isinstance(result, Fits) else ""
+    return [
+        f"The standard errors and intervals{where} are NaN: the posterior is too irregular to be sampled "
+        "reliably. Use priors that are less vague, or restate the model."
+    ]
+
+
 def _verdict(fit: Fit) -> str:
     status = Status[fit.status.upper()]
     if not fit.ok:
@@ -185,6 +196,7 @@ def estimates_of(fit: Fit) -> list[str | Table]:
 def of_fit(fit: Fit) -> Page:
     blocks: list[str | Table] = [
         *_undetermined(fit.undetermined),
+        *_unsampled(fit),
         title(fit, counted(fit.observations, "observation")),
         *missing_cells(fit.missing),
     ]
@@ -233,6 +245,7 @@ def of_fits(fits: Fits) -> Page:
     blocks: list[str | Table] = [*_statuses(fits)]
     if regions := int((fits.code == "region").sum()):
         blocks.append(f"In {counted(regions, 'dataset')} {_REGION}.")
+    blocks += _unsampled(fits)
     undetermined = fits.uncertainty.undetermined
     named = [names[index] for index in np.flatnonzero(undetermined.any(0))]
     blocks += _undetermined(named, f" in {counted(undetermined.any(1).sum(), 'dataset')}")
@@ -242,7 +255,7 @@ def of_fits(fits: Fits) -> Page:
     rows, angles, widths = [], fits.model.layout.angles(), _widths(fits)
     for index in _shown(fits):
         name, angle = names[index], angles[index]
-        values, error = estimates.values[ok, index], float(np.median(fits.uncertainty.stderr[ok, index]))
+        values, error = estimates.values[ok, index], pd.Series(fits.uncertainty.stderr[ok, index]).median()
         # Angles are ranked round their mean direction, not from -π.
         middle = np.angle(np.exp(1j * values).sum()) if angle else 0
         ranked = middle + wrap(values - middle) if angle else values

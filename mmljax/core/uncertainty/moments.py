@@ -9,9 +9,10 @@ from jax import Array
 from scipy import special
 
 from mmljax.core.data.rows import Data, take
+from mmljax.core.linalg import whiten
 from mmljax.core.region.assessment import describe, importance_draws, on_lines
 from mmljax.core.region.points import student_points
-from mmljax.core.solver.objective import Chart, Problem
+from mmljax.core.solver.objective import Chart, Problem, chart_of
 from mmljax.core.spaces import wrap
 
 DRAWS = 4096
@@ -20,6 +21,8 @@ DRAWS = 4096
 EFFECTIVE_DRAWS = 1000
 # A variance is not known if one draw makes this share of it.
 LARGEST_SHARE = 0.05
+# The most passes of importance sampling. After the first, one of the proposals is this many times too wide.
+PASSES, DEFENSIVE = 3, 2.0
 # The normal scores at which quantiles are kept. A dozen draws lie beyond the last.
 SCORES = np.linspace(-2.75, 2.75, 23)
 
@@ -62,16 +65,35 @@ def spread_of(
     return Spread(summary.stderr, summary.covariance, jax.vmap(quantiles, 1)(lines), trusted, log_likelihood)
 
 
-def weighted_steps(problem: Problem, data: Data, pieces: Chart) -> tuple[Array, Array]:
-    """Importance draws around the pieces, as steps from the first one's anchor; and their shares."""
-    layout = problem.layout
-    points, log_weights = importance_draws(problem, data, pieces, student_points(layout.size, DRAWS))
-    steps = jax.vmap(layout.difference, (None, 0))(pieces.anchor[0], points.reshape(DRAWS, -1))
-    return steps, jax.nn.softmax(log_weights.ravel())
+class _Pass(NamedTuple):
+    """`pieces` are those that the next pass is to draw from."""
+
+    number: Array
+    pieces: Chart
+    steps: Array
+    shares: Array
+    trusted: Array
 
 
 def by_importance(problem: Problem, data: Data, key: Array, values: Array, pieces: Chart) -> Spread:
-    steps, shares = weighted_steps(problem, data, pieces)
-    squares = shares[:, None] * (steps - shares @ steps) ** 2
-    trusted = (shares @ shares < 1 / EFFECTIVE_DRAWS) & jnp.all(squares < LARGEST_SHARE * squares.sum(0))
-    return spread_of(problem, data, values, take(pieces, 0), steps, shares, trusted)
+    """From Student t's on the region's pieces, and if need be on the spread that those draws show."""
+    layout = problem.layout
+    first = take(pieces, 0)
+
+    def draw(last: _Pass) -> _Pass:
+        points, log_weights = importance_draws(problem, data, last.pieces, student_points(layout.size, DRAWS))
+        steps = jax.vmap(layout.difference, (None, 0))(first.anchor, points.reshape(DRAWS, -1))
+        shares = jax.nn.softmax(log_weights.ravel())
+        deviations = jnp.sqrt(shares[:, None]) * (steps - shares @ steps)
+        spread_out = jnp.all(deviations**2 < LARGEST_SHARE * (deviations**2).sum(0))
+        trusted = (shares @ shares < 1 / EFFECTIVE_DRAWS) & spread_out
+        fitted = chart_of(layout.move(first.anchor, shares @ steps), whiten(deviations.T @ deviations)[1].T)
+        refitted = jax.tree.map(
+            lambda old, *new: old.at[-2:].set(jnp.stack(new)), pieces, fitted, fitted.scaled(DEFENSIVE)
+        )
+        return _Pass(last.number + 1, refitted, steps, shares, trusted)
+
+    blank = jnp.zeros((DRAWS, layout.size)), jnp.zeros(DRAWS), jnp.array(False)
+    start = _Pass(jnp.zeros((), int), pieces, *blank)
+    last = jax.lax.while_loop(lambda last: ~last.trusted & (last.number < PASSES), draw, start)
+    return spread_of(problem, data, values, first, last.steps, last.shares, last.trusted)

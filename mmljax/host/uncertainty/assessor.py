@@ -170,6 +170,11 @@ class Assessor:
             part[~spread.trusted] = np.nan
         return spread
 
+    @property
+    def unsampled(self) -> int:
+        """The number of regions whose posterior no sampler could be trusted with."""
+        return int((~self._posterior.trusted).sum()) if len(self._regions) else 0
+
     @cached_property
     def _misjudged(self) -> np.ndarray:
         """Which of the regions are not as wide as their posteriors."""
