@@ -122,9 +122,8 @@ class Clustering(Presented):
 
         def describe(task: Task, given: Given, settled: Settled) -> Any:
             fitted = Mixture(model.component, model.k, task.problem.model) if self._bench.by_cells else model
-            return estimates_of(
-                Problem(fitted, "mml", False), task.data, described(task, model.layout, settled)
-            )
+            problem = Problem(fitted, "mml", False, given.scales)
+            return estimates_of(problem, task.data, described(task, model.layout, settled))
 
         with in_float64():
             estimates = self._bench.run(describe, rows, settled, name=(described, self.k))
