@@ -3,6 +3,7 @@
 Wallace (1997), as told by Dowe, Gardner and Oppy (2007), section 6.2.1. Ten points are uniform on [-1, 1],
 the noise is a tenth of the target's root mean square, and a fit is scored by its mean squared distance from
 the target over [-1, 1]. The paper names only the kinds of the last three targets, so their formulas are ours.
+The default prior knows only the range of the points, so `within` gives the mean error over that range.
 """
 
 import jax
@@ -60,8 +61,10 @@ def outcomes(target, plain, bounded, n, replicates):
     def scored(rows, coefficients=None):
         if coefficients is None:
             coefficients = np.nan_to_num(rows.filter(regex=r"^coefficients").to_numpy(float))
-        errors = [np.mean((polyval(GRID, own) - truth) ** 2) for own in coefficients]
-        return pd.DataFrame({"degree": rows["choice"].to_numpy(float), "error": errors})
+        squares = np.array([(polyval(GRID, own) - truth) ** 2 for own in coefficients])
+        spanned = np.array([(x.min() <= GRID) & (x.max() >= GRID) for _, x in data])
+        errors = {"error": squares.mean(1), "within": squares.mean(1, where=spanned)}
+        return pd.DataFrame({"degree": rows["choice"].to_numpy(float), **errors})
 
     options = {"generate": generate, "n": n, "replicates": replicates}
     criteria = {"GCV": gcv, "leave-one-out": leave_one_out}
@@ -109,6 +112,7 @@ def main(degrees=range(9), n=10, cases=CASES):
         mcse=("error", "sem"),
         median=("error", "median"),
         worst=("error", "max"),
+        within=("within", "mean"),
         usual_degree=("degree", lambda degree: degree.mode().min()),
         share_highest=("degree", lambda degree: np.mean(degree == max(degrees))),
     )
