@@ -67,7 +67,7 @@ def normal(*, mean: Any = None, sd: Any = None) -> Model:
         "normal",
         lambda theta: dist.Normal(theta["mean"], theta["sd"]),
         {
-            "mean": Parameter(real(), _location("sd"), mean),
+            "mean": Parameter(real(), priors.beside_own_noise(_location("sd"), "mean", "sd", sd), mean),
             "sd": Parameter(positive(), priors.scale(), sd, priors.VARYING),
         },
         scales=priors.moments,
@@ -103,7 +103,7 @@ def laplace(*, loc: Any = None, scale: Any = None) -> Model:
         "laplace",
         lambda theta: dist.Laplace(theta["loc"], theta["scale"]),
         {
-            "loc": Parameter(real(), _location("scale"), loc),
+            "loc": Parameter(real(), priors.beside_own_noise(_location("scale"), "loc", "scale", scale), loc),
             "scale": Parameter(positive(), priors.scale(), scale, priors.VARYING),
         },
         scales=_laplace_scales,
@@ -189,11 +189,12 @@ def student_t(*, loc: Any = None, scale: Any = None, df: Any = None) -> Model:
         lambda scales: f"{_least_df(scales):.3g} + BetaPrime(2, 1), whose median is 2.4",
         normalised=True,
     )
+    location = priors.beside_own_noise(_t_location(), "loc", "scale", scale)
     return assemble(
         "student_t",
         lambda theta: StudentT(theta["loc"], theta["scale"], theta["df"]),
         {
-            "loc": Parameter(real(), _t_location(), loc, priors.VARYING),
+            "loc": Parameter(real(), location, loc, priors.VARYING),
             "scale": Parameter(positive(), _t_scale(), scale, priors.VARYING),
             "df": Parameter(positive(), default, df, priors.VARYING),
         },
@@ -230,11 +231,12 @@ def multivariate_normal(d: int, *, mean: Any = None, covariance: Any = None) -> 
     matrices = spaces.covariance(d)
     few = f"there are too few rows: a covariance of {d} columns needs at least {d + 1}"
     of_covariance = {few: lambda scales: scales["rows"] > d} | CONSTANT_COLUMN | FULL_RANK
+    location = priors.beside_own_noise(priors.location(), "mean", "covariance", covariance)
     model = assemble(
         "multivariate_normal",
         lambda theta: dist.MultivariateNormal(theta["mean"], theta["covariance"]),
         {
-            "mean": Parameter(real(d), priors.location(), mean, CONSTANT_COLUMN),
+            "mean": Parameter(real(d), location, mean, CONSTANT_COLUMN),
             "covariance": Parameter(matrices, covariance_prior(d), covariance, of_covariance),
         },
         scales=_vector_scales,

@@ -179,7 +179,8 @@ def polynomial(degree: int, *, domain: Any = None, coefficients: Any = None, sd:
     degree, domain = _checked(degree, domain)
     if domain is not None and coefficients is not None:
         raise ModelError("`domain` shapes the default prior, which `coefficients` replaces. Pass only one.")
-    prior = priors.chosen({"coefficients": _prior(degree, domain)}, coefficients=coefficients)
+    default = priors.beside_own_noise(_prior(degree, domain), "coefficients", "sd", sd)
+    prior = priors.chosen({"coefficients": default}, coefficients=coefficients)
 
     def build(y: Any, x: Any) -> Model:
         columns = Columns(x)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
@@ -15,6 +16,9 @@ from mmljax.core.tracing.user_code import accepts
 
 # A location lies within this many of the data's standard deviations of their mean.
 LOCATION_RANGE = 10.0
+# It may also lie this many of the noise's own standard deviations away. That holds the likelihood of even two
+# values, and is the wider range only if a prior puts the noise at five times the data's spread.
+NOISE_RANGE = 2.0
 # A scale lies within this factor of the data's own. Float64 can tell nothing beyond it, so it never binds.
 SCALE_RANGE = 1e15
 # Values that differ by less than this share of their size differ only by rounding.
@@ -73,7 +77,7 @@ def _known_spread(fixed: Any) -> Any:
     """The spread of the noise, if that has been fixed, and otherwise 0."""
     known = fixed or {}
     if "covariance" in known:
-        return np.sqrt(np.diag(known["covariance"]))
+        return known["covariance"].diagonal() ** 0.5
     return known.get("sd", known.get("scale", 0))
 
 
@@ -100,6 +104,21 @@ def location(centre: str = "centre", spread: str = "spread") -> Prior:
         return f"flat on {scales[centre]:.6g} ± {half:.3g}"
 
     return Prior(log_density, describe, normalised=True)
+
+
+def beside_own_noise(prior: Prior, name: str, noise: str, given: object) -> Prior:
+    """The prior of the location `name`, made to follow the parameter `noise` if a prior is `given` for that.
+
+    Such a prior may say that values are close only by chance, and they must not then confine the location.
+    """
+    if given is None:
+        return prior
+    share = (NOISE_RANGE / LOCATION_RANGE) ** (2 if noise == "covariance" else 1)
+
+    def log_density(value: Array, scales: Any, theta: Any, fixed: Any = None) -> Array:
+        return prior.at(name, {**theta, name: value}, scales, {noise: share * theta[noise], **(fixed or {})})
+
+    return replace(prior, log_density=log_density)
 
 
 def scale(size: str = "spread") -> Prior:

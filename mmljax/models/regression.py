@@ -74,7 +74,7 @@ def linear_regression(
         return with_normal_noise(
             predictor,
             predictor.params,
-            predictor.prior(level, whitening.g_prior),
+            predictor.prior(priors.beside_own_noise(level, "intercept", "sd", sd), whitening.g_prior),
             sd=sd,
             scaled=intercept is True or (coefficients is None and predictor.k > 0),
             scales=scales,

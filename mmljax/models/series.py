@@ -67,7 +67,8 @@ def autoregressive(order: int, *, mean: Any = None, coefficients: Any = None, sd
     """
     space = stationary(order)
     order, params = space.size, {"mean": real(), "coefficients": space, "sd": positive()}
-    defaults = {"mean": priors.location(), "coefficients": space.uniform(), "sd": priors.scale()}
+    location = priors.beside_own_noise(priors.location(), "mean", "sd", sd)
+    defaults = {"mean": location, "coefficients": space.uniform(), "sd": priors.scale()}
     prior = priors.chosen(defaults, mean=mean, coefficients=coefficients, sd=sd)
 
     def scales(y: Array, weights: Array) -> dict[str, Array]:

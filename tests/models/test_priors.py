@@ -138,3 +138,32 @@ def test_the_prior_of_an_angle_may_be_on_any_turn(high, inside):
 def test_a_known_spread_widens_the_range_of_a_location(model, name, y, width):
     found = jax.jit(lambda y: model.log_prior({name: y[0]}, model.scales(y, np.ones(len(y)))))(y)
     assert found == pytest.approx(-np.log(width))
+
+
+NOISY = dist.LogNormal(0, 1)
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "noise"),
+    [
+        (mml.models.normal(sd=NOISY), "mean", "sd"),
+        (mml.models.laplace(scale=NOISY), "loc", "scale"),
+        (mml.models.student_t(scale=NOISY), "loc", "scale"),
+        (mml.models.autoregressive(1, sd=NOISY), "mean", "sd"),
+        (mml.models.linear_regression(sd=NOISY), "intercept", "sd"),
+        (mml.models.polynomial(0, sd=NOISY), "coefficients", "sd"),
+        (mml.models.multivariate_normal(1, covariance=lambda value: -value), "mean", "covariance"),
+    ],
+)
+def test_a_prior_of_the_users_on_the_noise_can_widen_the_range_of_a_location(model, name, noise):
+    y = VALUES[:, None] if noise == "covariance" else VALUES
+    built = model.sized(y, None)
+    place = np.full(built.params[name].shape, 0.4)
+
+    @jax.jit
+    def log_prior(y, sd):
+        theta = {name: place, noise: sd**2 * np.eye(1) if noise == "covariance" else sd}
+        return built.factors[name].at(name, theta, built.scales(y, np.ones(len(y))))
+
+    assert log_prior(y, 0.5) == pytest.approx(-np.log(20 * VALUES.std()))
+    assert log_prior(y, 30.0) == pytest.approx(-np.log(120))
