@@ -101,7 +101,7 @@ def test_estimates_have_little_bias_and_less_error_than_maximum_likelihood(famil
     fitted = ours.params["intercept"][:, None] + (x * ours.params["coefficients"][:, None]).sum(2)
     means = special.expit(fitted) if family == "logistic" else np.exp(fitted)
     # Without the prior's pull, each column would cost half an event.
-    assert means.sum(1).mean() == pytest.approx(y.sum(1).mean(), abs=2)
+    assert means.sum(1).mean() == pytest.approx(y.sum(1).mean(), abs=1 + k / 4)
 
 
 @pytest.mark.slow
