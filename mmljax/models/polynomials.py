@@ -67,7 +67,8 @@ def _over_interval(degree: int) -> np.ndarray:
 
 def _default_root(over_points: Array, evenness: Array) -> Array:
     """The root of the prior's precision in the Legendre basis: that over the range, or over the points."""
-    parts = [(evenness, np.diag(_over_interval(len(over_points)))), (1 - evenness, over_points)]
+    over_range = jnp.diag(_over_interval(len(over_points)))
+    parts = [(evenness, over_range), (1 - evenness, over_points)]
     # The root of a share of 0 would have no derivative.
     rows = [jnp.sqrt(jnp.where(share > 0, share, 1)) * (share > 0) * root for share, root in parts]
     return whitening.triangular_factor(jnp.vstack(rows))

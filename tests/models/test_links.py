@@ -1,9 +1,11 @@
 """How logistic and Poisson regression behave under their default priors, over many datasets."""
 
+import jax
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 import statsmodels.api as sm
-from scipy import special
+from scipy import special, stats
 
 import mmljax as mml
 
@@ -111,3 +113,23 @@ def test_intervals_cover_whatever_the_tail_of_a_column(family):
     x = np.concatenate([column(kind, random, (200, ROWS)) for kind in ("lognormal", "Pareto", "one 999")])
     low, high = mml.fit_many(MODELS[family], outcomes(family, 1 - x, random), x).interval()["coefficients"]
     assert 0.93 <= np.mean((low < -1) & (high > -1)) <= 0.98
+
+
+@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("intercept", ["none", "own prior", "fixed"])
+def test_without_the_default_intercept_the_coefficients_have_a_plain_t_prior(family, intercept):
+    x = np.random.default_rng(3).uniform(1, 2, (20, 2))
+    y = np.arange(20) % 3 // 2 * 1.0
+    constructor = getattr(mml.models, f"{family}_regression")
+    model = constructor(intercept={"none": False, "own prior": dist.Normal(), "fixed": True}[intercept])
+    built = (model.fix(intercept=3.0) if intercept == "fixed" else model).sized(y, x)
+    theta = {"intercept": 3.0, "coefficients": np.array([0.5, -4])}
+
+    def log_prior(y, x):
+        return built.factors["coefficients"].at("coefficients", theta, built.scales(y, np.ones(20), x))
+
+    with jax.enable_x64():
+        found = float(jax.jit(log_prior)(y, x))
+    moments = x.T @ x / 20 if intercept == "none" else np.cov(x.T, bias=True)
+    shape = 1.25**2 * np.linalg.inv(moments)
+    assert found == pytest.approx(stats.multivariate_t.logpdf(theta["coefficients"], shape=shape, df=2))
