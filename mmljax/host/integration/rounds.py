@@ -150,9 +150,14 @@ def integrate(
             plan = plan if run is None else _refit(run.points, starts[0], random)
         except np.linalg.LinAlgError:
             return found._replace(fault=TOO_FEW)
-        run = plan.run(target, effort, random)
-        if run is None:
-            return found._replace(fault=TOO_FEW)
+        if (attempt := plan.run(target, effort, random)) is None:
+            if run is None or earlier is not None:
+                return found._replace(fault=TOO_FEW)
+            # The proposal was fitted to a noisy run, so its failure says nothing about the target.
+            plan = Plan(blend([fit_proposal(run.points, random), *starts], [1.0] * (len(starts) + 1)))
+            if (attempt := plan.run(target, effort, random)) is None:
+                return found._replace(fault=TOO_FEW)
+        run = attempt
         found = found._replace(floor=max(found.floor, float(np.median(run.log_masses))))
         if spills(run.points).mean() > WORST_SPILL:
             return found._replace(fault="some of the mass lies too near an edge, or too far out, for float64")
