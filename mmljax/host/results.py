@@ -94,7 +94,9 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
     @cached_property
     def uncertainty(self) -> Assessor:
         """The standard errors and intervals of the flattened values, for reports and plots."""
-        return Assessor(self.model, self.method, self.estimates, self.sources, np.ravel(self.observations))
+        return Assessor(
+            self.model, self.method, self.estimates, self.sources, np.asarray(self.observations).ravel()
+        )
 
     @cached_property
     def _stderr(self) -> np.ndarray:

@@ -72,19 +72,19 @@ class _Metric(NamedTuple):
 
     s: Array
     w: Array
-    count: Array
+    used: Array
 
     def times(self, vector: Array) -> Array:
         return vector + matmul(self.s.T, matmul(self.w, vector)) + matmul(self.w.T, matmul(self.s, vector))
 
     def updated(self, step: Array, change: Array) -> "_Metric":
         """By BFGS. A metric with no room left starts again from the identity."""
-        kept = jax.tree.map(lambda part: jnp.where(self.count < UPDATES, part, 0), self)
+        kept = jax.tree.map(lambda part: jnp.where(self.used < UPDATES, part, 0), self)
         curvature = step @ change
         turned = kept.times(change)
         w = (step * (1 + change @ turned / curvature) / 2 - turned) / curvature
-        here = (jnp.arange(UPDATES) == kept.count)[:, None]
-        new = _Metric(jnp.where(here, step, kept.s), jnp.where(here, w, kept.w), kept.count + 1)
+        here = (jnp.arange(UPDATES) == kept.used)[:, None]
+        new = _Metric(jnp.where(here, step, kept.s), jnp.where(here, w, kept.w), kept.used + 1)
         return select((curvature > 0) & jnp.isfinite(w).all(), new, self)
 
 
@@ -107,7 +107,7 @@ class _Walk(NamedTuple):
     corrections: Array
     last_node: tuple[Array, Array]
     nodes: _Nodes
-    count: Array
+    used: Array
     evaluations: Array
     closed: Array
     lost: Array
@@ -139,16 +139,16 @@ def _walk(evaluate: Callable[[Array], _Point], p: int, side: Array, fall: Array)
         x = jnp.arcsinh(base.t / STRETCH)
         cost = base.cost - jnp.minimum(gain, GAIN) - jnp.log(jnp.cosh(x))
         slope = multiplier * STRETCH * jnp.cosh(x) - jnp.tanh(x)
-        later = is_node & (jnp.arange(NODES) >= walk.count)
+        later = is_node & (jnp.arange(NODES) >= walk.used)
         nodes = select(later, _Nodes(x, cost, slope, base.profile), walk.nodes)
         # A convention may not close an interval that the data leave open, as for a t's `df`.
         ruled_out = base.profile - nodes.profile.min() > fall + RULED_OUT
         closed = is_node & ruled_out & (cost - nodes.cost.min() > fall + BEYOND) & (side * slope > 0)
         # Rounding, or the edge of an element's range, can keep a walk from advancing.
-        stuck = (walk.count > 0) & ~(side * (base.t - walk.last_node[1]) > 0)
+        stuck = (walk.used > 0) & ~(side * (base.t - walk.last_node[1]) > 0)
 
         z = base.z + jnp.where(gain < GAIN, correction, 0)
-        tangent = jnp.where(walk.count > 0, (z - walk.last_node[0]) / (base.t - walk.last_node[1]), across)
+        tangent = jnp.where(walk.used > 0, (z - walk.last_node[0]) / (base.t - walk.last_node[1]), across)
         stride = STRETCH * jnp.sinh(x + side * jnp.minimum(STRIDE, CLIMB / jnp.abs(slope))) - base.t
         longest = 2 + jnp.abs(base.t)
         corrected = base.z + correction * jnp.minimum(1, longest / jnp.linalg.norm(correction))
@@ -161,14 +161,14 @@ def _walk(evaluate: Callable[[Array], _Point], p: int, side: Array, fall: Array)
             corrections=jnp.where(is_node, -1, corrections),
             last_node=select(is_node, (z, base.t), walk.last_node),
             nodes=nodes,
-            count=walk.count + is_node,
+            used=walk.used + is_node,
             evaluations=walk.evaluations + 1,
             closed=closed,
             lost=is_node & (stuck | ~(gain < ROUGH_GAIN)),
         )
 
     def unfinished(walk: _Walk) -> Array:
-        return ~walk.closed & ~walk.lost & (walk.count < NODES) & (walk.evaluations < EVALUATIONS)
+        return ~walk.closed & ~walk.lost & (walk.used < NODES) & (walk.evaluations < EVALUATIONS)
 
     origin = jnp.zeros(p)
     zero = jnp.zeros(())
@@ -182,7 +182,7 @@ def _walk(evaluate: Callable[[Array], _Point], p: int, side: Array, fall: Array)
         corrections=none - 1,
         last_node=(origin, zero),
         nodes=_Nodes(*jnp.zeros((4, NODES))),
-        count=none,
+        used=none,
         evaluations=none,
         closed=false,
         lost=false,
@@ -204,8 +204,8 @@ def _quantile(nodes: _Nodes, z: Array) -> Array:
     cost = nodes.cost - nodes.cost.min()
     widths = jnp.diff(x)
     slopes = widths * nodes.slope[:-1], widths * nodes.slope[1:]
-    inside = _cubic((1 + _POINTS[:, None]) / 2, (cost[:-1], cost[1:]), slopes)
-    masses = widths * matmul(jnp.exp(-inside).T, _WEIGHTS / 2)
+    inside = _cubic(jnp.asarray(1 + _POINTS[:, None]) / 2, (cost[:-1], cost[1:]), slopes)
+    masses = widths * matmul(jnp.exp(-inside).T, jnp.asarray(_WEIGHTS / 2))
     density = jnp.exp(-cost)
     below = jnp.cumsum(jnp.append(-density[0] / nodes.slope[0], masses))
     total = below[-1] + density[-1] / nodes.slope[-1]

@@ -45,7 +45,7 @@ NEAR_PRIOR = 0.6
 Work = Callable[[Engine, Problem, np.ndarray, np.ndarray], Any]
 
 
-def _at_scores(quantiles: np.ndarray, scores: np.ndarray) -> np.ndarray:
+def _at_scores(quantiles: np.ndarray | jax.Array, scores: np.ndarray) -> np.ndarray:
     """Quantiles between and beyond those that were kept, with the scores on the first axis."""
     return np.moveaxis(quantiles @ make_interp_spline(SCORES, np.eye(len(SCORES)), k=1)(scores).T, -1, 0)
 
