@@ -87,20 +87,31 @@ def _standard_error(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.sqrt((first.var() + second.var()) / len(first)) + 1 / len(first))
 
 
-def _bridge(own: np.ndarray, proposed: np.ndarray) -> Finding:
+def _log_mass(own: np.ndarray, proposed: np.ndarray) -> float:
+    """The log of the factor by which the likelihood must be divided for the two sides to agree."""
+
     def imbalance(log_mass: float) -> float:
         first, second = _terms(own, proposed, log_mass)
         return float(first.mean() - second.mean())
 
+    bracketed = imbalance(-WIDEST) < 0 < imbalance(WIDEST)
+    return brentq(imbalance, -WIDEST, WIDEST, xtol=TOLERANCE / 100) if bracketed else np.nan
+
+
+def _is_precise(own: np.ndarray, proposed: np.ndarray, log_mass: float) -> bool:
+    first, second = _terms(own, proposed, log_mass)
+    return bool(_standard_error(first, second) < WORST_ERROR * first.mean())
+
+
+def _sides_differ(own: np.ndarray, proposed: np.ndarray) -> bool:
     first, second = _terms(own, proposed)
     # A dropped factor that depends on `y` may cancel overall, but not also on each side of `f = q`.
     for low, high in ((-np.inf, np.inf), (-np.inf, 0), (0, np.inf)):
         left = first * ((own >= low) & (own <= high))
         right = second * ((proposed >= low) & (proposed <= high))
         if _is_significant(left.mean(), right.mean(), _standard_error(left, right)):
-            bracketed = imbalance(-WIDEST) < 0 < imbalance(WIDEST)
-            return roughly(brentq(imbalance, -WIDEST, WIDEST, xtol=TOLERANCE / 100) if bracketed else np.nan)
-    return SOUND if _standard_error(first, second) < WORST_ERROR * first.mean() else UNCHECKED
+            return True
+    return False
 
 
 def _proposals(training: np.ndarray, random: np.random.Generator) -> Iterator[tuple[Copula, Proposal]]:
@@ -133,15 +144,22 @@ def _check_mass(draws: np.ndarray, log_density: LogDensity, random: np.random.Ge
     draws, log_density = free
     rest = draws[training:]
     log_own = log_density(rest)
+    finding = UNCHECKED
     for copula, proposal in _proposals(draws[:training], random):
         points, log_slopes = copula.to_normal(rest)
         own = log_own + log_slopes - proposal.log_density(points)
         points = proposal.sample(len(rest), random)
         ys, log_slopes = copula.from_normal(points)
         proposed = log_density(ys) + log_slopes - proposal.log_density(points)
-        if (finding := _bridge(own, proposed)) is not UNCHECKED:
-            return finding
-    return UNCHECKED
+        if _sides_differ(own, proposed):
+            log_mass = _log_mass(own, proposed)
+            finding = roughly(log_mass)
+            # A poor proposal can prove a fault, but a better one is needed to say how large it is.
+            if _is_precise(own, proposed, log_mass):
+                break
+        elif not finding.is_fault and _is_precise(own, proposed, 0.0):
+            return SOUND
+    return finding
 
 
 def by_sampler(subject: Subject, case: Case) -> Finding:
