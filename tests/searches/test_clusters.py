@@ -183,6 +183,7 @@ def test_faithful(data_dir):
     assert len(set(pairs)) == len(ax.lines) == 2 and ax.get_ylabel() == "waiting"
 
 
+@pytest.mark.slow
 def test_a_coarse_column_does_not_hide_the_classes_in_another():
     y = np.column_stack([NOISE + 5 * (np.arange(1000) % 2), np.round(0.25 * NOISE[::-1])])
     found = mml.cluster(PLANE, y)
