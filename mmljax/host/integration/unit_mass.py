@@ -6,7 +6,7 @@ import numpy as np
 
 from mmljax.core.prior.line import LogDensity
 from mmljax.host.integration.proposal import Proposal
-from mmljax.host.integration.rounds import Integral, integrate, scout
+from mmljax.host.integration.rounds import TOO_FEW, Integral, integrate, scout
 from mmljax.host.integration.tempering import Effort
 
 # A hundredth of a nit changes no comparison, and forgives a rounded constant or a tail cut off far out.
@@ -19,13 +19,20 @@ SAMPLED_SHORTFALL = 0.35
 SURE_EXCESS = 1.5
 EFFORT = Effort(islands=16, size=192, sweeps=15)
 ROUNDS = 6
+# A run on a heavy-tailed target can collapse by bad luck, which would leave the density unchecked.
+ATTEMPTS = 2
 
 
 def sampled_mass(target: LogDensity, start: Proposal, spills: Callable[[np.ndarray], np.ndarray]) -> Integral:
     """`spills` says which points lie where floats can no longer follow the target."""
-    random = np.random.default_rng(0)
-    starts = [start, *scout(target, start, EFFORT.islands * EFFORT.size, random)]
-    return integrate(target, starts, random, spills=spills, effort=EFFORT, rounds=ROUNDS)
+    attempts = []
+    for seed in range(ATTEMPTS):
+        random = np.random.default_rng(seed)
+        starts = [start, *scout(target, start, EFFORT.islands * EFFORT.size, random)]
+        attempts.append(integrate(target, starts, random, spills=spills, effort=EFFORT, rounds=ROUNDS))
+        if attempts[-1].fault != TOO_FEW:
+            return attempts[-1]
+    return max(attempts, key=lambda integral: integral.floor)
 
 
 def is_wrong(log_mass: float, error: float, *, sampled: bool = True) -> bool:
