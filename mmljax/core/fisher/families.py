@@ -129,7 +129,8 @@ def _autoregression(d: Any) -> list[Square]:
 
 
 def _location_scale(of_location: float, of_scale: float) -> Callable[[Any], list[Square]]:
-    return lambda d: [Square(of_location / d.scale**2, d.loc), Square(of_scale, _log_scale(d.scale))]
+    # The slope of `1 / scale**2` holds a fourth power, which leaves float64 at a scale of 1e77.
+    return lambda d: [Square(of_location * (1 / d.scale) ** 2, d.loc), Square(of_scale, _log_scale(d.scale))]
 
 
 FAMILIES: dict[type, Callable[[Any], list[Square]]] = {

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 from jax.scipy import stats
 from jax.scipy.special import gammaln, i0e
@@ -213,3 +214,14 @@ def test_determinant_and_its_gradient(name, careful):
         assert value == pytest.approx(expected, abs=case.tolerance), point
         # A wrong gradient moves an estimate by this many standard errors, or by this share of the right move.
         assert np.all(np.abs(gradient - slope) <= 3e-5 * (np.sqrt(np.diag(matrix)) + np.abs(slope))), point
+
+
+def test_the_slope_of_a_normals_information_survives_any_units():
+    model = mml.Model.from_distributions(
+        {"mean": dist.Normal(), "sd": dist.Exponential(1.0)}, lambda t: dist.Normal(t["mean"], t["sd"])
+    )
+
+    def log_information(log_sd):
+        return jnp.log(mml.fisher_information(model, {"mean": 0.0, "sd": jnp.exp(log_sd)})[0, 0])
+
+    np.testing.assert_allclose(jax.vmap(jax.grad(log_information))(np.log([1e-100, 1, 1e100])), -2)
