@@ -30,9 +30,8 @@ def _traced(model: Model, example: Data) -> TracedModel | None:
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), example)
     leaves, structure = jax.tree.flatten(shapes)
     name = (TracedModel, structure, *leaves)
-    if name not in model.cache:
-        model.cache[name] = TracedModel(model, shapes)
-    return model.cache[name]
+    # If two threads trace it at once, both take the first, and so share its compiled programs.
+    return model.cache.get(name) or model.cache.setdefault(name, TracedModel(model, shapes))
 
 
 def _cut(chunk: Chunk, rows: slice) -> Chunk:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 
 from mmljax.core.data.rows import take
 from mmljax.core.tracing.factorisations import deadlock_free
+from mmljax.core.tracing.jaxprs import nested_jaxprs
 from mmljax.host.execution.programs import kept
 
 # The most replicates that run together, and the most numbers that one of their arrays may hold.
@@ -18,21 +19,13 @@ CPU_LIMITS, ACCELERATOR_LIMITS = (1024, 2**20), (2**15, 2**26)
 _compiling = threading.Lock()
 
 
-def inner_programs(parameters: dict[str, Any]) -> Iterator[Any]:
-    """The jaxprs, open or closed, among the parameters of an operation."""
-    for value in parameters.values():
-        for item in value if isinstance(value, tuple | list) else [value]:
-            if hasattr(item, "eqns"):
-                yield item
-
-
 def _largest_array(program: Any, block: int) -> int:
     """The size of the largest array that grows with the block."""
     sizes = [0]
     for equation in program.eqns:
         shapes = (getattr(variable.aval, "shape", ()) for variable in equation.outvars)
         sizes += [math.prod(shape) for shape in shapes if block in shape]
-        sizes += [_largest_array(inner, block) for inner in inner_programs(equation.params)]
+        sizes += [_largest_array(inner, block) for inner in nested_jaxprs(equation.params)]
     return max(sizes)
 
 

@@ -13,14 +13,14 @@ import numpy as np
 from jax.extend.core import Literal, jaxpr_as_fun
 
 from mmljax.core.errors import ModelError
+from mmljax.core.tracing.jaxprs import nested_jaxprs
 from mmljax.core.tracing.program import Program
-from mmljax.studies.mapping import inner_programs
 
 
 def _nested_constants(parameters: dict[str, Any]) -> Iterator[Any]:
     # An integer power is the one number that JAX keeps among an operation's parameters.
     yield from [parameters["y"]] if isinstance(parameters.get("y"), int) else []
-    for program in inner_programs(parameters):
+    for program in nested_jaxprs(parameters):
         yield from getattr(program, "consts", ())
         for equation in program.eqns:
             yield from (variable.val for variable in equation.invars if isinstance(variable, Literal))
@@ -31,12 +31,12 @@ def _nested_constants(parameters: dict[str, Any]) -> Iterator[Any]:
 
 def _calls_python(parameters: dict[str, Any]) -> bool:
     return "callback" in parameters or any(
-        _calls_python(equation.params) for program in inner_programs(parameters) for equation in program.eqns
+        _calls_python(equation.params) for program in nested_jaxprs(parameters) for equation in program.eqns
     )
 
 
 def _operation_names(parameters: dict[str, Any]) -> Iterator[str]:
-    for program in inner_programs(parameters):
+    for program in nested_jaxprs(parameters):
         for equation in program.eqns:
             yield equation.primitive.name
             yield from _operation_names(equation.params)

@@ -31,7 +31,7 @@ _ALONG |= dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"
 def _inner(operation: Operation) -> list[Program]:
     """The functions that an operation calls."""
     programs = []
-    for jaxpr in nested_jaxprs(operation.equation):
+    for jaxpr in nested_jaxprs(operation.equation.params):
         function = partial(jax.core.eval_jaxpr, jaxpr, list(constants_of(jaxpr).values()))
         programs.append(Program(function, *(variable.aval for variable in jaxpr.invars)))
     return programs

@@ -30,7 +30,7 @@ class Dataflow(Program):
         super().__init__(function, *arguments)
 
     def _outputs(self, equation: JaxprEqn, sources: tuple[int, ...]) -> list[int]:
-        if equation.primitive.name == "jit" or not nested_jaxprs(equation):
+        if equation.primitive.name == "jit" or not nested_jaxprs(equation.params):
             return self._opened(equation, sources)
         # An expression that is written both inside and outside is computed twice, and so is two values.
         outside = self._seen
@@ -66,7 +66,7 @@ class Dataflow(Program):
 
     def _call(self, equation: JaxprEqn, sources: tuple[int, ...]) -> list[int]:
         if (stand_in := stand_in_for(equation)) is None:
-            return self._open(nested_jaxprs(equation)[0], sources)
+            return self._open(nested_jaxprs(equation.params)[0], sources)
         outputs = [self._new(variable) for variable in equation.outvars]
         self._link(equation, stand_in, [sources], outputs)
         return outputs

@@ -70,7 +70,7 @@ class _Checker:
             return apply(equation, operands), None
         name = equation.primitive.name
         if name in CALLS:
-            return self.jaxpr(nested_jaxprs(equation)[0], *operands)
+            return self.jaxpr(nested_jaxprs(equation.params)[0], *operands)
         if name == "cond":
             # An index in a branch that is not taken does no harm.
             branches = [partial(self.jaxpr, branch) for branch in equation.params["branches"]]

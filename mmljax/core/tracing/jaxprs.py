@@ -11,15 +11,15 @@ def constants_of(jaxpr: Any) -> dict[Any, Any]:
     return dict(zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True))
 
 
-def nested_jaxprs(equation: JaxprEqn) -> list[Any]:
+def nested_jaxprs(parameters: dict[str, Any]) -> list[Any]:
     """The jaxprs among an equation's parameters."""
-    groups = (value if isinstance(value, tuple) else [value] for value in equation.params.values())
+    groups = (value if isinstance(value, tuple | list) else [value] for value in parameters.values())
     return [part for group in groups for part in group if hasattr(part, "eqns")]
 
 
 def nested_equations(equation: JaxprEqn) -> Iterator[JaxprEqn]:
     """The equations within this one, at any depth."""
-    for jaxpr in nested_jaxprs(equation):
+    for jaxpr in nested_jaxprs(equation.params):
         for inner in jaxpr.eqns:
             yield inner
             yield from nested_equations(inner)

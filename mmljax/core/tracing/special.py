@@ -34,7 +34,7 @@ def _stand_ins() -> dict[str, Primitive]:
     for function, count, primitive in cases:
         first, *others = jax.make_jaxpr(function)(*[np.float32(0.5)] * count).eqns
         if not others:
-            found |= {body.debug_info.func_src_info: primitive for body in nested_jaxprs(first)}
+            found |= {body.debug_info.func_src_info: primitive for body in nested_jaxprs(first.params)}
     return found
 
 
@@ -42,4 +42,4 @@ def stand_in_for(call: JaxprEqn) -> Primitive | None:
     """A primitive of a like shape, if the call is of a special function."""
     if not any(islice(nested_equations(call), SHORT, None)):
         return None
-    return _stand_ins().get(nested_jaxprs(call)[0].debug_info.func_src_info)
+    return _stand_ins().get(nested_jaxprs(call.params)[0].debug_info.func_src_info)

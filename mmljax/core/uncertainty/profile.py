@@ -1,4 +1,4 @@
-"""Intervals from each element's marginal density, which is traced along its profile and then integrated.
+"""Each element's marginal density, traced along its profile.
 
 A walk leaves the estimate on each side. At each node it minimises over the other parameters by BFGS, and it
 ends where the density no longer matters. Distances `t` are in standard errors. The density is integrated in
@@ -6,13 +6,12 @@ ends where the density no longer matters. Distances `t` are in standard errors. 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import ndtr, ndtri
 
 from mmljax.core.data.rows import Data
 from mmljax.core.linalg import matmul, select
@@ -38,26 +37,39 @@ CORRECTIONS, ROUGH_GAIN = 10, 0.25
 # The room for one walk's nodes and its BFGS updates, and the most evaluations that it may make.
 NODES, UPDATES, EVALUATIONS = 16, 10, 120
 SIDES = np.array([-1.0, 1.0])
-_POINTS, _WEIGHTS = np.polynomial.legendre.leggauss(5)
+
+
+class Nodes(NamedTuple):
+    """Those of one walk. The places after the last node repeat it.
+
+    Attributes:
+        cost, slope: Minus the log-density of `x`, and its derivative.
+        profile: The cost without the measure or a vague prior.
+    """
+
+    x: Any
+    cost: Any
+    slope: Any
+    profile: Any
 
 
 class Marginals(NamedTuple):
-    """For each element, on the line of its envelope.
+    """For each element.
 
     Attributes:
-        ends: The low and the high ends.
-        closed: Whether the density fell away on both sides. If not, `ends` are where the profile has risen by
-            `z² / 2`, and are infinite where it never does.
-        log_likelihood: At the estimate, which shows whether the data are still those that were fitted.
+        nodes: With an axis for the two sides.
+        closed: Whether the density fell away on both.
+        centres, errors: The origin and the unit of `t`, on the line of the element's envelope.
     """
 
-    ends: Array
-    closed: Array
-    log_likelihood: Array
+    nodes: Nodes
+    closed: Any
+    centres: Any
+    errors: Any
 
 
 class _Point(NamedTuple):
-    """`normal` is the gradient of `t`. `profile` is the cost without the measure or a vague prior."""
+    """`normal` is the gradient of `t`."""
 
     z: Array
     cost: Array
@@ -88,15 +100,6 @@ class _Metric(NamedTuple):
         return select((curvature > 0) & jnp.isfinite(w).all(), new, self)
 
 
-class _Nodes(NamedTuple):
-    """`cost` is minus the log-density of `x`. The places after the last node repeat it."""
-
-    x: Array
-    cost: Array
-    slope: Array
-    profile: Array
-
-
 class _Walk(NamedTuple):
     """`corrections` counts the evaluations since the last stride was accepted, and is -1 until it is."""
 
@@ -106,14 +109,14 @@ class _Walk(NamedTuple):
     metric: _Metric
     corrections: Array
     last_node: tuple[Array, Array]
-    nodes: _Nodes
+    nodes: Nodes
     used: Array
     evaluations: Array
     closed: Array
     lost: Array
 
 
-def _walk(evaluate: Callable[[Array], _Point], p: int, side: Array, fall: Array) -> tuple[_Nodes, Array]:
+def _walk(evaluate: Callable[[Array], _Point], p: int, side: Array, fall: Array) -> tuple[Nodes, Array]:
     """The nodes on one side, and whether they reach well past a `fall` of so many nits."""
 
     def step(walk: _Walk) -> _Walk:
@@ -140,7 +143,7 @@ def _walk(evaluate: Callable[[Array], _Point], p: int, side: Array, fall: Array)
         cost = base.cost - jnp.minimum(gain, GAIN) - jnp.log(jnp.cosh(x))
         slope = multiplier * STRETCH * jnp.cosh(x) - jnp.tanh(x)
         later = is_node & (jnp.arange(NODES) >= walk.used)
-        nodes = select(later, _Nodes(x, cost, slope, base.profile), walk.nodes)
+        nodes = select(later, Nodes(x, cost, slope, base.profile), walk.nodes)
         # A convention may not close an interval that the data leave open, as for a t's `df`.
         ruled_out = base.profile - nodes.profile.min() > fall + RULED_OUT
         closed = is_node & ruled_out & (cost - nodes.cost.min() > fall + BEYOND) & (side * slope > 0)
@@ -181,7 +184,7 @@ def _walk(evaluate: Callable[[Array], _Point], p: int, side: Array, fall: Array)
         metric=_Metric(jnp.zeros((UPDATES, p)), jnp.zeros((UPDATES, p)), none),
         corrections=none - 1,
         last_node=(origin, zero),
-        nodes=_Nodes(*jnp.zeros((4, NODES))),
+        nodes=Nodes(*jnp.zeros((4, NODES))),
         used=none,
         evaluations=none,
         closed=false,
@@ -191,54 +194,8 @@ def _walk(evaluate: Callable[[Array], _Point], p: int, side: Array, fall: Array)
     return last.nodes, last.closed & ~last.lost
 
 
-def _cubic(share: Array, values: tuple[Array, Array], slopes: tuple[Array, Array]) -> Array:
-    """Hermite's, with these values and slopes at the shares 0 and 1."""
-    rise = values[1] - values[0]
-    bend = (1 - share) * (slopes[0] - rise) - share * (slopes[1] - rise)
-    return values[0] + share * (rise + (1 - share) * bend)
-
-
-def _quantile(nodes: _Nodes, z: Array) -> Array:
-    """The `x` below which the density has the mass `Φ(-z)`. The nodes are in increasing order."""
-    x = nodes.x
-    cost = nodes.cost - nodes.cost.min()
-    widths = jnp.diff(x)
-    slopes = widths * nodes.slope[:-1], widths * nodes.slope[1:]
-    inside = _cubic(jnp.asarray(1 + _POINTS[:, None]) / 2, (cost[:-1], cost[1:]), slopes)
-    masses = widths * matmul(jnp.exp(-inside).T, jnp.asarray(_WEIGHTS / 2))
-    density = jnp.exp(-cost)
-    below = jnp.cumsum(jnp.append(-density[0] / nodes.slope[0], masses))
-    total = below[-1] + density[-1] / nodes.slope[-1]
-
-    # Within its cell, `x` is all but linear in the normal score.
-    cell = jnp.clip((below <= total * ndtr(-z)).sum() - 1, 0, len(masses) - 1) + np.arange(2)
-    scores = ndtri(below[cell] / total)
-    span = scores[1] - scores[0]
-    rates = span * total * jnp.exp(-(scores**2) / 2) / np.sqrt(2 * np.pi) / density[cell]
-    found = _cubic((-z - scores[0]) / span, (x[cell[0]], x[cell[1]]), (rates[0], rates[1]))
-    return jnp.clip(found, x[cell[0]], x[cell[1]])
-
-
-def _crossing(nodes: _Nodes, z: Array) -> Array:
-    """The `x` below the mode at which the profile has risen by `z² / 2`."""
-    cost = nodes.profile
-    roots = jnp.sqrt(2 * (cost - cost.min()))
-    beyond = (roots >= z) & (jnp.arange(len(roots)) < jnp.argmin(cost))
-    cell = jnp.where(beyond, jnp.arange(len(roots)), 0).max() + np.arange(2)
-    return jnp.where(beyond.any(), jnp.interp(-z, -roots[cell], nodes.x[cell]), -jnp.inf)
-
-
-def _ends(sides: _Nodes, closed: Array, z: Array) -> Array:
-    """In standard errors from the estimate."""
-    rising = jax.tree.map(lambda both: jnp.append(both[0, ::-1], both[1]), sides)
-    mirrored = _Nodes(-rising.x[::-1], rising.cost[::-1], -rising.slope[::-1], rising.profile[::-1])
-    both = jax.tree.map(lambda *pair: jnp.stack(pair), rising, mirrored)
-    x = jax.vmap(lambda nodes: jnp.where(closed, _quantile(nodes, z), _crossing(nodes, z)))(both)
-    return STRETCH * jnp.sinh(-SIDES * x)
-
-
-def marginals(problem: Problem, data: Data, key: Array, values: Array, z: Array) -> Marginals:
-    """The intervals of the flattened `values`, at the level whose normal quantile is `z`."""
+def marginals(problem: Problem, data: Data, key: Array, values: Array, z: Array) -> tuple[Marginals, Array]:
+    """Those of the flattened `values`, as far as a normal quantile of `z` needs; and the log-likelihood."""
     layout = problem.layout
     theta = layout.unflatten(values)
     anchor = layout.point(theta)
@@ -247,7 +204,7 @@ def marginals(problem: Problem, data: Data, key: Array, values: Array, z: Array)
     centres = lines(jnp.zeros(layout.size))
     errors = jnp.linalg.norm(along(lines, jnp.zeros(layout.size), chart.basis)[1], axis=0)
 
-    def walk(task: tuple[Array, Array]) -> tuple[_Nodes, Array]:
+    def walk(task: tuple[Array, Array]) -> tuple[Nodes, Array]:
         index, side = task
 
         def distance(z: Array) -> Array:
@@ -269,7 +226,6 @@ def marginals(problem: Problem, data: Data, key: Array, values: Array, z: Array)
     nodes, closed = jax.tree.map(
         lambda part: part.reshape(len(values), 2, *part.shape[1:]), over_points(walk, tasks, data)
     )
-    distances = jax.vmap(_ends, (0, 0, None))(nodes, closed.all(1), z)
     # An element may not move at all, as a unit vector's does not at its pole.
-    ends = centres[:, None] + jnp.where(errors[:, None] > 0, errors[:, None] * distances, 0)
-    return Marginals(ends, closed.all(1) | (errors == 0), problem.model.total_log_likelihood(theta, data))
+    found = Marginals(nodes, closed.all(1) | (errors == 0), centres, errors)
+    return found, problem.model.total_log_likelihood(theta, data)

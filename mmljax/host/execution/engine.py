@@ -33,6 +33,8 @@ DEVICE_BREADTH, STRAGGLERS = 32, 16
 
 # Where XLA still has its older code generator, that compiles in half the time, to code that is as fast.
 CPU_OPTIONS: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+# On this many numbers, a brief kernel runs in less time than optimising it would take.
+SMALL_JOB = 4096
 
 _compiling = threading.Lock()
 
@@ -149,11 +151,15 @@ def _over_datasets(kernel: Callable[..., Any], shared: tuple[bool, bool], lanes:
     return run
 
 
-def compile_for(device: Any, function: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
-    """`function`, compiled for arguments like `inputs`."""
+def compile_for(
+    device: Any, function: Callable[..., Any], inputs: tuple[Any, ...], *, brief: bool = False
+) -> Any:
+    """`function`, compiled for arguments like `inputs`. `brief` work on little data is not optimised."""
+    is_small = sum(np.size(leaf) for leaf in jax.tree.leaves(inputs)) <= SMALL_JOB
+    options = CPU_OPTIONS | ({"xla_backend_optimization_level": 0} if brief and is_small else {})
     on_cpu, placed = device.platform == "cpu", jax.sharding.make_single_device_sharding(device)
     jitted = jax.jit(rewritten(function, FAST), in_shardings=placed)
-    return jitted.lower(*inputs).compile(CPU_OPTIONS if on_cpu else {})
+    return jitted.lower(*inputs).compile(options if on_cpu else {})
 
 
 class Engine:
@@ -191,11 +197,13 @@ class Engine:
         rows: np.ndarray,
         *arguments: Any,
         lanes: int = 0,
+        brief: bool = False,
     ) -> Any:
         """`kernel(*static, data, key, *arguments)` for the datasets `rows`, as writable NumPy arrays.
 
         `static` starts with the `Problem`. Each argument has an entry for each of `rows`. `lanes` limits how
         many datasets step together on a CPU, for a kernel that is wide by itself or uneven in its work.
+        A `brief` kernel evaluates the model no more than a few hundred times.
         """
         (size, lanes), parts = self.shape.for_kernel(len(rows), lanes), []
         for start in range(0, len(rows), size):
@@ -204,11 +212,13 @@ class Engine:
                 lambda a: _padded(a, size), take((rows, arguments), slice(start, start + size))
             )
             inputs = (self.data, self.seed, np.int64(count), *items)
-            results = self._compiled(kernel, static, lanes, inputs)(*inputs)
+            results = self._compiled(kernel, static, lanes, inputs, brief)(*inputs)
             parts.append(jax.tree.map(lambda leaf, count=count: np.asarray(leaf)[:count], results))
         return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
-    def _compiled(self, kernel: Callable[..., Any], static: tuple[Any, ...], lanes: int, inputs: Any) -> Any:
+    def _compiled(
+        self, kernel: Callable[..., Any], static: tuple[Any, ...], lanes: int, inputs: Any, brief: bool
+    ) -> Any:
         leaves, structure = jax.tree.flatten(inputs[3:])
         name = (
             kernel,
@@ -227,6 +237,6 @@ class Engine:
                 lanes,
             )
             with _compiling:
-                return compile_for(self.device, function, inputs)
+                return compile_for(self.device, function, inputs, brief=brief)
 
         return kept(static[0].model.cache, name, build)

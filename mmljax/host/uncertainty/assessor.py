@@ -26,6 +26,7 @@ from mmljax.host.sources import Source, Sources
 from mmljax.host.stages.minimiser import put
 from mmljax.host.stages.restarts import KEPT
 from mmljax.host.uncertainty.intervals import SIDES, in_spaces, is_on_edge, normal_quantile
+from mmljax.host.uncertainty.quantiles import ends_of
 
 # With this many values for each parameter, the estimates use up too little information to matter.
 AMPLE = 6
@@ -33,7 +34,7 @@ AMPLE = 6
 # the Monte Carlo error of a posterior's.
 WIDER = 1.1
 # Profiles take different numbers of steps, so few datasets take them together.
-PROFILE_LANES = 8
+PROFILE_LANES = 32
 # Sampling is shared among the threads in tasks of this many datasets.
 SAMPLING_TASK = 64
 # A log-likelihood that is computed again may differ by this many nits, and this share of itself.
@@ -138,7 +139,9 @@ class Assessor:
             and covariance.shape[2] < problem.layout.size
         ):
             covariance = np.asarray(jax.vmap(self.model.code.packing.unpack)(covariance))
-        charts = engine.run(chart_at, (problem,), rows, estimates.values[positions], covariance, lanes=1)
+        charts = engine.run(
+            chart_at, (problem,), rows, estimates.values[positions], covariance, lanes=1, brief=True
+        )
         return jax.tree.map(lambda leaf: np.repeat(leaf[:, None], KEPT, 1), charts)
 
     def _sampled(self, positions: np.ndarray, *, prior_only: bool = False) -> Spread:
@@ -204,7 +207,12 @@ class Assessor:
 
         def work(engine: Engine, problem: Problem, rows: np.ndarray, own: np.ndarray) -> Any:
             return engine.run(
-                curvature_errors, (problem,), rows, estimates.values[own], estimates.covariance[own]
+                curvature_errors,
+                (problem,),
+                rows,
+                estimates.values[own],
+                estimates.covariance[own],
+                brief=True,
             )
 
         if len(scarce):
@@ -241,14 +249,17 @@ class Assessor:
 
         def work(engine: Engine, problem: Problem, rows: np.ndarray, own: np.ndarray) -> Any:
             given = self.estimates.values[own], np.full(len(own), z)
-            return engine.run(marginals, (problem,), rows, *given, lanes=PROFILE_LANES)
+            found, log_likelihood = engine.run(
+                marginals, (problem,), rows, *given, lanes=PROFILE_LANES, brief=True
+            )
+            return ends_of(found, z), found.closed, log_likelihood
 
-        found = self._run(work, positions)
-        lines = np.moveaxis(found.ends, -1, 0)
+        ends, closed, _ = self._run(work, positions)
+        lines = np.moveaxis(ends, -1, 0)
         # A profile that levels off or meets a wall leaves the interval to the prior, if there is one.
-        if self.method != "ml" and len(unclosed := np.flatnonzero(~found.closed.all(1))):
+        if self.method != "ml" and len(unclosed := np.flatnonzero(~closed.all(1))):
             spread = self._sampled(positions[unclosed])
-            replaced = ~found.closed[unclosed] & spread.trusted[:, None]
+            replaced = ~closed[unclosed] & spread.trusted[:, None]
             sampled = _at_scores(spread.quantiles, z * SIDES.ravel())
             lines[:, unclosed] = np.where(replaced, sampled, lines[:, unclosed])
         return np.where(np.isnan(lines), normal, lines)
