@@ -22,8 +22,9 @@ from mmljax.models.priors import ROUNDING, flat_between
 from mmljax.models.rounded_gap import code_rounded
 
 # Values that repeat are taken as rounded if at least so many gaps between them are all multiples of the
-# least, to within this share of it. Fewer could be so by chance.
+# least, to within this share of it. Fewer could be so by chance, unless each value has this many rows.
 LEAST_GAPS = 5
+MANY_ROWS = 20
 EVEN = 0.01
 
 ONLY_ENDS = "they are all 0, all 1, or only those two, so the gap would fill the whole interval"
@@ -85,7 +86,10 @@ def _step(y: Array, weights: Array) -> Array:
     step = jnp.where(apart, gaps, 1).min(initial=1)
     multiples = jnp.abs(gaps / step - jnp.round(gaps / step)) < EVEN
     repeats = weights.sum() >= apart.sum() + 2
-    return jnp.where(repeats & (apart.sum() >= LEAST_GAPS) & (multiples | ~apart).all(), step, 0)
+    enough = (apart.sum() >= LEAST_GAPS) | (
+        (apart.sum() > 1) & (weights.sum() >= MANY_ROWS * (apart.sum() + 1))
+    )
+    return jnp.where(repeats & enough & (multiples | ~apart).all(), step, 0)
 
 
 def _widest(y: Array, weights: Array) -> dict[str, Array]:

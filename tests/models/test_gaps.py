@@ -105,3 +105,8 @@ def test_rounding_makes_no_gap_and_hides_none(hole, best, accuracy):
     assert found.best == best == mml.compare({"none": UNIFORM, "gap": GAP}, y).best
     assert found.fits["none"].length == pytest.approx(halves * np.log(2) - 200 * np.log(accuracy))
     assert 0 < found.fits["gap"].length - rounded_evidence_length(y, accuracy) < (4 if best == "none" else 1)
+
+
+def test_a_grid_of_few_values_makes_no_gap():
+    y = np.round(np.random.default_rng(0).random(200) * 4) / 4
+    assert mml.compare({"none": UNIFORM, "gap": GAP}, y).best == "none"
