@@ -28,12 +28,15 @@ class Prior:
         description: What a report says of it: text, or a function from the dataset's `scales` to text.
         sample: `(key)` to a value.
         normalised: Whether it is known to integrate to 1. The prior is not checked if every factor is.
+        vague: Whether it stands for no knowledge, as one that takes its width from `y` does. Intervals then
+            leave it out, however few the rows.
     """
 
     log_density: Callable[..., Any]
     description: str | Callable[..., str] = "the model's own function"
     sample: Callable[..., Any] | None = None
     normalised: bool = False
+    vague: bool = False
 
     @property
     def stands_alone(self) -> bool:

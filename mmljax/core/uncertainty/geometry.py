@@ -13,7 +13,7 @@ have their stated coverage. An informative prior stays.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,20 +51,25 @@ class Geometry(NamedTuple):
         chart: Its basis whitens the precision, which is `F` and the prior's curvature.
         tilts: A row for each element.
         convention: The part of each tilt that stands in for a vague prior.
-        prior_power: The power to which the prior is raised: 0 if it is vague along every axis.
+        prior_power: The power to which the prior is raised: 0 if it is vague along every axis, and None if it
+            is declared so. Then even its walls do not count.
     """
 
     chart: Chart
     tilts: Array
     convention: Array
-    prior_power: Array
+    prior_power: Array | None
 
 
-def posterior_cost(problem: Problem, data: Data, anchor: Array, step: Array, prior_power: Any = 1.0) -> Array:
+def posterior_cost(
+    problem: Problem, data: Data, anchor: Array, step: Array, prior_power: Array | float | None = 1.0
+) -> Array:
     """`-log h - log f` per unit of `step`. It is not finite past a wall, or half a turn of a circle."""
     layout = problem.layout
     theta = layout.theta(layout.move(anchor, step))
-    log_weight = prior_power * problem.log_prior(theta) + layout.log_jacobian(anchor, step)
+    log_weight = layout.log_jacobian(anchor, step)
+    if prior_power is not None:
+        log_weight += prior_power * problem.log_prior(theta)
     return jnp.where(
         layout.wraps(step), jnp.inf, -problem.model.total_log_likelihood(theta, data) - log_weight
     )
@@ -125,13 +130,16 @@ def geometry_at(problem: Problem, data: Data, key: Array, anchor: Array) -> Geom
 
     weight_slope = prior_slope - jax.grad(layout.log_jacobian, 1)(anchor, still)
 
+    def vagueness_in(chart: Chart) -> Array:
+        return jnp.where(model.vague, 1, _vagueness(layout, chart, weight_slope, prior_curvature))
+
     def visit(chart: Chart, plan: tuple[Array, Array]) -> tuple[Chart, tuple[Array, Array, Array]]:
         direction, rebases = plan
         step = direction * PROBE / jnp.linalg.norm(chart.inverse, axis=0)
         theta = layout.theta(layout.move(anchor, step))
         tangents = layout.tangents(anchor, step, chart.basis)
         fisher = model.fisher(theta, tangents, key, layout.theta(anchor), data)
-        vagueness = jnp.where(rebases, 0, _vagueness(layout, chart, weight_slope, prior_curvature))
+        vagueness = jnp.where(rebases, 0, vagueness_in(chart))
         informed = jnp.sqrt(1 - vagueness)[:, None] * chart.basis
         whitening, colouring = whiten(fisher + matmul(informed.T, matmul(prior_curvature, informed)))
         root = matmul(chart.basis, whitening)
@@ -148,14 +156,13 @@ def geometry_at(problem: Problem, data: Data, key: Array, anchor: Array) -> Geom
     chart, found = jax.lax.scan(visit, plain_chart(anchor, layout.size), plans)
     terms, own_log_errors, steps = (jnp.subtract(*jnp.split(part[PASSES:], 2)) for part in found)
 
-    vagueness = _vagueness(layout, chart, weight_slope, prior_curvature)
-    to_jeffreys = jnp.nan_to_num(own_log_errors / steps - weight_slope[axes], posinf=0, neginf=0)
-    convention = still.at[axes].set(vagueness[axes] * to_jeffreys)
-    measured = terms.T / steps + convention[axes]
-    # Along an axis that was not probed, the estimate is taken to be the mode.
+    vagueness = vagueness_in(chart)
+    jeffreys = still.at[axes].set(jnp.nan_to_num(own_log_errors / steps, posinf=0, neginf=0))
+    # The prior's slope is taken out where it is vague. What its power takes out elsewhere is put back.
+    convention = vagueness * (jeffreys - weight_slope) + vagueness.min() * prior_slope
+    # Along an axis that was not probed, the tilt is the one that makes the estimate a mode.
     slope = jax.grad(lambda step: posterior_cost(problem, data, anchor, step))(still)
+    measured = terms.T / steps
     tilts = jnp.broadcast_to(-slope, (len(measured), layout.size))
     tilts = tilts.at[:, axes].set(jnp.where(jnp.isfinite(measured), measured, -slope[axes]))
-    # So far the tilts count on the whole prior's slope. They must restore what its power leaves out.
-    restored = vagueness.min() * prior_slope
-    return Geometry(chart, tilts + restored, convention + restored, 1 - vagueness.min())
+    return Geometry(chart, tilts + convention, convention, None if model.vague.all() else 1 - vagueness.min())

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from mmljax.core.data.rows import Data
@@ -32,6 +33,9 @@ class TracedModel:
 
     Args:
         example: The shapes and types of one dataset.
+
+    Attributes:
+        vague: The axes whose priors are declared to be so.
     """
 
     def __init__(self, model: Model, example: Data) -> None:
@@ -39,6 +43,9 @@ class TracedModel:
         self.example = example
         self.layout = model.layout
         self.reach = model.reach
+        factors = model.factors or {}
+        declared = [name in factors and factors[name].vague for name in model.params]
+        self.vague = np.repeat(np.array(declared, bool), [space.size for space in model.params.values()])
         self.cache: dict[Any, Any] = {}
         self._functions  # noqa: B018
 
