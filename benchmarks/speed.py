@@ -41,8 +41,8 @@ def row(work, peer, rate, peer_rate, target):
         f"{rate:,.0f} fits/s",
         f"{peer}: {peer_rate:,.0f}",
         f"{ratio:.3g}",
-        f"≥ {target}",
-        ratio >= target,
+        "" if target is None else f"≥ {target}",
+        target is None or ratio >= target,
     )
 
 
@@ -102,4 +102,15 @@ def hopeless():
         )
 
 
-BENCHMARKS = [logistic, weibull, decay, hopeless]
+def intervals():
+    """What asking for intervals adds, as `simulate` does for its coverage."""
+    ys, xs = problems.logistic_data(DATASETS // 4)
+    model = problems.logistic_family()
+    rate, _ = rates(
+        without=lambda: mml.fit_many(model, ys, xs),
+        asking=lambda: mml.fit_many(model, ys, xs).interval()["b"][0],
+    )
+    yield row("logistic, with intervals", "without", rate["asking"], rate["without"], None)
+
+
+BENCHMARKS = [logistic, weibull, decay, hopeless, intervals]

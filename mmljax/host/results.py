@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from mmljax.core.data.rows import Data, take
+from mmljax.core.data.rows import Data
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.fisher.routes import Route
 from mmljax.core.length import cell_edge
@@ -263,8 +263,7 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
     def _fitted_values(self, seed: int) -> Any:
         sources = self.sources
         if sources is None:
-            assert self.data is not None
-            return self.predict(take(self.data.x, self.data.weights > 0), seed=seed)
+            raise DataError("This result does not keep the order of its rows. Pass `x`.")
         if not len(positions := np.flatnonzero(self._visible)):
             raise DataError("No fit succeeded, so there are no fitted values.")
         xs = [sources.covariates(position) for position in positions[: 1 if sources.share_x else None]]

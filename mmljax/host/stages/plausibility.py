@@ -1,6 +1,7 @@
 """The last check on every fit, whichever code or method made it."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mmljax.core.status import SUCCESSES, Status
 from mmljax.host.records import Estimates
@@ -11,16 +12,19 @@ FLOAT_RANGE = 1420.0
 ROUNDING = 1e-6
 
 
-def reject_absurd(estimates: Estimates, numbers: float | np.ndarray, *, has_length: bool) -> None:
-    """Mark as implausible each success that is not finite, or whose length its own estimate contradicts.
+def is_contradicted(length: ArrayLike, cost: ArrayLike, numbers: ArrayLike) -> np.ndarray:
+    """Whether a length is other than `cost`, that at its estimate, plus the precision of so many `numbers`.
 
-    A length is `-log h - log f` at the estimate, plus the cost of the precision of so many `numbers`.
+    A cost that is not finite contradicts nothing, since a model's own code may have no use for its prior.
     """
     with np.errstate(invalid="ignore"):
-        gap = np.abs(estimates.length - estimates.cost)
-        # This is false for a cost that is not finite, as that of a model's own code may be.
-        contradicted = gap > FLOAT_RANGE * (1 + numbers) + ROUNDING * np.abs(estimates.cost)
-    absurd = ~np.isfinite(estimates.values).all(1) | (
-        has_length & (contradicted | ~np.isfinite(estimates.length))
-    )
+        gap = np.abs(np.subtract(length, cost))
+        return ~np.isfinite(length) | (gap > FLOAT_RANGE * np.add(1, numbers) + ROUNDING * np.abs(cost))
+
+
+def reject_absurd(estimates: Estimates, numbers: ArrayLike, *, has_length: bool) -> None:
+    """Mark as implausible each success that is not finite, or whose length its own estimate contradicts."""
+    absurd = ~np.isfinite(estimates.values).all(1)
+    if has_length:
+        absurd |= is_contradicted(estimates.length, estimates.cost, numbers)
     estimates.status[absurd & np.isin(estimates.status, SUCCESSES)] = Status.IMPLAUSIBLE

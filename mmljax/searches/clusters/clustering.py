@@ -36,6 +36,7 @@ from mmljax.host.presentation import Presented
 from mmljax.host.prior_mass import prior_defect
 from mmljax.host.results import Fit
 from mmljax.host.stages.own_code import estimates_of
+from mmljax.host.stages.plausibility import is_contradicted
 from mmljax.searches.clusters.bench import Bench, Found, Given, padded, set_up, trimmed
 from mmljax.searches.clusters.search import alone, search, shortest
 
@@ -188,6 +189,9 @@ def _check_suitable(bench: Bench) -> None:
 
 def _check_found(found: Found, rows: Data) -> None:
     status = Status(int(found.status))
+    values = rows.weights.sum() * rows.y[0].size
+    if status in SUCCESSES and is_contradicted(found.length, found.settled.last.cost, values):
+        status = Status.IMPLAUSIBLE
     if status in MODEL_FAULTS:
         raise ModelError(f"In this model {EXPLANATIONS[status]}.")
     if status in SUCCESSES:
