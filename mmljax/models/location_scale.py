@@ -49,7 +49,7 @@ def _location(scale: str) -> Prior:
         constant = f"flat on {scales['centre']:.6g} ± {priors.LOCATION_RANGE:g} {scale}"
         return shared.describe(scales, fixed) if scales["spread"] > 0 else constant
 
-    return Prior(log_density, describe, normalised=True)
+    return Prior(log_density, describe, normalised=True, vague=True)
 
 
 def normal(*, mean: Any = None, sd: Any = None) -> Model:

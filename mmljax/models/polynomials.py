@@ -123,7 +123,7 @@ def _prior(degree: int, domain: Domain) -> Prior:
         average = f"the mean fitted value is {level.describe(scales, fixed)}"
         return f"{average}; {_describe_terms(scales, degree, domain)}" if degree else average
 
-    return Prior(log_density, describe, normalised=True)
+    return Prior(log_density, describe, normalised=True, vague=True)
 
 
 def _requirements(degree: int, domain: Domain, whitened: bool) -> whitening.Requirements:

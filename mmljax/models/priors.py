@@ -103,7 +103,7 @@ def location(centre: str = "centre", spread: str = "spread") -> Prior:
         half = LOCATION_RANGE * np.max(np.maximum(scales[spread], _known_spread(fixed)))
         return f"flat on {scales[centre]:.6g} ± {half:.3g}"
 
-    return Prior(log_density, describe, normalised=True)
+    return Prior(log_density, describe, normalised=True, vague=True)
 
 
 def beside_own_noise(prior: Prior, name: str, noise: str, given: object) -> Prior:
@@ -137,7 +137,7 @@ def scale(size: str = "spread") -> Prior:
         several = _log_prior_of_class_spread if size == "spread" else log_lomax
         return among_several(scales, flat, lambda: several(value, scales[size]))
 
-    return Prior(log_density, describe, normalised=True)
+    return Prior(log_density, describe, normalised=True, vague=True)
 
 
 def shape(log_spread: Callable[[Array], Array], spread: str) -> Prior:

@@ -125,6 +125,7 @@ def g_prior(columns: str) -> Prior:
         lambda value, scales: normal_in(scales["root"] / scales["spread"], value),
         lambda scales: f"normal, of SD {scales['spread']:.3g}, once the columns ({columns}) are whitened",
         normalised=True,
+        vague=True,
     )
 
 
@@ -137,7 +138,7 @@ def on_average(level: Prior) -> Prior:
     def describe(scales: Any, fixed: Any = None) -> str:
         return f"at the mean of x: {level.describe(scales, fixed)}"
 
-    return Prior(log_density, describe, normalised=True)
+    return Prior(log_density, describe, normalised=True, vague=level.vague)
 
 
 def full_rank(names: Sequence[Hashable], intercept: bool) -> Requirements:
