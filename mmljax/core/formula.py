@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mmljax.core.data.inputs import as_data
+from mmljax.core.data.inputs import as_data, example_draw
 from mmljax.core.data.rows import Data
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.fisher.information import Information, Query
@@ -19,6 +19,7 @@ from mmljax.core.model import Model, check_size
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.status import EXPLANATIONS, Status
 from mmljax.core.tracing.factorisations import deadlock_free
+from mmljax.core.tracing.indexing import indexes_within
 
 # Each derivation of `F` resolves half the digits of its square root's condition, and the last confirms it.
 DERIVATIONS = 3
@@ -83,6 +84,34 @@ def weighted_length(model: Model, theta: Theta, data: Data, seed: Array) -> tupl
     return _unless(found.fault, cost + log_det + constant_terms(model.layout.size)), found.fault, found.mass
 
 
+def indexes_hold(model: Model, data: Data) -> Array:
+    """Whether every index that the model takes from `x` is in range. JAX would clamp one that is not."""
+    if data.x is None:
+        return jnp.array(True)
+    n = len(data.weights)
+    y = _stand_in(model, data.x, n) if data.y is None else data.y
+
+    def reader(theta: Theta, y: Array | None, x: Any) -> Array:
+        return model.given_fisher(theta, x, n) if y is None else model.log_density(theta, y, x)
+
+    check = partial(indexes_within, reader, model.example_theta())
+    within = (jax.vmap(check) if model.independent else check)(y, data.x)
+    return jnp.all(True if within is None else within)
+
+
+def _stand_in(model: Model, x: Any, n: int) -> Array | None:
+    """Zeros in the shape of `y`. None if the model does not tell that, and so gives its own Fisher matrix."""
+    if (space := model.support_of_rows(x)) is not None:
+        return jnp.zeros((n, *space.shape))
+    return jnp.zeros((n, *example_draw(model, x, n).shape)) if model.has_sampler else None
+
+
+def _checked(function: Callable[..., Any], model: Model, theta: Theta, data: Data, seed: Array) -> Any:
+    value, fault, mass = function(model, theta, data, seed)
+    fault = jnp.where(indexes_hold(model, data), fault, Status.UNREADABLE.value)
+    return _unless(fault, value), fault, mass
+
+
 def evaluated(function: Callable[..., Any], model: Model, theta: Any, data: Data, seed: Any) -> Array:
     """Call `function`, compiled once for the model. A fault is raised if its value is known."""
     check_size(model.params)
@@ -92,12 +121,17 @@ def evaluated(function: Callable[..., Any], model: Model, theta: Any, data: Data
         known = {name: value for name, value in theta.items() if not isinstance(value, jax.core.Tracer)}
         layout.check_inside(known, "theta", edges=True)
     if function not in model.cache:
-        model.cache[function] = jax.jit(deadlock_free(partial(function, model)))
+        model.cache[function] = jax.jit(deadlock_free(partial(_checked, function, model)))
     value, fault, mass = model.cache[function](theta, data, seed)
-    if not isinstance(value, jax.core.Tracer) and int(fault) != Status.OK:
+    status = Status.OK if isinstance(value, jax.core.Tracer) else Status(int(fault))
+    if status is Status.UNREADABLE:
+        raise DataError(
+            "The model takes an index from `x` that is out of range. Codes must run from 0 to one less than "
+            "the length of the array that they index."
+        )
+    if status is not Status.OK:
         raise ModelError(
-            f"At these parameters {EXPLANATIONS[Status(int(fault))]}. The total probability found was "
-            f"{float(mass):.8g}."
+            f"At these parameters {EXPLANATIONS[status]}. The total probability found was {float(mass):.8g}."
         )
     return value
 

@@ -44,6 +44,7 @@ def fisher_information(
 
     Raises:
         ModelError: If the likelihood fails a self-check. Under a JAX transformation the result is NaN.
+        DataError: If an index in `x` is out of range. Under a JAX transformation this too gives NaN.
 
     Examples:
         >>> import mmljax as mml
@@ -76,6 +77,7 @@ def message_length(model: Model, theta: Mapping[str, Any], y: Any, x: Any = None
 
     Raises:
         ModelError: If the likelihood fails a self-check. Under a JAX transformation the result is NaN.
+        DataError: If an index in `x` is out of range. Under a JAX transformation this too gives NaN.
     """
     if y is None:
         raise DataError("A message length needs the data. Pass `y`.")

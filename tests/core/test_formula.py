@@ -108,3 +108,19 @@ def test_bad_arguments():
         mml.fisher_information(NORMAL, {"mean": 0, "sd": 1}, n=0)
     with pytest.raises(mml.DataError, match="5 rows"):
         mml.fisher_information(NORMAL, {"mean": 0, "sd": 1}, n=3, y=Y)
+
+
+@pytest.mark.parametrize("level", [2, -3])
+def test_an_index_out_of_range_is_refused_or_nan(level):
+    model = mml.Model.from_distributions(
+        {"means": dist.Normal(0, 1).expand([2])}, lambda theta, x: dist.Normal(theta["means"][x], 1)
+    )
+    theta, x = {"means": np.zeros(2)}, np.array([0, 1, 1, 0, level])
+    assert mml.fisher_information(model, theta, x % 2).trace() == pytest.approx(5)
+    for call in (
+        lambda x: mml.message_length(model, theta, Y, x),
+        lambda x: mml.fisher_information(model, theta, x),
+    ):
+        with pytest.raises(mml.DataError, match="out of range"):
+            call(x)
+        assert np.isnan(jax.jit(call)(x)).all()
