@@ -16,6 +16,7 @@ from mmljax.core.model import Model
 from mmljax.core.rounding.coarseness import AGREES, MATERIAL
 from mmljax.core.settings import in_float64
 from mmljax.core.tracing.freshness import up_to_date
+from mmljax.host.audit.likelihood import audit, fault_in_model
 from mmljax.host.data.cells import cells_of, too_coarse, with_model
 from mmljax.host.data.datasets import Datasets, one_dataset
 from mmljax.host.data.groups import Listed
@@ -23,7 +24,7 @@ from mmljax.host.execution.engine import Engine, Shape, workers
 from mmljax.host.fitting import posterior_regions, whole_number
 from mmljax.host.integration.exploration import Explored, check_dimension, explore
 from mmljax.host.presentation import Presented
-from mmljax.host.prior_mass import prior_defect
+from mmljax.host.prior_mass import check_prior, prior_defect
 from mmljax.host.stages.rounding import measured
 from mmljax.host.stages.suitability import first_scales
 
@@ -39,10 +40,12 @@ class Evidence(Presented):
     Attributes:
         length: `I0 = -log ∫ h f dθ`, in nits: the length of the shortest message that states no estimate.
         error: Its Monte Carlo standard error.
+        unchecked: Which of "prior" and "likelihood" could not be checked to integrate to 1.
     """
 
     length: float
     error: float
+    unchecked: tuple[str, ...] = ()
 
 
 def _regions(model: Model, datasets: Datasets, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -106,6 +109,24 @@ def _explore_recorded(
     return used, found
 
 
+def _unchecked(datasets: Datasets, found: Explored | None) -> tuple[str, ...]:
+    """Refuse a likelihood that does not integrate to 1, and name what could not be checked."""
+    model, group = datasets.model, datasets.groups[0]
+    # A mistake in a formula shows on any data, so a model that has passed is not checked again.
+    name = (_unchecked, group.example.y.shape[model.independent :])
+    if (finding := model.cache.get(name)) is None:
+        values = np.zeros(0) if found is None else found.density.values(found.integral.points[:1])[0]
+        finding = audit(model, model.layout.unflatten(np.asarray(values)), group.example, fitted=False)
+        if finding.is_fault:
+            raise fault_in_model(*finding)
+        model.cache[name] = finding
+    checked = {
+        "prior": check_prior(model, first_scales(group, only=True)).checked,
+        "likelihood": not np.isnan(finding.mass),
+    }
+    return tuple(part for part in checked if not checked[part])
+
+
 def evidence(
     model: Model, y: Any, x: Any = None, *, weights: Any = None, accuracy: Any = None, seed: int = 0
 ) -> Evidence:
@@ -114,7 +135,7 @@ def evidence(
     No two-part message is shorter on average. The arguments are as for `fit`.
 
     Raises:
-        ModelError: If the prior is improper, or does not integrate to 1.
+        ModelError: If the prior or the likelihood does not integrate to 1.
         FitError: If the sampler's own diagnostics say that its result cannot be trusted.
 
     Examples:
@@ -131,15 +152,16 @@ def evidence(
         used, found = _explore_recorded(
             datasets, accuracy, lambda own: _explore(own, seed, random, proper=True)
         )
+        unchecked = _unchecked(datasets, found)
         if found is not None:
-            return Evidence(float(accuracy_cost - found.integral.log_mass), found.integral.error)
+            return Evidence(float(accuracy_cost - found.integral.log_mass), found.integral.error, unchecked)
         theta, data = used.model.example_theta(), used.groups[0].example
         log_likelihood = float(jax.jit(used.model.total_log_likelihood)(theta, data))
     if not math.isfinite(log_likelihood):
         raise FitError(
             f"The log-likelihood is {log_likelihood}. Check that the model allows every observation."
         )
-    return Evidence(accuracy_cost - log_likelihood, 0.0)
+    return Evidence(accuracy_cost - log_likelihood, 0.0, unchecked)
 
 
 def posterior(

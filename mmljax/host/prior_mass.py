@@ -1,7 +1,7 @@
 """Whether a model's prior integrates to 1."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,17 @@ from mmljax.host.integration.unit_mass import (
     is_wrong,
     sampled_mass,
 )
+
+
+class Verdict(NamedTuple):
+    """A sentence on how a prior fails to integrate to 1, if it does; and whether that could be told."""
+
+    defect: str | None
+    checked: bool = True
+
+
+SOUND = Verdict(None)
+UNCHECKED = Verdict(None, checked=False)
 
 
 def _remembered(model: Model, name: str, scales: Any, find: Callable[[], Any]) -> Any:
@@ -73,15 +84,16 @@ def _improper(survey: Survey, blocks: list[np.ndarray]) -> str:
     return f"The prior is improper: its integral over {_listed(names)} is infinite."
 
 
-def _defect(survey: Survey) -> str | None:
+def _verdict(survey: Survey) -> Verdict:
     if not survey.settled:
-        return None
+        return UNCHECKED
     masses = [block_mass(survey, block) for block in survey.blocks]
     if DIVERGENT in masses:
-        return _improper(survey, [b for b, m in zip(survey.blocks, masses, strict=True) if m == DIVERGENT])
+        divergent = [b for b, m in zip(survey.blocks, masses, strict=True) if m == DIVERGENT]
+        return Verdict(_improper(survey, divergent))
     left = [block for block, mass in zip(survey.blocks, masses, strict=True) if mass is None]
     if any(len(block) > MAX_DIMENSION for block in left):
-        return None
+        return UNCHECKED
     sampled = [_sampled(survey, block) for block in left]
     doubtful = [name for b, s in zip(left, sampled, strict=True) if s.fault for name in survey.names(b)]
     estimates = [Mass(s.floor, 0.0) if s.fault else Mass(s.log_mass, s.error, survey.mixes) for s in sampled]
@@ -90,40 +102,64 @@ def _defect(survey: Survey) -> str | None:
     log_mass = survey.level + mass.log
     if doubtful and is_surely_excessive(log_mass, mass.error):
         least = _number(log_mass - SURE_EXCESS)
-        return f"The prior is improper in {_listed(doubtful)}, or else integrates to more than {least}."
-    if (
-        doubtful
-        or (mass.partial and log_mass < 0)
-        or not is_wrong(log_mass, mass.error, sampled=bool(sampled))
-    ):
-        return None
-    return f"The prior integrates to {'about ' if sampled else ''}{_number(log_mass)}, not 1."
+        return Verdict(
+            f"The prior is improper in {_listed(doubtful)}, or else integrates to more than {least}."
+        )
+    if doubtful:
+        return UNCHECKED
+    if not is_wrong(log_mass, mass.error, sampled=False):
+        return SOUND
+    # What is missing may lie in a mode, or in a tail, that was overlooked.
+    if (mass.partial and log_mass < 0) or not is_wrong(log_mass, mass.error, sampled=bool(sampled)):
+        return UNCHECKED
+    return Verdict(f"The prior integrates to {'about ' if sampled else ''}{_number(log_mass)}, not 1.")
 
 
-def _constant_defect(log_mass: float) -> str | None:
-    return None if abs(log_mass) < TOLERANCE else f"The prior integrates to {_number(log_mass)}, not 1."
+def _of_constant(log_mass: float) -> Verdict:
+    return (
+        SOUND
+        if abs(log_mass) < TOLERANCE
+        else Verdict(f"The prior integrates to {_number(log_mass)}, not 1.")
+    )
 
 
-def prior_defect(model: Model, scales: Any = None) -> str | None:
-    """A sentence that says how the prior fails to integrate to 1, or None if no fault was found.
+def _worst(verdicts: Iterable[Verdict]) -> Verdict:
+    whole = SOUND
+    for verdict in verdicts:
+        if verdict.defect:
+            return verdict
+        whole = verdict if whole.checked else whole
+    return whole
 
-    A prior that takes its scale from the data is checked at the `scales` of one dataset, if there are any.
-    """
+
+def _of_column(column: Any, scales: Any) -> Verdict:
+    verdict = check_prior(column.model, column.scales(scales))
+    return Verdict(f"Column {column.key!r}: {verdict.defect}") if verdict.defect else verdict
+
+
+def check_prior(model: Model, scales: Any = None) -> Verdict:
+    """A prior that takes its scale from the data is checked at the `scales` of one dataset."""
     if isinstance(model, Rows):
-        return next(filter(None, (prior_defect(part, scales) for part in model.parts.priors)), None)
+        return _worst(check_prior(part, scales) for part in model.parts.priors)
     if isinstance(model, Mixture):
-        return prior_defect(model.component, None if model.component.scales is None else scales)
+        return check_prior(model.component, None if model.component.scales is None else scales)
     if model.columns:
-        defects = ((c.key, prior_defect(c.model, c.scales(scales))) for c in model.columns)
-        return next((f"Column {key!r}: {defect}" for key, defect in defects if defect), None)
+        return _worst(_of_column(column, scales) for column in model.columns)
     vouched_for = model.factors is not None and all(prior.normalised for prior in model.factors.values())
-    if model.prior_defect or vouched_for or (model.scales is not None and scales is None):
-        return model.prior_defect
+    if model.prior_defect or vouched_for:
+        return Verdict(model.prior_defect)
+    if model.scales is not None and scales is None:
+        return UNCHECKED
 
-    def find() -> str | None:
+    def find() -> Verdict:
         if not model.layout.size:
-            return _constant_defect(float(model.log_prior_at(model.example_theta(), scales)))
-        return _defect(prior_survey(model, scales))
+            return _of_constant(float(model.log_prior_at(model.example_theta(), scales)))
+        return _verdict(prior_survey(model, scales))
 
     with in_float64():
         return _remembered(model, "prior_defect", scales, find)
+
+
+def prior_defect(model: Model, scales: Any = None) -> str | None:
+    """A sentence that says how the prior fails to integrate to 1, or None if no fault was found."""
+    return check_prior(model, scales).defect

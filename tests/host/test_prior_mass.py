@@ -11,7 +11,7 @@ from jax.scipy.special import multigammaln
 from scipy.special import gammaln, ndtr
 
 import mmljax as mml
-from mmljax.host.prior_mass import prior_defect
+from mmljax.host.prior_mass import check_prior, prior_defect
 
 R, P = mml.real(), mml.positive()
 CORRELATED = np.array([[1, 0.9, 0.5], [0.9, 1, 0.7], [0.5, 0.7, 1]])
@@ -166,3 +166,24 @@ def test_numpyro_priors():
 def test_a_model_without_parameters():
     assert prior_defect(model(lambda: 0.0)) is None
     assert stated_mass(prior_defect(model(lambda: 1.0))) == pytest.approx(np.e, rel=1e-2)
+
+
+def test_a_mixture_that_lacks_mass_is_left_unchecked():
+    def two_modes(b):
+        return mixture(stats.norm.logpdf(b, -1, 1).sum(), stats.norm.logpdf(b, 1, 1).sum())
+
+    assert check_prior(model(two_modes, b=mml.real(2))) == (None, True)
+    assert check_prior(model(two_modes, -1.0, b=mml.real(2))) == (None, False)
+
+
+@pytest.mark.slow
+def test_reports_name_a_prior_that_could_not_be_checked():
+    lacking = mml.Model(
+        lambda t: mixture(stats.norm.logpdf(t["b"], -1, 1).sum(), stats.norm.logpdf(t["b"], 1, 1).sum()) - 1,
+        lambda t, y, x: stats.norm.logpdf(y, t["b"][0] + t["b"][1] * x),
+        params={"b": mml.real(2)},
+        support=R,
+    )
+    y, x = [0.31, 1.27, 1.93, 3.42], np.arange(4.0)
+    for result in (mml.compare({"lacking": lacking}, y, x), mml.evidence(lacking, y, x)):
+        assert "NOT be checked that the prior" in " ".join(str(result).split())

@@ -10,11 +10,13 @@ import numpy as np
 from mmljax.adapters.reports import fits as report
 from mmljax.adapters.reports.page import Page, Table
 from mmljax.adapters.reports.priors import priors
+from mmljax.core.data.rows import take
 from mmljax.core.fisher.routes import Route
 from mmljax.core.status import EXPLANATIONS, Status
 from mmljax.host.comparison_results import Comparison, Comparisons
 from mmljax.host.evidence import Evidence
 from mmljax.host.presentation import page_of
+from mmljax.host.prior_mass import check_prior
 
 # Odds of about 150 to 1.
 STRONG = 5.0
@@ -27,6 +29,12 @@ def _reason(status: str) -> str:
     if status.upper() not in Status.__members__:
         return status.rstrip(".")
     return f"{status} ({EXPLANATIONS[Status[status.upper()]].split('. ')[0]})"
+
+
+def _is_prior_unchecked(fit: Any) -> bool:
+    """At the scales of the first dataset that was fitted."""
+    fitted = np.isfinite(fit.estimates.length)
+    return fitted.any() and not check_prior(fit.model, take(fit.estimates.scales, fitted.argmax())).checked
 
 
 def _notes(fits: Mapping[Any, Any]) -> list[str]:
@@ -44,6 +52,11 @@ def _notes(fits: Mapping[Any, Any]) -> list[str]:
         notes.append(
             "It could NOT be checked that the likelihood integrates to 1, or that a Fisher information of "
             f"the model's own is right. A dropped constant would decide the comparison: {named}."
+        )
+    if named := labels(_is_prior_unchecked):
+        notes.append(
+            "It could NOT be checked that the prior integrates to 1. A dropped constant would decide the "
+            f"comparison: {named}."
         )
     if error := max(np.nan_to_num(fit.length_error).max(initial=0) for fit in fits.values()):
         notes.append(f"The Monte Carlo error of a length is at most {error:.2g} nits.")
@@ -160,6 +173,10 @@ def of_comparisons(comparisons: Comparisons) -> Page:
 
 @page_of.register
 def of_evidence(result: Evidence) -> Page:
+    notes: list[str | Table] = [
+        f"It could NOT be checked that the {part} integrates to 1. A dropped constant would shift I0."
+        for part in result.unchecked
+    ]
     return Page(
-        f"I0 = {result.length:.3f} nits, with a Monte Carlo standard error of {result.error:.2g}.", []
+        f"I0 = {result.length:.3f} nits, with a Monte Carlo standard error of {result.error:.2g}.", notes
     )

@@ -87,6 +87,8 @@ def _check(subject: Subject) -> Finding:
 
 def _named(subject: Subject) -> Finding:
     finding = _check(subject)
+    if not subject.fitted and finding.is_fault and finding.status != Status.UNNORMALISED:
+        return SOUND if finding.status == Status.MOVING_SUPPORT else UNCHECKED
     return finding._replace(part=subject.part) if finding.is_fault else finding
 
 
@@ -96,12 +98,15 @@ def _own(model: Model, case: Case) -> Space:
     return space
 
 
-def audit(model: Model, theta: Theta, data: Data) -> Finding:
-    """Check a model at these parameters, for one dataset of NumPy arrays."""
+def audit(model: Model, theta: Theta, data: Data, *, fitted: bool = True) -> Finding:
+    """Check a model at these parameters, for one dataset of NumPy arrays.
+
+    If it is not `fitted`, no route has checked it, and the only fault is a mass other than 1.
+    """
     if not all(np.isfinite(value).all() for value in theta.values()):
         return UNCHECKED
     with in_float64(), np.errstate(all="ignore"):
-        return worst(map(_named, subjects_of(model, theta, data)))
+        return worst(map(_named, subjects_of(model, theta, data, fitted)))
 
 
 def fault_in_model(status: Status, mass: float, part: str = "") -> ModelError:

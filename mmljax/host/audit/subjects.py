@@ -33,18 +33,18 @@ class Case(NamedTuple):
     x: Any
 
 
-def needs_audit(model: Model, x: Any) -> bool:
-    """Whether a fit would take any part of the model on trust. `x` is traced."""
+def needs_audit(model: Model, x: Any, fitted: bool = True) -> bool:
+    """Whether any part is taken on trust, when the model is `fitted` or only integrated. `x` is traced."""
     if isinstance(model, Mixture):
-        return needs_audit(model.component, model.seen(x))
+        return needs_audit(model.component, model.seen(x), fitted)
     if isinstance(model, Rows):
-        return needs_audit(model.parts.row, x)
+        return needs_audit(model.parts.row, x, fitted)
     if model.columns:
-        return any(needs_audit(column.model, column.x(x)) for column in model.columns)
+        return any(needs_audit(column.model, column.x(x), fitted) for column in model.columns)
     # An own code answers for its own length, and a sum or a quadrature checks itself at every step.
-    if model.code is not None or route_for(model, x) in {Route.SUM, Route.QUADRATURE}:
+    if model.code is not None or (fitted and route_for(model, x) in {Route.SUM, Route.QUADRATURE}):
         return False
-    if model.fisher is not None or model.likelihood is None:
+    if (fitted and model.fisher is not None) or model.likelihood is None:
         return True
     return not is_normalised(model.example_distribution(model.first_unit(x)))
 
@@ -55,9 +55,9 @@ def _without_computing(question: Callable[[Any], Any], argument: Any) -> Any:
     return answers[0]
 
 
-def takes_on_trust(model: Model, x: Any) -> bool:
+def takes_on_trust(model: Model, x: Any, fitted: bool = True) -> bool:
     """`needs_audit`, outside a trace."""
-    return _without_computing(lambda x: needs_audit(model, x), x)
+    return _without_computing(lambda x: needs_audit(model, x, fitted), x)
 
 
 def as_dataset(model: Model, case: Case) -> Data:
@@ -76,11 +76,15 @@ def _claimed(model: Model, case: Case) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """A likelihood with no parts, some `cases` of it on a first axis, and all the observations `ys`."""
+    """A likelihood with no parts, some `cases` of it on a first axis, and all the observations `ys`.
+
+    One that is not `fitted` may have no route to the Fisher information, and only its mass matters.
+    """
 
     model: Model
     cases: Case
     ys: np.ndarray
+    fitted: bool
     part: str = ""
 
     def __iter__(self) -> Iterator[Case]:
@@ -109,7 +113,7 @@ class Subject:
 
     @property
     def claims_fisher(self) -> bool:
-        return self.route in {Route.FUNCTION, Route.FAMILY} and self.model.layout.size > 0
+        return self.fitted and self.route in {Route.FUNCTION, Route.FAMILY} and self.model.layout.size > 0
 
     def claimed(self, case: Case) -> np.ndarray:
         """The Fisher information that the model itself gives for one case."""
@@ -118,7 +122,9 @@ class Subject:
     @property
     def may_be_censored(self) -> bool:
         """Whether some rows may hold the probability of being censored, with the indicator in `x`."""
-        return self.route is Route.OBSERVED and self.cases.x is not None
+        if self.cases.x is None:
+            return False
+        return self.route is Route.OBSERVED if self.fitted else True
 
 
 def _chosen_rows(y: np.ndarray, x: Any) -> np.ndarray:
@@ -135,28 +141,30 @@ def _repeated(theta: Theta, count: int) -> Theta:
     return jax.tree.map(lambda value: np.broadcast_to(value, (count, *np.shape(value))), theta)
 
 
-def subjects_of(model: Model, theta: Theta, data: Data) -> Iterator[Subject]:
+def subjects_of(model: Model, theta: Theta, data: Data, fitted: bool) -> Iterator[Subject]:
     """The parts of a model that need a check, at these parameters and for one dataset."""
-    if not takes_on_trust(model, data.x):
+    if not takes_on_trust(model, data.x, fitted):
         return
     if isinstance(model, Mixture):
         weights, thetas = model.split(theta)
         largest = take(thetas, np.argmax(weights))
-        yield from subjects_of(model.component, largest, data._replace(x=model.seen(data.x)))
+        yield from subjects_of(model.component, largest, data._replace(x=model.seen(data.x)), fitted)
     elif isinstance(model, Rows):
         rows = _chosen_rows(data.y, data.x)
         parts = model.parts
         shared = {name: theta[name] for name in parts.shared.params} | parts.held
         own = {name: theta[name] for name in parts.own} | parts.held_rows
         thetas = _repeated(shared, len(rows)) | take(own, rows)
-        yield Subject(parts.row, Case(thetas, *take((data.y, data.x), rows)), data.y)
+        yield Subject(parts.row, Case(thetas, *take((data.y, data.x), rows)), data.y, fitted)
     elif model.columns:
         for column in model.columns:
-            for own in subjects_of(column.model, column.theta(theta), jax.device_get(column.data(data))):
+            for own in subjects_of(
+                column.model, column.theta(theta), jax.device_get(column.data(data)), fitted
+            ):
                 yield replace(own, part=f"Column {column.key!r}: ")
     elif not model.independent:
-        yield Subject(model, Case(_repeated(theta, 1), *take((data.y, data.x), None)), data.y[None])
+        yield Subject(model, Case(_repeated(theta, 1), *take((data.y, data.x), None)), data.y[None], fitted)
     elif (data.weights > 0).any():
         y, x = take((data.y, data.x), data.weights > 0)
         rows = np.zeros(1, int) if x is None else _chosen_rows(y, x)
-        yield Subject(model, Case(_repeated(theta, len(rows)), *take((y, x), rows)), y)
+        yield Subject(model, Case(_repeated(theta, len(rows)), *take((y, x), rows)), y, fitted)

@@ -301,3 +301,30 @@ def test_a_row_model_is_checked():
     assert mml.fit(rows(0.0), Y.reshape(10, 3)).estimates.mass == 1
     with pytest.raises(mml.ModelError, match=UNNORMALISED):
         mml.fit(rows(1.0), Y.reshape(10, 3))
+
+
+@pytest.mark.parametrize("options", [{"support": mml.real()}, pytest.param({}, marks=slow)])
+def test_evidence_refuses_a_dropped_constant(options):
+    with pytest.raises(mml.ModelError, match=r"integrate to 2\.5"):
+        mml.evidence(
+            mml.Model(
+                {"m": dist.Normal(0, 1)},
+                lambda t, y: -((y - t["m"]) ** 2) / 2,
+                params={"m": mml.real()},
+                **options,
+            ),
+            [-1.3, 0.41, 2.72],
+        )
+
+
+@slow
+def test_evidence_allows_a_support_that_moves():
+    uniform = mml.Model(
+        {"top": dist.Gamma(3, 1)},
+        lambda t, y: jnp.where(y < t["top"], -jnp.log(t["top"]), -jnp.inf),
+        params={"top": mml.positive()},
+        support=mml.positive(),
+    )
+    # The prior's `top²` cancels the likelihood, and leaves half an exponential tail.
+    found = mml.evidence(uniform, [0.4137, 1.2719])
+    assert found.length == pytest.approx(1.2719 + np.log(2), abs=0.03)
