@@ -1,19 +1,22 @@
 """Integrating one row's own parameters out of `h f`, at given shared parameters.
 
 The rule is a Sobol set, shifted at random for each row and mapped through the Cauchy distribution. It is
-unbiased, so the errors of many rows do not add up, and their sum errs towards a longer message.
+unbiased, so the errors of many rows do not add up, and their sum errs towards a longer message. A row that
+may have several modes gets a further rule at each, and the nodes are weighed as draws from their mixture.
 """
 
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import logsumexp
 from scipy import stats
 
+from mmljax.core.data.rows import take
 from mmljax.core.linalg import add_diagonal, diagonal, invert, matmul, select, shifted
 from mmljax.core.local.parts import Row
 from mmljax.core.local.task import Task
@@ -63,12 +66,35 @@ def standard_nodes(shift: Array, n: int) -> Array:
     return jnp.tan(np.pi * ((lattice(len(shift), n) + shift) % 1 - 0.5))
 
 
-def _weighed(z: Array, rule: Rule, points: Array, costs: Array, log_likelihoods: Array) -> Integral:
-    weights = jnp.log(np.pi * (1 + z**2)).sum(1) + jnp.log(diagonal(rule.root)).sum() - np.log(len(z)) - costs
+def _placed(z: Array, rule: Rule) -> Array:
+    return rule.centre + matmul(z, rule.root.T)
+
+
+def _log_volumes(z: Array, root: Array) -> Array:
+    """Minus the log-density of a rule at the nodes that stand for `z`."""
+    return jnp.log(np.pi * (1 + z**2)).sum(1) + jnp.log(diagonal(root)).sum()
+
+
+def _nodes(task: Task, row: Row, z: Array, rule: Rule) -> tuple[Array, Array]:
+    """The nodes, those of `rule` first, and the logs of their weights."""
+    if task.modes is None:
+        return _placed(z, rule), _log_volumes(z, rule.root) - np.log(len(z))
+    modes = Rule(*take(task.modes, row.index))
+    rules = jax.tree.map(lambda own, others: jnp.concatenate([own[None], others]), rule, modes)
+    points = jax.vmap(partial(_placed, z))(rules).reshape(-1, z.shape[1])
+
+    def log_density(rule: Rule) -> Array:
+        return -_log_volumes(solve_triangular(rule.root, (points - rule.centre).T, lower=True).T, rule.root)
+
+    return points, -logsumexp(jax.vmap(log_density)(rules), 0) - np.log(len(z))
+
+
+def _weighed(rule: Rule, points: Array, log_weights: Array, costs: Array, log_likelihoods: Array) -> Integral:
+    weights = log_weights - costs
     total, shares = logsumexp(weights), jax.nn.softmax(weights)
-    resolved = jnp.all(diagonal(rule.root) > RESOLVED * jnp.finfo(z.dtype).eps * jnp.abs(rule.centre))
+    resolved = jnp.all(diagonal(rule.root) > RESOLVED * jnp.finfo(points.dtype).eps * jnp.abs(rule.centre))
     # Far nodes overflow.
-    counted = shares > jnp.finfo(z.dtype).eps
+    counted = shares > jnp.finfo(points.dtype).eps
     return Integral(
         jnp.where(resolved, -total, jnp.inf),
         jnp.where(counted[:, None], points, rule.centre),
@@ -78,8 +104,9 @@ def _weighed(z: Array, rule: Rule, points: Array, costs: Array, log_likelihoods:
 
 
 def integrate(task: Task, row: Row, z: Array, rule: Rule, anchor: Array, step: Array) -> Integral:
-    points = rule.centre + matmul(z, rule.root.T)
-    return _weighed(z, rule, points, *jax.vmap(lambda point: task.row_cost(row, point, anchor, step))(points))
+    points, log_weights = _nodes(task, row, z, rule)
+    costs = jax.vmap(lambda point: task.row_cost(row, point, anchor, step))(points)
+    return _weighed(rule, points, log_weights, *costs)
 
 
 def cost_and_slope(
@@ -90,17 +117,17 @@ def cost_and_slope(
     Where a hierarchy's scale is small, a node's gradient is huge and the rule's error would swamp their mean.
     The gradient in the row's own parameters has the mean zero and the same error, which it is used to remove.
     """
-    points = rule.centre + matmul(z, rule.root.T)
+    points, log_weights = _nodes(task, row, z, rule)
     differentiated = jax.value_and_grad(task.row_cost, (1, 2, 3), has_aux=True)
     (costs, log_likelihoods), slopes = jax.vmap(differentiated, (None, 0, None, None))(
         row, points, anchor, step
     )
-    cost, _, shares, _ = _weighed(z, rule, points, costs, log_likelihoods)
+    cost, _, shares, _ = _weighed(rule, points, log_weights, costs, log_likelihoods)
     own, shared = (jnp.where(shares[:, None] > 0, part, 0) for part in (slopes[0], jnp.hstack(slopes[1:])))
     centred = shares * (own - shares @ own).T
     error = matmul(invert(shifted(centred @ own))[0], shares @ own) @ (centred @ shared)
     # That mean is not zero where a wall cuts the posterior off.
-    walled = jnp.any(jnp.isinf(costs) & (jnp.abs(z).max(1) < NEAR_WALL))
+    walled = jnp.any(jnp.isinf(costs[: len(z)]) & (jnp.abs(z).max(1) < NEAR_WALL))
     return cost, shares @ shared - jnp.where(walled, 0, error)
 
 
@@ -114,7 +141,7 @@ def adapt(task: Task, row: Row, z: Array, rule: Rule, anchor: Array, step: Array
 
     def move(state: tuple[Rule, Array, Array]) -> tuple[Rule, Array, Array]:
         rule, _, moves = state
-        points = rule.centre + matmul(z, rule.root.T)
+        points = _placed(z, rule)
         costs = jax.vmap(lambda point: task.row_cost(row, point, anchor, step)[0])(points)
         shares = jax.nn.softmax(log_weights - costs)
         mean = shares @ z

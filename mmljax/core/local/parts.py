@@ -48,6 +48,7 @@ class Parts:
         shared: The free parameters that the rows share, and their prior.
         own, own_prior: One row's free parameters, and their prior given the others: factors, or a function.
         held, held_rows: The fixed parameters: shared ones, and those with a value for each row.
+        draw_own: `(key, theta)` to a row's own parameters from their prior, if they can be drawn.
     """
 
     n: int
@@ -57,6 +58,7 @@ class Parts:
     own_prior: Any
     held: dict[str, np.ndarray]
     held_rows: dict[str, np.ndarray]
+    draw_own: Callable[..., Theta] | None = None
 
     def fresh(self) -> "Parts":
         """A copy that has compiled nothing."""

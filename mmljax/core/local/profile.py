@@ -15,12 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mmljax.core.data.rows import take
 from mmljax.core.length import constant_terms, half_log_det
 from mmljax.core.linalg import add_diagonal, diagonal, invert, is_definite, matmul, select, whiten, zeros_like
 from mmljax.core.local.arrow import row_elements
 from mmljax.core.local.objective import SAMPLED_GAIN, SAMPLED_SLACK, SINGULAR, Each, Total, row_trial
 from mmljax.core.local.parts import Row, over_rows
-from mmljax.core.local.search import Trial, bent, minimise
+from mmljax.core.local.search import Ended, Trial, bent, minimise
 from mmljax.core.local.task import Task
 from mmljax.core.solver.descent import ARRIVAL, TOLERANCE
 from mmljax.core.solver.verdict import first_of
@@ -37,6 +38,8 @@ PASSES, STILL = 40, 1e-6
 # The formula's curvature is measured this many standard errors to each side of its minimum. That is near
 # enough for a smooth formula to be a parabola, and far enough to average over kinks and Monte Carlo's jumps.
 PROBE = 0.5
+# Another mode must be better by this many nits to be taken, so that mirror images never are.
+MARGIN = 1e-6
 
 
 class Profile(NamedTuple):
@@ -50,9 +53,11 @@ class Profile(NamedTuple):
     fault: Array
 
 
-def _solve_rows(task: Task, points: Array, limit: Any, *where: Any) -> tuple[Each, Total]:
-    def solve(row: Row, point: Array) -> tuple[Each, Total]:
-        ended = minimise(
+def solve_rows(task: Task, points: Array, limit: Any, *where: Any) -> tuple[Each, Total]:
+    """Each row's minimum from its point; or the best of that and those from its modes, if it has any."""
+
+    def descend(row: Row, point: Array) -> Ended:
+        return minimise(
             lambda z, _: row_trial(task, row, point + z, *where),
             task.own,
             point,
@@ -61,11 +66,19 @@ def _solve_rows(task: Task, points: Array, limit: Any, *where: Any) -> tuple[Eac
             tolerance=TOLERANCE,
             kinks=task.problem.careful,
         )
+
+    def best(row: Row, point: Array, modes: Array) -> Ended:
+        ends = jax.vmap(partial(descend, row))(jnp.vstack([point, modes]))
+        values = jnp.where(ends.status <= Status.BOUNDARY.value, ends.best.value, jnp.inf)
+        return take(ends, jnp.argmin(values.at[0].add(-MARGIN)))
+
+    def solve(row: Row, point: Array) -> tuple[Each, Total]:
+        ended = descend(row, point) if task.modes is None else best(row, point, task.modes.points[row.index])
         each, total = ended.best.found
         gain = jnp.where(ended.status == Status.OK.value, ended.gain, 0)
         return each._replace(status=ended.status), total._replace(gain=gain)
 
-    return over_rows(solve, (task.rows, points), row_elements(task.parts, task.rows))
+    return over_rows(solve, (task.rows, points), task.starts_per_row * row_elements(task.parts, task.rows))
 
 
 def _warm(each: Each, points: Array) -> Array:
@@ -94,14 +107,14 @@ def profile(task: Task, points: Array, anchor: Array, step: Array, on: Any) -> P
 
     if on is False:
         return _summed(
-            task, *_solve_rows(task, points, ROW_STEPS, anchor, step, jnp.zeros((s, s)), on), anchor, step
+            task, *solve_rows(task, points, ROW_STEPS, anchor, step, jnp.zeros((s, s)), on), anchor, step
         )
 
     @partial(jax.jit, inline=True)
     def solved(points: Array, weight: Array, number: Array) -> _Pass:
         # The first pass only finds `S`, since that of another trial could be far out.
         looking = on & (number == 0) & (s > 0)
-        each, total = _solve_rows(task, points, jnp.where(looking, 0, ROW_STEPS), anchor, step, weight, on)
+        each, total = solve_rows(task, points, jnp.where(looking, 0, ROW_STEPS), anchor, step, weight, on)
         new, root = invert(total.complement)[0], jnp.sqrt(diagonal(total.complement))
         moving = jnp.abs(new - weight) * root * root[:, None] > still * (root**2 * diagonal(new)).sum()
         sound = (_worst(each.status) <= Status.BOUNDARY.value) & moving.any()

@@ -18,6 +18,7 @@ from mmljax.core.local.formula import by_formula, excess
 from mmljax.core.local.integral import Rule
 from mmljax.core.local.parts import Parts
 from mmljax.core.local.profile import Profile, evaluated, profile, solve
+from mmljax.core.local.restarts import at_best_modes, best_solution, may_have_modes
 from mmljax.core.local.starts import hierarchy_start, start
 from mmljax.core.local.task import Task
 from mmljax.core.region.promises import INSIDE, NARROW, RULED_OUT, SLACK
@@ -49,7 +50,7 @@ def _by_formula(task: Task, given: Theta) -> Coded:
     if _ignores_a_parameter(task):
         after = REGION if task.problem.method == "mml" else 0
         return Coded(task.values(*start(task, given)), status=Status.UNIDENTIFIED.value, retry=after)
-    solution = solve(task, *start(task, given))
+    solution = (best_solution if may_have_modes(task) else solve)(task, *start(task, given))
     coded, careful = by_formula(task, solution), task.problem.careful
     retry = jnp.zeros((), int)
     if task.problem.method == "mml":
@@ -80,6 +81,8 @@ def _by_region(task: Task, given: Theta, last: Coded) -> Coded:
 
     starts, first = start(task, given)
     first = jnp.where(minimum, anchor, hierarchy_start(task, given, starts, first))
+    if may_have_modes(task):
+        task, starts, first = at_best_modes(task, starts, first)
     modes = profile(task, starts, first, jnp.zeros(shared.size), False)
     region = by_region(task, *_first_region(task, modes, starts, first))
     there = evaluated(task, region.points, region.anchor)

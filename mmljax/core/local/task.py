@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,18 +15,27 @@ from mmljax.core.solver.objective import Problem
 from mmljax.core.spaces.layout import Layout, Theta
 
 
+class Modes(NamedTuple):
+    """For each row, a few modes of its posterior, best first, and the roots of their covariances."""
+
+    points: Array
+    roots: Array
+
+
 @dataclass(frozen=True, eq=False)
 class Task:
     """A row's own parameters are held as a `point`, and the shared ones as a `step` from an `anchor`.
 
     Attributes:
         problem: That of the unit, with the dataset's scales.
+        modes: Those of each row, where a row may have several.
     """
 
     parts: Parts
     problem: Problem
     rows: Row
     key: Array
+    modes: Modes | None = None
 
     @cached_property
     def own(self) -> Layout:
@@ -47,6 +57,10 @@ class Task:
     @property
     def row_values(self) -> int:
         return self.rows.y.size // self.parts.n
+
+    @property
+    def starts_per_row(self) -> int:
+        return 1 if self.modes is None else 1 + self.modes.points.shape[1]
 
     @cached_property
     def is_sampled(self) -> bool:

@@ -69,7 +69,7 @@ class Rows(Model):
 
     def _parts(self) -> Parts:
         if Parts not in self.cache:
-            self.cache[Parts] = self.definition.fresh()
+            self.cache[Parts] = replace(self.definition.fresh(), draw_own=self._draw_own)
         return self.cache[Parts]
 
     parts = property(_parts)

@@ -5,15 +5,17 @@ primitive that is not known counts as such a form, which costs only the time of 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpyro.distributions as dist
+from jax import Array
 
 from mmljax.core.data.rows import Data, take
 from mmljax.core.distributions import innermost
 from mmljax.core.model import Model
 from mmljax.core.solver.objective import Problem
 from mmljax.core.spaces import Binary, Circle
+from mmljax.core.spaces.layout import Theta
 from mmljax.core.tracing import primitives as kinds
 from mmljax.core.tracing.dataflow import Dataflow
 from mmljax.core.tracing.program import Operation, as_number
@@ -35,9 +37,12 @@ def _is_not_finite(constant: object) -> bool:
 
 
 def _dataflow(model: Model, data: Data) -> Dataflow:
-    """That of the log-likelihood, without the tests that only make it -inf or NaN outside its support."""
     y, x = take((data.y, data.x), 0) if model.independent else (data.y, data.x)
-    flow = Dataflow(model.log_density, model.example_theta(), y, x)
+    return _unguarded(Dataflow(model.log_density, model.example_theta(), y, x))
+
+
+def _unguarded(flow: Dataflow) -> Dataflow:
+    """A log-density without the tests that only make it -inf or NaN outside its support."""
     ends = [value for value, constant in flow.constants.items() if _is_not_finite(constant)]
     impossible = flow.downstream(ends, lambda operation: operation.name in {*kinds.REARRANGING, "neg"})
 
@@ -108,12 +113,12 @@ def _has_position(flow: Dataflow, covariates: list[int]) -> bool:
     )
 
 
-def _blends(flow: Dataflow) -> bool:
-    """Whether `y` and the parameters meet in the log of a sum, or in a choice by size.
+def _blends(flow: Dataflow, arguments: int = 2) -> bool:
+    """Whether the first `arguments`, such as `theta` and `y`, meet in the log of a sum or a choice by size.
 
     Mixtures and heavy tails do so, however they are written.
     """
-    joint = flow.downstream(flow.arguments[0]) & flow.downstream(flow.arguments[1])
+    joint = set.intersection(*map(flow.downstream, flow.arguments[:arguments]))
     operations = [op for op in flow.operations if op.outputs[0] in joint]
     sums = [op.outputs[0] for op in operations if op.name not in _FACTORING | kinds.EXPONENTIALS]
     # A sum in an exponent is no sum once its logarithm is taken.
@@ -162,3 +167,8 @@ def is_rugged(problem: Problem, data: Data) -> bool:
         _has_narrow_features(model, flow) or (_blends(flow) and not _is_declared_unimodal(model, own))
         for model, own, flow in _parts(problem.model, data)
     )
+
+
+def is_rugged_prior(log_prior: Callable[[Theta, Theta], Array], theta: Theta, given: Theta) -> bool:
+    """Whether `log_prior(theta, given)` is like a mixture or a heavy tail in `theta`."""
+    return _blends(_unguarded(Dataflow(log_prior, theta, given)), arguments=1)

@@ -162,3 +162,22 @@ def test_the_prior_is_drawn_level_by_level():
 def test_mistaken_spaces_are_named(row_params, cause):
     with pytest.raises(mml.ModelError, match=cause):
         plain(lambda theta: 0.0, row_params=row_params)
+
+
+@pytest.mark.slow
+def test_a_large_hierarchy_has_its_posteriors_errors_where_tau_may_be_zero():
+    model = mml.RowModel.from_distributions(
+        {"mu": dist.Normal(0, 10), "tau": dist.HalfNormal(5)},
+        lambda theta: {"effect": dist.Normal(theta["mu"], theta["tau"])},
+        lambda theta: dist.Normal(theta["effect"], 1),
+        row_params={"effect": mml.real()},
+    )
+    tau, mu = np.linspace(1e-4, 2, 4000), np.linspace(-0.5, 0.5, 401)[:, None]
+    for seed, truth in enumerate([0, 0.2, 0.35], 10):
+        y = np.random.default_rng(seed).normal(size=300) * np.hypot(1, truth)
+        log_joint = -150 * (np.log1p(tau**2) + (y.var() + (y.mean() - mu) ** 2) / (1 + tau**2))
+        shares = special.softmax(log_joint - tau**2 / 50 - mu**2 / 200).sum(0)
+        fit = mml.fit(model, y)
+        low, high = fit.interval()["tau"]
+        assert shares[(tau > low) & (tau < high)].sum() > 0.9
+        assert fit.stderr["tau"] == pytest.approx(np.sqrt(shares @ tau**2 - (shares @ tau) ** 2), rel=0.1)
