@@ -46,6 +46,7 @@ class Estimates(NamedTuple):
         precision: The widths that a model's own code states. Without one they follow from `stderr`.
         cost: `-log h - log f` at the estimate, against which the length is checked.
         pieces: As objects, the charts of each dense region's pieces, from which its posterior is sampled.
+        rivals: As objects, each fit's other minima, if any are nearly as short.
         by_cells: Whether the likelihood was that of `Cells.model`, the density being too far from it.
     """
 
@@ -68,6 +69,7 @@ class Estimates(NamedTuple):
     precision: Any = None
     cost: Any = None
     pieces: Any = None
+    rivals: Any = None
     by_cells: Any = None
 
 
@@ -98,6 +100,7 @@ def blank_estimates(count: int, model: Model, example: Data | None = None) -> Es
         "scales": jax.tree.map(lambda leaf: np.full((count, *leaf.shape), np.nan), scales),
         "by_cells": None,
         "precision": None if model.code is None else np.full((count, elements), np.nan),
+        "rivals": np.empty(count, object) if model.code is None else None,
         "pieces": np.empty(count, object) if model.code is None else None,
     }
     floats = {

@@ -72,4 +72,4 @@ def covariance_prior(d: int) -> Prior:
         other = f"; or with probability {share:.2g}, the same given the other columns" if share else ""
         return f"uniform correlations; deviations {each.describe(scales)}{other}"
 
-    return Prior(log_density, describe, normalised=True)
+    return Prior(log_density, describe, normalised=True, vague=True)

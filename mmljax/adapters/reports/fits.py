@@ -23,6 +23,8 @@ from mmljax.host.results import Fit, Fits
 
 # A table of more parameters than this no longer fits on a screen.
 MAX_ROWS = 40
+# The probability beyond each end of a report's intervals.
+TAIL = 0.025
 
 METHODS = {"mml": "MML", "mml87": "MML87", "ml": "maximum likelihood", "map": "MAP", "mekld": "MEKLD"}
 _REGION = (
@@ -160,6 +162,16 @@ def _unsampled(result: Fit | Fits) -> list[str]:
     ]
 
 
+def _rivals(fit: Fit) -> list[str]:
+    shares = fit.estimates.rivals[0].shares if len(fit.uncertainty.rivalled) else np.zeros(1)
+    if not shares.max() > TAIL:
+        return []
+    return [
+        f"Other minima hold {shares.sum():.0%} of the probability. The intervals reach to them, and the "
+        "standard errors describe only this one."
+    ]
+
+
 def _verdict(fit: Fit) -> str:
     status = Status[fit.status.upper()]
     if not fit.ok:
@@ -197,6 +209,7 @@ def of_fit(fit: Fit) -> Page:
     blocks: list[str | Table] = [
         *_undetermined(fit.undetermined),
         *_unsampled(fit),
+        *_rivals(fit),
         title(fit, counted(fit.observations, "observation")),
         *missing_cells(fit.missing),
     ]

@@ -122,7 +122,8 @@ class Links:
 
     def _step(self, maker: Operation, offset: float) -> Scaled | None:
         name, inputs = maker.name, maker.inputs
-        if name in _MOVES:
+        # A gather that fills in a number of its own does more than move the elements.
+        if name in _MOVES and maker.equation.params.get("fill_value") is None:
             return self._moved(maker, inputs[:1], offset)
         if name in {"concatenate", "stack"}:
             return self._moved(maker, inputs, offset)

@@ -21,7 +21,8 @@ import numpy as np
 from jax import Array
 
 from mmljax.core.data.rows import Data
-from mmljax.core.linalg import diagonal, matmul, select, whiten
+from mmljax.core.length import half_log_det
+from mmljax.core.linalg import add_diagonal, diagonal, matmul, select, whiten
 from mmljax.core.solver.objective import Chart, Problem, absolute, plain_chart
 from mmljax.core.spaces import Box, Circle, Sphere
 from mmljax.core.spaces.layout import Layout, along
@@ -30,8 +31,9 @@ from mmljax.core.uncertainty.traced import TracedModel
 
 # Each pass whitens away a condition number of about 1e15, and no fit succeeds that would need a third.
 PASSES = 2
-# `F` is probed along at most this many axes, the bounded ones first, since it is they that scale it.
-PROBED_AXES = 24
+# `F` is probed along the first number of axes, or along up to the second if so many are bounded or belong to
+# matrices. Those come first, since it is they that scale it.
+PROBED_AXES, BOUNDED_AXES = 24, 512
 # In conditional standard errors. So long a step averages over the noise of quadrature and Monte Carlo.
 PROBE = 0.5
 # A prior's share is its part of an axis's precision, plus the squared standard errors by which it moves the
@@ -97,8 +99,29 @@ def lines_from(layout: Layout, anchor: Array) -> Callable[[Array], Array]:
     return lines
 
 
+def _blocks(layout: Layout) -> np.ndarray:
+    """A number for each axis, which the axes of one covariance matrix or simplex share."""
+    blocks = np.arange(layout.size)
+    for space, by in layout.units():
+        if not isinstance(space, Box | Circle | Sphere):
+            blocks[by] = by.start
+    return blocks
+
+
 def _probed_axes(layout: Layout) -> np.ndarray:
-    return np.argsort(~layout.curved(), kind="stable")[:PROBED_AXES]
+    blocks = _blocks(layout)
+    first = layout.curved() | (np.bincount(blocks)[blocks] > 1)
+    return np.argsort(~first, kind="stable")[: np.clip(first.sum(), PROBED_AXES, BOUNDED_AXES)]
+
+
+def _log_volume(layout: Layout, root: Array, axis: Array) -> Array:
+    """`½ log det` of the covariance of an axis's block. It is minus the log of its Jeffreys prior."""
+    blocks = _blocks(layout)
+    if len(set(blocks)) == layout.size:
+        return jnp.log(jnp.linalg.norm(root[axis]))
+    inside = blocks == jnp.asarray(blocks)[axis]
+    own = jnp.where(inside[:, None], root, 0)
+    return half_log_det(add_diagonal(matmul(own, own.T), 1.0 * ~inside))[0]
 
 
 def _vagueness(layout: Layout, chart: Chart, slope: Array, curvature: Array) -> Array:
@@ -143,21 +166,24 @@ def geometry_at(problem: Problem, data: Data, key: Array, anchor: Array) -> Geom
         informed = jnp.sqrt(1 - vagueness)[:, None] * chart.basis
         whitening, colouring = whiten(fisher + matmul(informed.T, matmul(prior_curvature, informed)))
         root = matmul(chart.basis, whitening)
-        half_log_det = jnp.log(diagonal(colouring)).sum()
         log_errors = jnp.log(jnp.linalg.norm(along(lines, step, root)[1], axis=0))
-        own_log_error = jnp.log(jnp.linalg.norm(matmul(root.T, direction)))
+        log_volume = _log_volume(layout, root, jnp.abs(direction).argmax())
         rebased = Chart(anchor, root, matmul(colouring, chart.inverse))
-        return select(rebases, rebased, chart), (half_log_det + log_errors, own_log_error, step.sum())
+        return select(rebases, rebased, chart), (
+            jnp.log(diagonal(colouring)).sum() + log_errors,
+            log_volume,
+            step.sum(),
+        )
 
     axes = _probed_axes(layout)
     probes = np.eye(layout.size)[axes]
     directions = np.vstack([np.zeros((PASSES, layout.size)), probes, -probes])
     plans = directions, np.arange(len(directions)) < PASSES
     chart, found = jax.lax.scan(visit, plain_chart(anchor, layout.size), plans)
-    terms, own_log_errors, steps = (jnp.subtract(*jnp.split(part[PASSES:], 2)) for part in found)
+    terms, log_volumes, steps = (jnp.subtract(*jnp.split(part[PASSES:], 2)) for part in found)
 
     vagueness = vagueness_in(chart)
-    jeffreys = still.at[axes].set(jnp.nan_to_num(own_log_errors / steps, posinf=0, neginf=0))
+    jeffreys = still.at[axes].set(jnp.nan_to_num(log_volumes / steps, posinf=0, neginf=0))
     # The prior's slope is taken out where it is vague. What its power takes out elsewhere is put back.
     convention = vagueness * (jeffreys - weight_slope) + vagueness.min() * prior_slope
     # Along an axis that was not probed, the tilt is the one that makes the estimate a mode.

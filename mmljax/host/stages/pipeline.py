@@ -27,6 +27,7 @@ from mmljax.host.stages.regions import code_by_region, may_be_improper
 from mmljax.host.stages.restarts import KEPT, Modes, find_modes
 from mmljax.host.stages.suitability import scales_and_suitability
 from mmljax.host.stages.underflow import check_underflow
+from mmljax.host.uncertainty.rivals import find_rivals
 
 # A minimum this much flatter than `F` says, in some direction, may be a shoulder or a saddle.
 FLAT = 0.4
@@ -89,6 +90,7 @@ def _estimates(problem: Problem, candidate: _Candidate) -> Estimates:
         undetermined=np.zeros(candidate.summary.values.shape, bool),
         cost=outcome.cost,
         pieces=np.empty(len(length), object),
+        rivals=np.empty(len(length), object),
     )
 
 
@@ -209,7 +211,12 @@ def _reconsider(minimiser: Minimiser, rows: np.ndarray, first: _Candidate, start
         unsure = np.flatnonzero(~best.vouched_for | ~near_mode)
         if len(unsure):
             put(estimates, unsure, _by_region(minimiser, *take((rows, candidates, modes, start), unsure)))
-    return estimates
+    values = np.where(candidates.outcome.status == Status.OK, candidates.outcome.value, np.inf)
+    found = find_rivals(
+        estimates.log_likelihood, values, candidates.screen.log_likelihood, candidates.summary
+    )
+    # A region's intervals are those of the whole posterior already.
+    return estimates._replace(rivals=np.where(estimates.region, None, found))
 
 
 def _by_optimizer(minimiser: Minimiser, rows: np.ndarray, start: np.ndarray, options: Options) -> Outcome:

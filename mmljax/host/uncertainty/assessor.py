@@ -27,6 +27,7 @@ from mmljax.host.stages.minimiser import put
 from mmljax.host.stages.restarts import KEPT
 from mmljax.host.uncertainty.intervals import SIDES, in_spaces, is_on_edge, normal_quantile
 from mmljax.host.uncertainty.quantiles import ends_of
+from mmljax.host.uncertainty.rivals import reaching
 
 # With this many values for each parameter, the estimates use up too little information to matter.
 AMPLE = 6
@@ -264,6 +265,12 @@ class Assessor:
             lines[:, unclosed] = np.where(replaced, sampled, lines[:, unclosed])
         return np.where(np.isnan(lines), normal, lines)
 
+    @cached_property
+    def rivalled(self) -> np.ndarray:
+        """The positions of the fits that have other minima."""
+        rivals = self.estimates.rivals
+        return np.flatnonzero([] if rivals is None else rivals.astype(bool) & self._interior)
+
     def ends(self, level: float) -> np.ndarray:
         """The intervals of the flattened values, with the axes (end, dataset, element)."""
         z = normal_quantile(level)
@@ -275,6 +282,9 @@ class Assessor:
                 lines[:, self._regions] = _at_scores(self._posterior.quantiles, z * SIDES.ravel())
             if len(minima := np.flatnonzero(self._interior & ~self.estimates.region)):
                 lines[:, minima] = self._profiled(minima, z, lines[:, minima])
+            for position in self.rivalled:
+                rivals = self.estimates.rivals[position]
+                lines[:, position] = reaching(lines[:, position], rivals, z, self._layout.angles())
             self._ends.clear()
             self._ends[z] = in_spaces(self.model, self._layout, self.estimates, lines, z)
         return self._ends[z]

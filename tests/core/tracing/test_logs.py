@@ -175,6 +175,14 @@ def test_a_regression_on_the_log_of_a_scale_still_needs_only_one_integral(family
     assert not split(model, model.example_theta(), jnp.ones(())).depends_on_row
 
 
+def test_a_value_that_a_gather_fills_in_is_kept():
+    def written(t, y):
+        rates = jnp.take(jnp.exp(t * jnp.arange(3)), jnp.array([1, 7]), mode="fill", fill_value=0)
+        return y * jnp.log(rates.sum())
+
+    assert in_logs(written, jnp.array(0.5), jnp.ones(())) == pytest.approx(0.5)
+
+
 def test_a_clip_of_the_users_own_is_kept():
     value = in_logs(
         lambda t, y: by_hand(jnp.clip(sigmoid(t), 1e-6, 1 - 1e-6), y), jnp.array(-50.0), jnp.ones(())

@@ -89,6 +89,41 @@ def test_a_likelihood_that_levels_off_has_no_end():
     assert 0.2 + 0.7 / (1 + np.exp(-low)) == pytest.approx(0.59, abs=0.05)
 
 
+def test_an_interval_reaches_a_minimum_that_is_nearly_as_short():
+    model = mml.Model.from_distributions(
+        {"w": dist.Uniform(0.5, 6)}, lambda theta, x: dist.Normal(jnp.sin(theta["w"] * x), 0.3)
+    )
+    # At even numbers, the frequencies 1 and 1 + π give the same values.
+    x = 2 * np.arange(1.0, 9) + np.resize([0.02, -0.03], 8)
+    y = np.sin(x)
+    grid = np.linspace(0.5, 6, 20_001)
+    density = stats.norm.pdf(y, np.sin(grid[:, None] * x), 0.3).prod(1)
+    exact = np.interp([0.025, 0.975], density.cumsum() / density.sum(), grid)
+    fit = mml.fit(model, y, x)
+    assert fit.code == "mml87" and "Other minima" in str(fit)
+    assert np.ptp(exact) > 3 and fit.interval()["w"] == pytest.approx(exact, abs=0.01)
+
+
+@pytest.mark.slow
+def test_a_variance_among_correlated_columns_has_its_chi_squared_interval():
+    random = np.random.default_rng(6)
+    y = random.normal(size=(23, 5)) @ random.normal(size=(5, 5))
+    ends = np.array(mml.fit(mml.models.multivariate_normal(5), y).interval()["covariance"])
+    exact = np.stack([classical(column, np.ones((23, 1)))[:, 1] ** 2 for column in y.T], -1)
+    assert np.all(np.abs(np.diagonal(ends, axis1=1, axis2=2) - exact) < 0.02 * np.ptp(exact, axis=0))
+
+
+@pytest.mark.slow
+def test_each_of_many_scales_has_its_own_degrees_of_freedom():
+    model = mml.Model.from_distributions(
+        {"mean": dist.Normal(0, 100).expand([30]), "sd": WIDE.expand([30])},
+        lambda theta: dist.Normal(theta["mean"], theta["sd"]).to_event(1),
+    )
+    y = np.random.default_rng(5).normal(size=(5, 30))
+    exact = np.stack([classical(column, np.ones((5, 1))) for column in y.T], -1)
+    assert misfit(mml.fit(model, y), exact.reshape(2, -1)) < 0.02
+
+
 X = np.linspace(0.5, 4, 6)
 CASES = {
     "gamma": (
