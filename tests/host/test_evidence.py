@@ -119,9 +119,12 @@ def funnel(groups=8):
 
 def direction():
     y = scipy.stats.vonmises_fisher([0.6, 0, 0, -0.8], 1.0).rvs(5, random_state=5)
-    model = mml.Model(lambda t: -np.log(2 * np.pi**2), lambda t, y: y @ t["v"], params={"v": mml.sphere(4)})
+    constant = np.log(4 * np.pi**2 * scipy.special.i1(1))
+    model = mml.Model(
+        lambda t: -np.log(2 * np.pi**2), lambda t, y: y @ t["v"] - constant, params={"v": mml.sphere(4)}
+    )
     r = np.linalg.norm(y.sum(0))
-    return model, y, None, -np.log(2 * scipy.special.i1(r) / r)
+    return model, y, None, 5 * constant - np.log(2 * scipy.special.i1(r) / r)
 
 
 def covariance():
