@@ -140,7 +140,7 @@ def fit_datasets(
         return chunk.positions, found, source.copied() if copies else source.left_in(group, start)
 
     parts: list[Source] = []
-    owners, rows = np.zeros((2, len(datasets)), np.int32)
+    owners, rows = np.zeros((2, len(datasets)), int)
     estimates = blank_estimates(len(datasets), model, datasets.groups[0].example)
     estimates = estimates._replace(by_cells=np.zeros(len(datasets), bool))
     estimates.status[:], witnessed = Status.EMPTY, 0
