@@ -24,6 +24,8 @@ class Coded(NamedTuple):
         error: The Monte Carlo standard error of the length.
         retry: Which of the code's `retries` is to take over, counting from 1; or 0.
         precision: The width of the cell to which the message rounds each value, by name. NaN if left out.
+        quantiles: For the parameters that the code names, on the scale of `spread`, with a first axis for 23
+            evenly spaced normal scores from -2.75 to 2.75. Intervals are read from them where they are given.
     """
 
     params: Mapping[str, Any]
@@ -39,6 +41,7 @@ class Coded(NamedTuple):
     error: Any = 0.0
     retry: Any = 0
     precision: Mapping[str, Any] | None = None
+    quantiles: Mapping[str, Any] | None = None
 
     def on_lattice(self, p: int) -> "Coded":
         """With the precisions of a cell for `p` parameters that is shaped like their covariance."""
@@ -82,6 +85,7 @@ class Code(NamedTuple):
             earlier one hands to it. They are passed `last=`, that one's `Coded`, if they declare it.
         packing: The form of `Coded.covariance`, if that is not the matrix itself.
         groundwork: Done first, and its result passed to `estimate` as `last=`.
+        quantiles: The parameters for which it may give `Coded.quantiles`.
     """
 
     name: str
@@ -91,6 +95,7 @@ class Code(NamedTuple):
     retries: tuple[Callable[..., Any], ...] = ()
     packing: Packing | None = None
     groundwork: Groundwork | None = None
+    quantiles: tuple[str, ...] = ()
 
 
 def check_code(code: Any) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from mmljax.core.data.rows import Data
 from mmljax.core.model import Model
+from mmljax.core.uncertainty.moments import SCORES
 
 # A model with its own code may have a parameter for each row. Past this many, a fit stores their covariance
 # only if the code packs it.
@@ -43,6 +44,7 @@ class Estimates(NamedTuple):
         mass: The total probability that the likelihood was found to have.
         undetermined: Which values lie along a direction in which the Fisher information is singular.
         scales: What the prior took from each dataset, or None.
+        quantiles: By name, those that a model's own code gives, or None.
         precision: The widths that a model's own code states. Without one they follow from `stderr`.
         cost: `-log h - log f` at the estimate, against which the length is checked.
         pieces: As objects, the charts of each dense region's pieces, from which its posterior is sampled.
@@ -67,6 +69,7 @@ class Estimates(NamedTuple):
     undetermined: np.ndarray
     scales: Any = None
     precision: Any = None
+    quantiles: Any = None
     cost: Any = None
     pieces: Any = None
     rivals: Any = None
@@ -92,7 +95,10 @@ def blank_estimates(count: int, model: Model, example: Data | None = None) -> Es
     shapes: dict[str, Any] = dict.fromkeys(("values", "stderr", "centre", "spread"), (elements,))
     shapes["covariance"] = covariance_shape(model)
     scales = None if example is None or model.scales is None else jax.eval_shape(model.scales_of, example)
+    named = model.code.quantiles if model.code else ()
+    quantiles = {name: np.full((count, len(SCORES), *model.params[name].shape), np.nan) for name in named}
     others = {
+        "quantiles": quantiles or None,
         "status": np.zeros(count, np.int8),
         "region": np.zeros(count, bool),
         "steps": np.zeros(count, np.int32),

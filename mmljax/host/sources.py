@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from mmljax.core.data.rows import Data, map_in_order, take
+from mmljax.core.local.assessment import DENSE_ROW_MODEL
 from mmljax.core.local.whole import Rows
 from mmljax.core.model import Model
 from mmljax.core.status import Status
@@ -16,10 +17,6 @@ from mmljax.host.data.cells import Cells
 from mmljax.host.data.groups import Group
 from mmljax.host.execution.engine import Shape
 from mmljax.host.records import Chunk, Estimates
-
-# Up to this many parameters, a model with row parameters is treated as a dense one. Beyond that, its
-# shared parameters have hundreds of degrees of freedom.
-DENSE_ROW_MODEL = 256
 
 
 def _traced(model: Model, example: Data) -> TracedModel | None:

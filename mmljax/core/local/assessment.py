@@ -141,6 +141,8 @@ def by_region(task: Task, rules: Rule, anchor: Array, widths: Array) -> Measured
     if s and task.size > DENSE_ROW_MODEL:
         posterior = _posterior(task, walls, rules, chart)
         trusted = 1 / (posterior.shares**2).sum() > LEAST_WORTH
+        # The region's own points are too few to have quantiles.
+        found = found._replace(quantiles=jax.tree.map(lambda own: own * np.nan, found.quantiles))
         found = select(trusted, uncertainty(task, chart.anchor, posterior, theta, rows.step), found)
     return Measured(
         coded.on_lattice(task.size)._replace(**found._asdict()),

@@ -14,6 +14,7 @@ from mmljax.core.local.region import over_rules
 from mmljax.core.local.task import Task
 from mmljax.core.spaces import wrap
 from mmljax.core.spaces.layout import Layout, Theta
+from mmljax.core.uncertainty.moments import quantiles_of
 
 
 class Moments(NamedTuple):
@@ -72,6 +73,7 @@ class Uncertainty(NamedTuple):
     stderr: Theta
     covariance: Array
     spread: Theta
+    quantiles: Theta
 
 
 def _values(layout: Layout, anchor: Array, steps: Array, centre: Array) -> Array:
@@ -102,4 +104,5 @@ def uncertainty(task: Task, anchor: Array, sample: Sample, theta: Theta, row_ste
         pack(own, loadings, covariances - loadings @ loadings.mT, colouring.T),
         own.unflatten(jnp.sqrt(rows.squared_step - row_steps * (2 * rows.step - row_steps)))
         | shared.unflatten(jnp.sqrt(shares @ (lines[1:] - lines[0]) ** 2)),
+        shared.unflatten(quantiles_of(lines[1:], shares).T),
     )

@@ -13,7 +13,7 @@ from mmljax.core.code import Code, Coded, Packing
 from mmljax.core.data.rows import take
 from mmljax.core.linalg import diagonal, select
 from mmljax.core.local.arrow import unpack
-from mmljax.core.local.assessment import by_region
+from mmljax.core.local.assessment import DENSE_ROW_MODEL, by_region
 from mmljax.core.local.formula import by_formula, excess
 from mmljax.core.local.integral import Rule
 from mmljax.core.local.parts import Parts
@@ -91,6 +91,7 @@ def _by_region(task: Task, given: Theta, last: Coded) -> Coded:
         mml87=jnp.where(there.fault == Status.OK.value, there.formula, jnp.nan),
         status=fault,
         steps=last.steps,
+        quantiles={name: (region.coded.quantiles or {})[name] for name in last.quantiles or {}},
     )
     sound, length = coded.status == Status.OK.value, coded.assertion + coded.detail
     rows_inside = jnp.all(jnp.abs(points - region.points) <= INSIDE * region.widths)
@@ -132,6 +133,7 @@ def block_code(parts: Callable[[], Parts], starting_values: Callable[..., Any], 
         return estimate
 
     own = Layout(parts().own)
+    is_large = parts().n * own.size + parts().shared.layout.size > DENSE_ROW_MODEL
     return Code(
         "mml87",
         stage(False, False),
@@ -139,4 +141,5 @@ def block_code(parts: Callable[[], Parts], starting_values: Callable[..., Any], 
         f"{route}, row by row",
         retries=(stage(True, False), stage(False, True), stage(True, True)),
         packing=Packing(parts().shared.layout.size + own.size, partial(unpack, own, parts().n)),
+        quantiles=tuple(parts().shared.params) if is_large else (),
     )

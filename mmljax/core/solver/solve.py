@@ -11,6 +11,7 @@ from jax import Array
 
 from mmljax.core.data.inputs import as_data, sized_for
 from mmljax.core.data.rows import Data
+from mmljax.core.formula import indexes_hold
 from mmljax.core.linalg import zeros_like
 from mmljax.core.model import Model, check_size
 from mmljax.core.prior.scales import unmet
@@ -32,7 +33,6 @@ from mmljax.core.spaces.layout import Theta
 from mmljax.core.status import Status
 from mmljax.core.tracing.factorisations import deadlock_free
 from mmljax.core.tracing.freshness import up_to_date
-from mmljax.core.tracing.indexing import indexes_within
 
 
 class Solution(NamedTuple):
@@ -41,16 +41,6 @@ class Solution(NamedTuple):
     params: Theta
     mml87: Array
     ok: Array
-
-
-def _indexes_hold(model: Model, data: Data) -> Array:
-    """Whether every index that the model takes from `x` is in range. JAX would clamp one that is not."""
-
-    def check(y: Array, x: Any) -> Array | None:
-        return None if x is None else indexes_within(model.log_density, model.example_theta(), y, x)
-
-    within = (jax.vmap(check) if model.independent else check)(data.y, data.x)
-    return jnp.all(True if within is None else within)
 
 
 def _search(problem: Problem, optimizer: Any, data: Data, key: Array, init: Theta) -> Minimum:
@@ -85,7 +75,7 @@ def _search(problem: Problem, optimizer: Any, data: Data, key: Array, init: Thet
     first = blank._replace(chart=chart, approaching=~own, ill=own, status=blank.status + Status.RUNNING.value)
     outcome = jax.lax.while_loop(lambda state: state[2], next_round, (first, jnp.zeros((), int), yes))[0]
     ok = (outcome.status == Status.BOUNDARY.value) | ((outcome.status | outcome.fault) == Status.OK.value)
-    ok &= _indexes_hold(problem.model, data)
+    ok &= indexes_hold(problem.model, data)
     if problem.scales is not None:
         ok &= ~unmet(problem.model.requires, problem.scales).any()
     found = (problem.layout.theta(outcome.chart.anchor), outcome.value)

@@ -50,19 +50,24 @@ def lines_of(problem: Problem, values: Array, anchor: Array, steps: Array) -> Ar
     return on_lines(layout, jnp.where(layout.angles(), values + wrap(drawn - values), drawn))
 
 
-def spread_of(
-    problem: Problem, data: Data, values: Array, chart: Chart, steps: Array, shares: Array, trusted: Array
-) -> Spread:
-    """From `steps` away from the chart's anchor, with `shares` that sum to 1."""
+def quantiles_of(lines: Array, shares: Array) -> Array:
+    """For each column of weighted draws, its quantiles at `SCORES`."""
 
     def quantiles(line: Array) -> Array:
         line, weights = jax.lax.sort_key_val(line, shares, is_stable=False)
         return jnp.interp(special.ndtr(SCORES), jnp.cumsum(weights) - weights / 2, line)
 
+    return jax.vmap(quantiles, 1)(lines)
+
+
+def spread_of(
+    problem: Problem, data: Data, values: Array, chart: Chart, steps: Array, shares: Array, trusted: Array
+) -> Spread:
+    """From `steps` away from the chart's anchor, with `shares` that sum to 1."""
     summary = describe(problem, chart, steps, shares)[-1]
     lines = jnp.where(shares[:, None] > 0, lines_of(problem, values, chart.anchor, steps), summary.centre)
     log_likelihood = problem.model.total_log_likelihood(problem.layout.unflatten(values), data)
-    return Spread(summary.stderr, summary.covariance, jax.vmap(quantiles, 1)(lines), trusted, log_likelihood)
+    return Spread(summary.stderr, summary.covariance, quantiles_of(lines, shares), trusted, log_likelihood)
 
 
 class _Pass(NamedTuple):

@@ -16,6 +16,7 @@ from mmljax.core.spaces import wrap
 from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.status import Status
 from mmljax.core.tracing.user_code import call, declares, scalar
+from mmljax.core.uncertainty.moments import SCORES
 from mmljax.host.execution.engine import Engine
 from mmljax.host.records import STORED_COVARIANCE, Estimates
 from mmljax.host.stages.minimiser import put
@@ -45,6 +46,10 @@ def _completed(problem: Problem, coded: Coded) -> Coded:
     )
     columns = code.packing.columns if code.packing else layout.size * (layout.size <= STORED_COVARIANCE)
     covariance = nan if coded.covariance is None or not columns else jnp.asarray(coded.covariance, float)
+    quantiles = {
+        name: jnp.broadcast_to((coded.quantiles or {}).get(name, nan), (len(SCORES), *theta[name].shape))
+        for name in code.quantiles
+    }
     return Coded(
         theta,
         assertion,
@@ -59,6 +64,7 @@ def _completed(problem: Problem, coded: Coded) -> Coded:
         scalar("code", coded.error, "The error of a length is one number."),
         jnp.asarray(coded.retry, int),
         precision,
+        quantiles,
     )
 
 
@@ -102,6 +108,7 @@ def _estimates(problem: Problem, data: Data, coded: Coded) -> Estimates:
         "region": coded.region,
         "steps": coded.steps,
         "mass": jnp.ones(()),
+        "quantiles": coded.quantiles or None,
         "undetermined": jnp.zeros(len(values), bool),
     }
     fields |= {name: layout.flatten(getattr(coded, name)) for name in ("stderr", "spread", "precision")}

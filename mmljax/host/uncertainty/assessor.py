@@ -188,6 +188,13 @@ class Assessor:
         found = self._posterior.stderr
         return ~((found <= WIDER * own) & (own <= WIDER * found)).all(1)
 
+    def _read_quantiles(self, lines: np.ndarray, z: float) -> None:
+        """Put into `lines` the ends that follow from the quantiles of a model's own code."""
+        places = dict(zip(self.model.layout.spaces, self.model.layout.elements, strict=True))
+        for name, quantiles in (self.estimates.quantiles or {}).items():
+            ends = _at_scores(quantiles.reshape(*quantiles.shape[:2], -1).mT, z * SIDES.ravel())
+            np.copyto(lines[..., places[name]], ends, where=~np.isnan(ends))
+
     def _scarce(self) -> np.ndarray:
         """The fits by the dense formula that have few values for each parameter."""
         if self._traced is None or self.model.code is not None or self.method not in {"mml", "mml87"}:
@@ -278,6 +285,7 @@ class Assessor:
             # A model's own code may put an estimate exactly on an edge, where this is `inf - inf`.
             with np.errstate(invalid="ignore"):
                 lines = self.estimates.centre + z * SIDES * self.estimates.spread
+            self._read_quantiles(lines, z)
             if len(self._regions):
                 lines[:, self._regions] = _at_scores(self._posterior.quantiles, z * SIDES.ravel())
             if len(minima := np.flatnonzero(self._interior & ~self.estimates.region)):

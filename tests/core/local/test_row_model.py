@@ -179,5 +179,5 @@ def test_a_large_hierarchy_has_its_posteriors_errors_where_tau_may_be_zero():
         shares = special.softmax(log_joint - tau**2 / 50 - mu**2 / 200).sum(0)
         fit = mml.fit(model, y)
         low, high = fit.interval()["tau"]
-        assert shares[(tau > low) & (tau < high)].sum() > 0.9
+        assert [shares[tau < low].sum(), shares[tau > high].sum()] == pytest.approx([0.025] * 2, abs=0.015)
         assert fit.stderr["tau"] == pytest.approx(np.sqrt(shares @ tau**2 - (shares @ tau) ** 2), rel=0.1)
