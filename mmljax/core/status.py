@@ -41,8 +41,8 @@ MODEL_FAULTS = (Status.UNNORMALISED, Status.MOVING_SUPPORT, Status.SAMPLER_MISMA
 EXPLANATIONS = {
     Status.OK: "converged",
     Status.BOUNDARY: (
-        "the optimum lies on the edge of the parameter space or of the prior, where standard errors and "
-        "intervals do not have their usual meaning"
+        "the optimum lies on the edge of the parameter space or of the prior, where standard errors do "
+        "not have their usual meaning"
     ),
     Status.MAX_STEPS: (
         "the optimiser had not converged when it ran out of steps. Raise `max_steps`, or pass an `init` "

@@ -11,7 +11,7 @@ from mmljax.core.data.rows import Data, map_in_order, take
 from mmljax.core.local.assessment import DENSE_ROW_MODEL
 from mmljax.core.local.whole import Rows
 from mmljax.core.model import Model
-from mmljax.core.status import Status
+from mmljax.core.status import SUCCESSES
 from mmljax.core.uncertainty.traced import TracedModel
 from mmljax.host.data.cells import Cells
 from mmljax.host.data.groups import Group
@@ -19,16 +19,18 @@ from mmljax.host.execution.engine import Shape
 from mmljax.host.records import Chunk, Estimates
 
 
-def _traced(model: Model, example: Data) -> TracedModel | None:
-    """The model as it is now, for datasets like `example`. None if its own code states its uncertainty."""
+def _traced(model: Model, group: Group) -> TracedModel | None:
+    """The model as it is now, for a group's datasets. None if its own code states its uncertainty."""
     is_small = isinstance(model, Rows) and model.layout.size <= DENSE_ROW_MODEL
     if not model.layout.size or not (model.code is None or is_small):
         return None
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), example)
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), group.example)
     leaves, structure = jax.tree.flatten(shapes)
     name = (TracedModel, structure, *leaves)
     # If two threads trace it at once, both take the first, and so share its compiled programs.
-    return model.cache.get(name) or model.cache.setdefault(name, TracedModel(model, shapes))
+    return model.cache.get(name) or model.cache.setdefault(
+        name, TracedModel(model, shapes, discrete=bool(group.support.discrete))
+    )
 
 
 def _cut(chunk: Chunk, rows: slice) -> Chunk:
@@ -79,10 +81,10 @@ def source_of(
     lengths = np.broadcast_to(group.rows, count)
     if not chunk.data.weights.all():
         lengths = np.fromiter(map(group.own_rows, range(first, first + count)), int)
-    ok = fits.status == Status.OK
+    ok = np.isin(fits.status, SUCCESSES)
     by_cells = ok & (cells is not None and fits.by_cells)
-    of_density = _traced(group.model, group.example) if (ok & ~by_cells).any() else None
-    of_cells = _traced(cells.model, group.example) if cells and by_cells.any() else None
+    of_density = _traced(group.model, group) if (ok & ~by_cells).any() else None
+    of_cells = _traced(cells.model, group) if cells and by_cells.any() else None
     return Source(chunk, lengths, shape, (of_density, of_cells))
 
 

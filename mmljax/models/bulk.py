@@ -13,6 +13,9 @@ from mmljax.models.priors import ROUNDING
 # A value serves as the median if no more than this share of the weight lies on either side of it. The mean
 # of a symmetric column usually does, so that nothing need be sorted.
 SIDE = 0.6
+# It does not serve if no value is within this share of the mean distance from it, as between a column's real
+# values and a code for missing ones.
+GAP = 0.5
 # A value is far out past this many median deviations, which for normal data are 3.4 to 4 standard deviations.
 FAR = 5.0
 # In a column whose tail goes well beyond FAR, the values just short of it are tail too, and would dominate
@@ -37,13 +40,18 @@ def _rough_median(values: Array, weights: Array) -> Array:
     """A middle value of each column, by quickselect with the mean as pivot. With no weight it is `inf`."""
     # A loop of unknown length has no reverse derivative, and the bracket that it finds needs none.
     fixed_values, fixed_weights = jax.lax.stop_gradient((values, weights))
-    most = SIDE * fixed_weights.sum(0)
+    total = fixed_weights.sum(0)
 
     def narrow(state: tuple[Bracket, Array]) -> tuple[Bracket, Array]:
         (low, high), _ = state
         pivot = _mean_within(fixed_values, fixed_weights, (low, high))
-        too_low = jnp.where(fixed_values > pivot, fixed_weights, 0).sum(0) > most
-        too_high = jnp.where(fixed_values < pivot, fixed_weights, 0).sum(0) > most
+        above = jnp.where(fixed_values > pivot, fixed_weights, 0).sum(0)
+        below = jnp.where(fixed_values < pivot, fixed_weights, 0).sum(0)
+        distances = jnp.abs(fixed_values - pivot)
+        nearest = jnp.where(fixed_weights > 0, distances, jnp.inf).min(0)
+        in_gap = nearest * total > GAP * (fixed_weights * distances).sum(0)
+        too_low = (above > SIDE * total) | (in_gap & (above > below))
+        too_high = (below > SIDE * total) | (in_gap & (below > above))
         new_low = jnp.where(too_low, pivot, low)
         new_high = jnp.where(too_high, pivot, high)
         return (new_low, new_high), ((new_low > low) | (new_high < high)).any()

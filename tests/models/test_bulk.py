@@ -36,7 +36,7 @@ def test_even_columns_and_indicators_have_no_far_rows(column):
     assert (discounts(column, EVEN) == 1).all()
 
 
-@pytest.mark.parametrize("count", [1, 20, 70])
+@pytest.mark.parametrize("count", [1, 20, 70, 95])
 @pytest.mark.parametrize("far", [999, -1e12])
 def test_far_values_leave_the_spread_of_the_rest(count, far):
     column = np.where(np.arange(ROWS) < count, far, EVEN)

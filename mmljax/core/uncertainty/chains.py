@@ -77,7 +77,7 @@ def _transition(
         steps, log_jacobians = jax.vmap(propose, (None, None, 0, 0))(jumps, number, chains.steps, uniform)
         return _metropolis(chains, steps, costs_of(steps), log_jacobians, test)[0]
 
-    return jax.lax.fori_loop(-1, jumps.count, jump, chains._replace(size=size))
+    return jax.lax.fori_loop(-1, jumps.scales, jump, chains._replace(size=size))
 
 
 def _adapted(root: Array, draws: Array) -> Array:

@@ -8,8 +8,8 @@ Laplace's method integrates the other parameters out of an element ψ (Tierney, 
 and their slope is called the tilt. That is exact for linear models, and spares the profile any use of `F`.
 
 With few rows, vague priors differ in their intervals: one that is flat in a gamma's shape and rate acts as
-four more rows. So a vague prior gives way to Jeffreys's prior for each parameter alone, under which intervals
-have their stated coverage. An informative prior stays.
+four more rows. So a vague prior's slope gives way to that of Jeffreys's prior for each parameter alone, under
+which intervals have their stated coverage. Its bend stays, as does the whole of an informative prior.
 """
 
 from collections.abc import Callable
@@ -42,8 +42,11 @@ VAGUE, INFORMATIVE = 0.1, 0.3
 # Vague priors differ by powers of a bounded parameter: flat in a variance, an sd or a precision, or in its
 # log. None of the usual ones is more than this power from the last.
 CONVENTIONAL_POWER = 2.0
-# An exponential prior says only what order of magnitude a parameter has. This is its curvature in the log.
-CONVENTIONAL_CURVATURE = 1.0
+# A prior whose share is under this along every axis has no bend to speak of, even at the ends of an interval.
+NEGLIGIBLE = 0.01
+# A half-normal or an exponential prior says how large a parameter may be, and not how small. Its density
+# is level this far below the estimate, in the log.
+NEAR_ZERO = 12.0
 
 
 class Geometry(NamedTuple):
@@ -53,8 +56,8 @@ class Geometry(NamedTuple):
         chart: Its basis whitens the precision, which is `F` and the prior's curvature.
         tilts: A row for each element.
         convention: The part of each tilt that stands in for a vague prior.
-        prior_power: The power to which the prior is raised: 0 if it is vague along every axis, and None if it
-            is declared so. Then even its walls do not count.
+        prior_power: The power to which the prior is raised: 0 if it is negligible, and None if all of it is
+            declared vague. Then even its walls do not count.
     """
 
     chart: Chart
@@ -124,17 +127,24 @@ def _log_volume(layout: Layout, root: Array, axis: Array) -> Array:
     return half_log_det(add_diagonal(matmul(own, own.T), 1.0 * ~inside))[0]
 
 
-def _vagueness(layout: Layout, chart: Chart, slope: Array, curvature: Array) -> Array:
-    """From 1 along an axis on which the prior says next to nothing, to 0 where it is informative.
-
-    `slope` and `curvature` are those of minus its log-density in the unconstrained coordinates.
-    """
-    bounded = layout.curved()
+def _shares(layout: Layout, chart: Chart, slope: Array, curvature: Array) -> Array:
+    """The prior's along each axis, from the derivatives of minus its log-density in these coordinates."""
     covariance = matmul(chart.basis, chart.basis.T)
-    shift = matmul(covariance, slope - bounded * jnp.clip(slope, -CONVENTIONAL_POWER, CONVENTIONAL_POWER))
-    counted = 1 - bounded * CONVENTIONAL_CURVATURE / jnp.maximum(diagonal(curvature), CONVENTIONAL_CURVATURE)
-    share = counted * jnp.abs((curvature * covariance).sum(1)) + shift**2 / diagonal(covariance)
-    return jnp.clip((INFORMATIVE - share) / (INFORMATIVE - VAGUE), 0, 1)
+    conventional = layout.curved() * jnp.clip(slope, -CONVENTIONAL_POWER, CONVENTIONAL_POWER)
+    shift = matmul(covariance, slope - conventional)
+    return jnp.abs((curvature * covariance).sum(1)) + shift**2 / diagonal(covariance)
+
+
+def _vagueness(shares: Array) -> Array:
+    """From 1 along an axis on which the prior says next to nothing, to 0 where it is informative."""
+    return jnp.clip((INFORMATIVE - shares) / (INFORMATIVE - VAGUE), 0, 1)
+
+
+def _is_level_at_zero(layout: Layout, prior_cost: Callable[[Array], Array]) -> Array:
+    """Which axes are the logs of positive parameters whose prior is flat towards zero."""
+    below, above = layout.edges()
+    positive = (below == 0) & (above == 1) & (np.bincount(_blocks(layout))[_blocks(layout)] == 1)
+    return positive & (jnp.abs(jax.grad(prior_cost)(jnp.asarray(-NEAR_ZERO * positive))) < NEGLIGIBLE)
 
 
 def geometry_at(problem: Problem, data: Data, key: Array, anchor: Array) -> Geometry:
@@ -153,8 +163,11 @@ def geometry_at(problem: Problem, data: Data, key: Array, anchor: Array) -> Geom
 
     weight_slope = prior_slope - jax.grad(layout.log_jacobian, 1)(anchor, still)
 
-    def vagueness_in(chart: Chart) -> Array:
-        return jnp.where(model.vague, 1, _vagueness(layout, chart, weight_slope, prior_curvature))
+    def shares_in(chart: Chart) -> Array:
+        # No interval has an exact coverage for discrete data, so nothing is gained by replacing their prior.
+        if model.discrete and problem.method != "ml":
+            return jnp.where(model.vague, 0.0, 1.0)
+        return jnp.where(model.vague, 0, _shares(layout, chart, weight_slope, prior_curvature))
 
     def visit(chart: Chart, plan: tuple[Array, Array]) -> tuple[Chart, tuple[Array, Array, Array]]:
         direction, rebases = plan
@@ -162,7 +175,7 @@ def geometry_at(problem: Problem, data: Data, key: Array, anchor: Array) -> Geom
         theta = layout.theta(layout.move(anchor, step))
         tangents = layout.tangents(anchor, step, chart.basis)
         fisher = model.fisher(theta, tangents, key, layout.theta(anchor), data)
-        vagueness = jnp.where(rebases, 0, vagueness_in(chart))
+        vagueness = jnp.where(rebases, 0, _vagueness(shares_in(chart)))
         informed = jnp.sqrt(1 - vagueness)[:, None] * chart.basis
         whitening, colouring = whiten(fisher + matmul(informed.T, matmul(prior_curvature, informed)))
         root = matmul(chart.basis, whitening)
@@ -178,17 +191,24 @@ def geometry_at(problem: Problem, data: Data, key: Array, anchor: Array) -> Geom
     axes = _probed_axes(layout)
     probes = np.eye(layout.size)[axes]
     directions = np.vstack([np.zeros((PASSES, layout.size)), probes, -probes])
-    plans = directions, np.arange(len(directions)) < PASSES
+    plans = jnp.asarray(directions), jnp.arange(len(directions)) < PASSES
     chart, found = jax.lax.scan(visit, plain_chart(anchor, layout.size), plans)
     terms, log_volumes, steps = (jnp.subtract(*jnp.split(part[PASSES:], 2)) for part in found)
 
-    vagueness = vagueness_in(chart)
+    shares = shares_in(chart)
+    prior_power = jnp.clip(shares.max() / NEGLIGIBLE - 1, 0, 1)
     jeffreys = still.at[axes].set(jnp.nan_to_num(log_volumes / steps, posinf=0, neginf=0))
     # The prior's slope is taken out where it is vague. What its power takes out elsewhere is put back.
-    convention = vagueness * (jeffreys - weight_slope) + vagueness.min() * prior_slope
+    # Of a prior that is flat towards zero, only that flatness is a convention. It gives way until the prior
+    # has most of the precision.
+    level = _is_level_at_zero(layout, prior_cost)
+    replaced = _vagueness(shares - level * INFORMATIVE) * (
+        jeffreys - weight_slope + level * prior_power * prior_slope
+    )
+    convention = replaced + (1 - prior_power) * prior_slope
     # Along an axis that was not probed, the tilt is the one that makes the estimate a mode.
     slope = jax.grad(lambda step: posterior_cost(problem, data, anchor, step))(still)
     measured = terms.T / steps
     tilts = jnp.broadcast_to(-slope, (len(measured), layout.size))
     tilts = tilts.at[:, axes].set(jnp.where(jnp.isfinite(measured), measured, -slope[axes]))
-    return Geometry(chart, tilts + convention, convention, None if model.vague.all() else 1 - vagueness.min())
+    return Geometry(chart, tilts + convention, convention, None if model.vague.all() else prior_power)

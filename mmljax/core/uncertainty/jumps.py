@@ -32,13 +32,13 @@ class Jumps(NamedTuple):
     """Normal approximations in steps from one anchor: the pieces, and then the cells of each log-scale.
 
     Attributes:
-        axes, count: The log-scales are the first `count` of these axes.
+        axes, scales: The log-scales are the first `scales` of these axes.
     """
 
     table: Chart
     pieces: int
     axes: Array
-    count: Array
+    scales: Array
 
 
 def _log_scales(slopes: Slopes, chart: Chart, most: int) -> tuple[Array, Array]:

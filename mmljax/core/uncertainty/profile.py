@@ -25,7 +25,7 @@ STRETCH = 3.0
 # gives a quantile to a thousandth of the interval's width.
 STRIDE, CLIMB = 0.45, 3.0
 # A stride that climbs this many nits has met a cliff, and is shortened.
-LEAP = 15.0
+LEAP = 8.0
 # A walk ends this many nits below the density at an end of a normal interval. The rest is extrapolated.
 BEYOND = 4.0
 # The data must account for this many of those nits.

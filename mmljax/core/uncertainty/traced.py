@@ -33,13 +33,15 @@ class TracedModel:
 
     Args:
         example: The shapes and types of one dataset.
+        discrete: Whether its values are.
 
     Attributes:
         vague: The axes whose priors are declared to be so.
     """
 
-    def __init__(self, model: Model, example: Data) -> None:
+    def __init__(self, model: Model, example: Data, *, discrete: bool) -> None:
         self.model = model
+        self.discrete = discrete
         self.example = example
         self.layout = model.layout
         self.reach = model.reach

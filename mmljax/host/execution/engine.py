@@ -156,7 +156,9 @@ def compile_for(
 ) -> Any:
     """`function`, compiled for arguments like `inputs`. `brief` work on little data is not optimised."""
     is_small = sum(np.size(leaf) for leaf in jax.tree.leaves(inputs)) <= SMALL_JOB
-    options = CPU_OPTIONS | ({"xla_backend_optimization_level": 0} if brief and is_small else {})
+    options: dict[str, Any] = CPU_OPTIONS | (
+        {"xla_backend_optimization_level": 0} if brief and is_small else {}
+    )
     on_cpu, placed = device.platform == "cpu", jax.sharding.make_single_device_sharding(device)
     jitted = jax.jit(rewritten(function, FAST), in_shardings=placed)
     return jitted.lower(*inputs).compile(options if on_cpu else {})

@@ -216,7 +216,8 @@ def _reconsider(minimiser: Minimiser, rows: np.ndarray, first: _Candidate, start
         estimates.log_likelihood, values, candidates.screen.log_likelihood, candidates.summary
     )
     # A region's intervals are those of the whole posterior already.
-    return estimates._replace(rivals=np.where(estimates.region, None, found))
+    found[estimates.region] = None
+    return estimates._replace(rivals=found)
 
 
 def _by_optimizer(minimiser: Minimiser, rows: np.ndarray, start: np.ndarray, options: Options) -> Outcome:

@@ -1,6 +1,5 @@
-"""Choosing, for each fit, the method that gives its standard errors and intervals, and running it."""
+"""Choosing, for each fit, the method that gives its standard errors and intervals."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,42 +8,28 @@ import jax
 import numpy as np
 from scipy.interpolate import make_interp_spline
 
-from mmljax.core.data.rows import take
-from mmljax.core.errors import DataError
 from mmljax.core.model import Model
-from mmljax.core.solver.objective import Chart, Problem
 from mmljax.core.spaces.layout import Layout
 from mmljax.core.status import Status
-from mmljax.core.uncertainty.chains import by_chains
-from mmljax.core.uncertainty.curvature import chart_at, curvature_errors
-from mmljax.core.uncertainty.moments import SCORES, Spread, by_importance
-from mmljax.core.uncertainty.profile import marginals
+from mmljax.core.uncertainty.moments import SCORES, Spread
 from mmljax.core.uncertainty.traced import TracedModel
-from mmljax.host.execution.engine import Engine, in_parallel
 from mmljax.host.records import Estimates
-from mmljax.host.sources import Source, Sources
-from mmljax.host.stages.minimiser import put
-from mmljax.host.stages.restarts import KEPT
+from mmljax.host.sources import Sources
 from mmljax.host.uncertainty.intervals import SIDES, in_spaces, is_on_edge, normal_quantile
-from mmljax.host.uncertainty.quantiles import ends_of
 from mmljax.host.uncertainty.rivals import reaching
+from mmljax.host.uncertainty.runner import Runner
 
 # With this many values for each parameter, the estimates use up too little information to matter.
 AMPLE = 6
 # A fit's own standard errors stand unless a closer look finds them out by this factor, which is well beyond
 # the Monte Carlo error of a posterior's.
 WIDER = 1.1
-# Profiles take different numbers of steps, so few datasets take them together.
-PROFILE_LANES = 32
-# Sampling is shared among the threads in tasks of this many datasets.
-SAMPLING_TASK = 64
-# A log-likelihood that is computed again may differ by this many nits, and this share of itself.
-ROUNDING = 1e-3, 1e-9
 # The data leave a parameter near its prior if they leave it this share of its width: well under the 0.71 that
 # each of two terms keeps when only their sum is known.
 NEAR_PRIOR = 0.6
-
-Work = Callable[[Engine, Problem, np.ndarray, np.ndarray], Any]
+# A vague prior moves an end by less than this share of its interval. A profile that is further from the
+# posterior has missed some of it.
+NEAR_POSTERIOR = 0.35
 
 
 def _at_scores(quantiles: np.ndarray | jax.Array, scores: np.ndarray) -> np.ndarray:
@@ -92,84 +77,15 @@ class Assessor:
     def _regions(self) -> np.ndarray:
         return np.flatnonzero(self._interior & self.estimates.region)
 
-    def _run(self, work: Work, positions: np.ndarray, size: int | None = None) -> Any:
-        """`work(engine, problem, rows, positions)` on every core, with its results in their order.
-
-        The last of its results is the log-likelihood, which is checked. A task has at most `size` datasets.
-        """
-        sources = self.sources
-        assert sources is not None
-        method = "ml" if self.method == "ml" else "mml"
-
-        by_cells = self.estimates.by_cells
-        by_cells = np.zeros(len(sources.rows), bool) if by_cells is None else by_cells
-
-        def task(given: tuple[Source, np.ndarray], device: Any) -> Any:
-            source, own = given
-            model: Any = source.models[int(by_cells[own[0]])]
-            engine = Engine(source.read(), source.shape, device, 0)
-            return work(engine, Problem(model, method, False), sources.rows[own], own)
-
-        tasks = [
-            (source, own[start : start + (size or len(own))])
-            for kind in (False, True)
-            for source, own in sources.grouped(positions[by_cells[positions] == kind])
-            for start in range(0, len(own), size or len(own))
-        ]
-        order = np.argsort(np.concatenate([own for _, own in tasks]))
-        results = (
-            in_parallel(task, tasks) if self.device is None else (task(one, self.device) for one in tasks)
-        )
-        found = jax.tree.map(lambda *parts: np.concatenate(parts)[order], *results)
-        if not np.allclose(found[-1], self.estimates.log_likelihood[positions], ROUNDING[1], ROUNDING[0]):
-            raise DataError(
-                "The data, or an array that the model reads, have been written over since the fit, so its "
-                "intervals can no longer be worked out. Fit again, and ask for them before any change."
-            )
-        return found
-
-    def _pieces(self, engine: Engine, problem: Problem, rows: np.ndarray, positions: np.ndarray) -> Chart:
-        """Each fit's region, or else its normal approximation, as the pieces from which sampling starts."""
-        estimates = self.estimates
-        if estimates.pieces is not None and estimates.region[positions].all():
-            return jax.tree.map(lambda *parts: np.stack(parts), *estimates.pieces[positions])
-        covariance = estimates.covariance[positions]
-        if (
-            self.model.code is not None
-            and self.model.code.packing
-            and covariance.shape[2] < problem.layout.size
-        ):
-            covariance = np.asarray(jax.vmap(self.model.code.packing.unpack)(covariance))
-        charts = engine.run(
-            chart_at, (problem,), rows, estimates.values[positions], covariance, lanes=1, brief=True
-        )
-        return jax.tree.map(lambda leaf: np.repeat(leaf[:, None], KEPT, 1), charts)
-
-    def _sampled(self, positions: np.ndarray, *, prior_only: bool = False) -> Spread:
-        """By importance sampling, and by Markov chains wherever that cannot be trusted."""
-        regions = self.estimates.region
-
-        def work(engine: Engine, problem: Problem, rows: np.ndarray, own: np.ndarray) -> Spread:
-            given = self.estimates.values[own], self._pieces(engine, problem, rows, own)
-
-            def chains(which: np.ndarray) -> Spread:
-                flags = np.full(len(which), prior_only)
-                return engine.run(by_chains, (problem,), rows[which], *take(given, which), flags, lanes=1)
-
-            # A singular `F` marks a hierarchy, whose funnel can hold mass that no importance draw reaches.
-            if prior_only or not (regular := np.isfinite(self.estimates.mml87[own]) | ~regions[own]).any():
-                return chains(np.arange(len(rows)))
-            spread = engine.run(by_importance, (problem,), rows, *given, lanes=1)
-            if len(doubted := np.flatnonzero(~(spread.trusted & regular))):
-                put(spread, doubted, chains(doubted))
-            return spread
-
-        return self._run(work, positions, SAMPLING_TASK)
+    @property
+    def _runner(self) -> Runner:
+        assert self.sources is not None
+        return Runner(self.model, self.method, self.estimates, self.sources, self.device)
 
     @cached_property
     def _posterior(self) -> Spread:
         """That of each region. It is NaN where no sampler could be trusted."""
-        spread = self._sampled(self._regions)
+        spread = self._runner.sampled(self._regions)
         for part in (spread.stderr, spread.covariance, spread.quantiles):
             part[~spread.trusted] = np.nan
         return spread
@@ -212,19 +128,8 @@ class Assessor:
         stderr = estimates.stderr.copy()
         if self._misjudged.any():
             stderr[self._regions[self._misjudged]] = self._posterior.stderr[self._misjudged]
-
-        def work(engine: Engine, problem: Problem, rows: np.ndarray, own: np.ndarray) -> Any:
-            return engine.run(
-                curvature_errors,
-                (problem,),
-                rows,
-                estimates.values[own],
-                estimates.covariance[own],
-                brief=True,
-            )
-
         if len(scarce):
-            errors = self._run(work, scarce)[0]
+            errors = self._runner.curvature_errors(scarce)
             stderr[scarce] = np.where(errors > WIDER * stderr[scarce], errors, stderr[scarce])
         return stderr
 
@@ -244,7 +149,7 @@ class Assessor:
         positions = self._regions[places]
         scores = normal_quantile(0.9) * np.array([-1.0, 0.0, 1.0])
         low, median, high = _at_scores(self._posterior.quantiles[places], scores)
-        prior = self._sampled(positions, prior_only=True).quantiles
+        prior = self._runner.sampled(positions, prior_only=True).quantiles
         prior_low, _, prior_high = _at_scores(prior, scores)
         narrowed = high - low < NEAR_PRIOR * (prior_high - prior_low)
         moved = (median < prior[..., 0]) | (median > prior[..., -1])
@@ -254,23 +159,32 @@ class Assessor:
 
     def _profiled(self, positions: np.ndarray, z: float, normal: np.ndarray) -> np.ndarray:
         """Ends on the lines, for fits at a minimum. `normal` are those of their normal approximations."""
-
-        def work(engine: Engine, problem: Problem, rows: np.ndarray, own: np.ndarray) -> Any:
-            given = self.estimates.values[own], np.full(len(own), z)
-            found, log_likelihood = engine.run(
-                marginals, (problem,), rows, *given, lanes=PROFILE_LANES, brief=True
-            )
-            return ends_of(found, z), found.closed, log_likelihood
-
-        ends, closed, _ = self._run(work, positions)
-        lines = np.moveaxis(ends, -1, 0)
+        lines, closed = self._runner.profiled(positions, z)
         # A profile that levels off or meets a wall leaves the interval to the prior, if there is one.
         if self.method != "ml" and len(unclosed := np.flatnonzero(~closed.all(1))):
-            spread = self._sampled(positions[unclosed])
+            spread = self._runner.sampled(positions[unclosed])
             replaced = ~closed[unclosed] & spread.trusted[:, None]
             sampled = _at_scores(spread.quantiles, z * SIDES.ravel())
             lines[:, unclosed] = np.where(replaced, sampled, lines[:, unclosed])
         return np.where(np.isnan(lines), normal, lines)
+
+    def _of_regions(self, z: float) -> np.ndarray:
+        """The posterior's ends on the lines; or the profile's, where a regular model needed a region.
+
+        Small excesses over many parameters can call for one. A vague prior must then still give way.
+        """
+        lines = _at_scores(self._posterior.quantiles, z * SIDES.ravel())
+        pieces = self.estimates.pieces
+        if pieces is None or self._traced is None or self._traced.discrete:
+            return lines
+        single = np.array([not np.ptp(own.anchor, axis=0).any() for own in pieces[self._regions]])
+        if len(regular := np.flatnonzero(single & np.isfinite(self.estimates.mml87[self._regions]))):
+            ends, closed = self._runner.profiled(self._regions[regular], z)
+            with np.errstate(invalid="ignore"):
+                near = np.abs(ends - lines[:, regular]) < NEAR_POSTERIOR * np.ptp(lines[:, regular], axis=0)
+            replaced = (closed & near.all(0)).all(1)
+            lines[:, regular[replaced]] = ends[:, replaced]
+        return lines
 
     @cached_property
     def rivalled(self) -> np.ndarray:
@@ -287,12 +201,18 @@ class Assessor:
                 lines = self.estimates.centre + z * SIDES * self.estimates.spread
             self._read_quantiles(lines, z)
             if len(self._regions):
-                lines[:, self._regions] = _at_scores(self._posterior.quantiles, z * SIDES.ravel())
+                lines[:, self._regions] = self._of_regions(z)
             if len(minima := np.flatnonzero(self._interior & ~self.estimates.region)):
                 lines[:, minima] = self._profiled(minima, z, lines[:, minima])
+            on_edge = is_on_edge(self.estimates)
+            if self._traced is not None and len(
+                edges := np.flatnonzero(self.estimates.status == Status.BOUNDARY)
+            ):
+                lines[:, edges] = self._runner.profiled(edges, z)[0]
+                on_edge[edges] = np.isnan(lines[:, edges]).any(0)
             for position in self.rivalled:
                 rivals = self.estimates.rivals[position]
                 lines[:, position] = reaching(lines[:, position], rivals, z, self._layout.angles())
             self._ends.clear()
-            self._ends[z] = in_spaces(self.model, self._layout, self.estimates, lines, z)
+            self._ends[z] = in_spaces(self.model, self._layout, self.estimates, lines, z, on_edge)
         return self._ends[z]

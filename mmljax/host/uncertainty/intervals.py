@@ -43,13 +43,17 @@ def _from_lines(model: Model, layout: Layout, lines: np.ndarray) -> np.ndarray:
         return in_batches(from_line, size)(rows).reshape(lines.shape)
 
 
-def in_spaces(model: Model, layout: Layout, estimates: Estimates, lines: np.ndarray, z: float) -> np.ndarray:
-    """`lines` and the result have the axes (end, dataset, element). Each interval holds its estimate."""
+def in_spaces(
+    model: Model, layout: Layout, estimates: Estimates, lines: np.ndarray, z: float, on_edge: np.ndarray
+) -> np.ndarray:
+    """`lines` and the result have the axes (end, dataset, element). Each interval holds its estimate.
+
+    Those that are `on_edge` have no place on the line, and reach `z` standard errors to each side.
+    """
     envelope = layout.envelope()
     angles = layout.angles()
     values = estimates.values
     ends = _from_lines(model, layout, lines)
-    on_edge = is_on_edge(estimates)
     ends = np.where(on_edge, values + z * SIDES * estimates.stderr, ends)
     middle = np.where(angles & np.isfinite(lines).all(0), lines, values).mean(0)
     held = np.where(angles & ~on_edge, middle + wrap(np.where(angles, values - middle, 0)), values)

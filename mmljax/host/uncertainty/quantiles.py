@@ -33,10 +33,8 @@ def _quantiles(nodes: Nodes, z: float) -> list[np.ndarray]:
     widths = np.diff(nodes.x)
     values = cost[..., :-1], cost[..., 1:]
     slopes = widths * nodes.slope[..., :-1], widths * nodes.slope[..., 1:]
-    means = sum(
-        weight / 2 * np.exp(-_cubic((1 + point) / 2, values, slopes))
-        for point, weight in zip(POINTS, WEIGHTS, strict=True)
-    )
+    inside = _cubic((1 + POINTS.reshape(-1, *[1] * widths.ndim)) / 2, values, slopes)
+    means = np.tensordot(WEIGHTS / 2, np.exp(-inside), 1)
     tails = np.abs(density / nodes.slope)
     below = np.cumsum(np.concatenate([tails[..., :1], widths * means, tails[..., -1:]], -1), -1)
     total = below[..., -1]

@@ -69,13 +69,20 @@ def test_a_regression_counts_its_degrees_of_freedom(n, signal):
     assert fit.stderr["sd"] == pytest.approx(fit.params["sd"] / np.sqrt(2 * (n - 11)), rel=0.05)
 
 
-def test_an_informative_prior_is_kept():
-    model = mml.Model.from_distributions(
-        {"rate": dist.Gamma(40, 10)}, lambda theta: dist.Poisson(theta["rate"])
-    )
-    y = [9, 7, 8]
-    exact = stats.gamma(40 + sum(y), scale=1 / (10 + len(y))).interval(0.95)
-    assert mml.fit(model, y).interval()["rate"] == pytest.approx(exact, rel=1e-3)
+@pytest.mark.parametrize(
+    ("family", "y", "shape", "rate"),
+    [(dist.Poisson, [1, 0, 0], 2 + 1, 2 + 3), (dist.Exponential, [1, 2], 2 + 2, 2 + 3)],
+)
+def test_an_informative_prior_is_kept(family, y, shape, rate):
+    model = mml.Model.from_distributions({"rate": dist.Gamma(2, 2)}, lambda theta: family(theta["rate"]))
+    exact = stats.gamma(shape, scale=1 / rate).interval(0.95)
+    assert mml.fit(model, y).interval()["rate"] == pytest.approx(exact, abs=0.01 * np.ptp(exact))
+
+
+def test_an_estimate_on_an_edge_has_the_likelihood_ratio_interval():
+    fit = mml.fit(mml.models.poisson(), np.zeros(20), method="ml")
+    assert fit.status == "boundary"
+    assert fit.interval()["rate"] == pytest.approx((0, stats.chi2.ppf(0.95, 1) / 2 / 20), abs=0.003)
 
 
 def test_a_likelihood_that_levels_off_has_no_end():
@@ -124,10 +131,28 @@ def test_each_of_many_scales_has_its_own_degrees_of_freedom():
     assert misfit(mml.fit(model, y), exact.reshape(2, -1)) < 0.02
 
 
+@pytest.mark.slow
+def test_a_vague_prior_gives_way_in_a_regular_model_that_needs_a_region():
+    model = mml.Model.from_distributions(
+        {"rate": dist.Exponential(0.001).expand([30])},
+        lambda theta: dist.Exponential(theta["rate"]).to_event(1),
+    )
+    fit = mml.fit(model, np.outer([0.5, 1, 1.5], np.ones(30)))
+    assert (
+        fit.code == "region"
+        and misfit(fit, np.array(stats.gamma(3, scale=1 / 3).interval(0.95))[:, None]) < 0.02
+    )
+
+
 X = np.linspace(0.5, 4, 6)
 CASES = {
     "gamma": (
         {"shape": WIDE, "rate": WIDE},
+        lambda theta, x: dist.Gamma(theta["shape"], theta["rate"]),
+        {"shape": 3.0, "rate": 2.0},
+    ),
+    "gamma near its prior's scale": (
+        {"shape": dist.Exponential(0.1), "rate": dist.Exponential(0.1)},
         lambda theta, x: dist.Gamma(theta["shape"], theta["rate"]),
         {"shape": 3.0, "rate": 2.0},
     ),

@@ -1,0 +1,40 @@
+"""A point from which to profile a fit that lies on an edge, where it has no standard error to go by."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mmljax.core.data.rows import Data
+from mmljax.core.region.screen import over_points
+from mmljax.core.solver.objective import Problem
+
+# An axis is on its edge if a further unit of its log changes the cost by less than this many nits.
+LEVEL = 1e-4
+# The point moves inwards by such strides to the end of the interval, as a profile is most exact at its start.
+STRIDE = 0.1
+# Enough to cross the range of floats.
+MAX_STRIDES = 7000
+
+
+def off_the_edge(problem: Problem, data: Data, key: Array, values: Array, z: Array) -> tuple[Array, Array]:
+    """Flattened values `z` standard errors inside the edges that `values` are on; and their log-density."""
+    layout = problem.layout
+    theta = layout.unflatten(values)
+    anchor = layout.point(theta)
+
+    def cost(step: Array) -> Array:
+        there = layout.theta(layout.move(anchor, step))
+        return -problem.model.total_log_likelihood(there, data) - problem.log_prior(there)
+
+    least = cost(jnp.zeros(layout.size))
+    below, above = layout.edges()
+    inwards = jnp.where(below == above, -jnp.sign(layout.logarithms(anchor)), above - below)
+    on_edge = layout.curved() & (over_points(cost, -jnp.diag(inwards), data) < least + LEVEL)
+    stride = STRIDE * inwards * on_edge
+    count = jax.lax.while_loop(
+        lambda count: (cost(count * stride) < least + z**2 / 2) & (count < MAX_STRIDES),
+        lambda count: count + 1,
+        0,
+    )
+    inside = layout.flatten(layout.theta(layout.move(anchor, count * stride)))
+    return inside, problem.model.total_log_likelihood(theta, data)
