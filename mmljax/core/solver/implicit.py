@@ -6,14 +6,13 @@ itself is never differentiated.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Jaxpr
 
 from mmljax.core.data.rows import Data
 from mmljax.core.distributions import innermost
@@ -55,19 +54,24 @@ class Minimum(NamedTuple):
     interior: Array
 
 
+def _evaluated(traced: Any, structure: Any, closure: list[Array], *arguments: Any) -> Any:
+    """A traced function, with `closure` in the place of the traced values among its constants."""
+    given = iter(closure)
+    constants = [next(given) if isinstance(value, jax.core.Tracer) else value for value in traced.consts]
+    results = jax.core.eval_jaxpr(traced, constants, *jax.tree.leaves(arguments))
+    return jax.tree.unflatten(structure, results)
+
+
 def _opened(function: Callable[..., Any], *arguments: Any) -> tuple[Callable[..., Any], list[Array]]:
     """`function` with a new first argument, for the traced values that it closes over; and those values."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    structure = jax.tree.structure(shapes)
-    known = [None if isinstance(value, jax.core.Tracer) else value for value in traced.consts]
-
-    def opened(closure: list[Array], *arguments: Any) -> Any:
-        given = iter(closure)
-        constants = [next(given) if value is None else value for value in known]
-        results = jax.core.eval_jaxpr(cast(Jaxpr, traced), constants, *jax.tree.leaves(arguments))
-        return jax.tree.unflatten(structure, results)
-
-    return opened, [value for value in traced.consts if isinstance(value, jax.core.Tracer)]
+    closure = [value for value in traced.consts if isinstance(value, jax.core.Tracer)]
+    opened = partial(_evaluated, traced, jax.tree.structure(shapes))
+    if not closure:
+        return opened, closure
+    # A jaxpr keeps its constants. One that takes them as arguments lets no traced value outlive its trace.
+    lifted = jax.make_jaxpr(opened)(closure, *arguments)
+    return partial(_evaluated, lifted, jax.tree.structure(shapes), []), closure
 
 
 @jax.custom_jvp
