@@ -65,7 +65,7 @@ def _evaluated(traced: Any, structure: Any, closure: list[Array], *arguments: An
 def _opened(function: Callable[..., Any], *arguments: Any) -> tuple[Callable[..., Any], list[Array]]:
     """`function` with a new first argument, for the traced values that it closes over; and those values."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    closure = [value for value in traced.consts if isinstance(value, jax.core.Tracer)]
+    closure: list[Array] = [value for value in traced.consts if isinstance(value, jax.core.Tracer)]
     opened = partial(_evaluated, traced, jax.tree.structure(shapes))
     if not closure:
         return opened, closure
