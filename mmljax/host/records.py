@@ -1,11 +1,12 @@
 """What passes between the parts of the host layer: data on its way in, and estimates on their way out."""
 
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from mmljax.core.data.rows import Data
+from mmljax.core.data.rows import Data, map_in_order
 from mmljax.core.model import Model
 from mmljax.core.uncertainty.moments import SCORES
 
@@ -29,6 +30,12 @@ class Chunk(NamedTuple):
     shared_x: bool
     shared_weights: bool
     status: np.ndarray
+
+    def select(self, index: int | slice | np.ndarray) -> "Chunk":
+        """Some of its datasets. With an integer, the `data` are those of one, and have no axis for it."""
+        parts = zip(self.data, (False, self.shared_x, self.shared_weights), strict=True)
+        data = Data(*(part if shared else map_in_order(itemgetter(index), part) for part, shared in parts))
+        return self._replace(positions=self.positions[index], data=data, status=self.status[index])
 
 
 class Estimates(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mmljax.core.data.rows import Data, map_in_order, take
+from mmljax.core.data.rows import Data, map_in_order
 from mmljax.core.local.assessment import DENSE_ROW_MODEL
 from mmljax.core.local.whole import Rows
 from mmljax.core.model import Model
@@ -33,13 +33,6 @@ def _traced(model: Model, group: Group) -> TracedModel | None:
     )
 
 
-def _cut(chunk: Chunk, rows: slice) -> Chunk:
-    y, x, weights = chunk.data
-    x = x if chunk.shared_x else map_in_order(lambda leaf: leaf[rows], x)
-    data = Data(y[rows], x, weights if chunk.shared_weights else weights[rows])
-    return chunk._replace(positions=chunk.positions[rows], data=data, status=chunk.status[rows])
-
-
 @dataclass(frozen=True, eq=False)
 class Source:
     """Some datasets that were fitted together.
@@ -57,7 +50,7 @@ class Source:
 
     def read(self, start: int = 0, stop: int | None = None) -> Chunk:
         stop = len(self.lengths) if stop is None else stop
-        return self.held(start, stop) if callable(self.held) else _cut(self.held, slice(start, stop))
+        return self.held(start, stop) if callable(self.held) else self.held.select(slice(start, stop))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Source, (self.read(), self.lengths, self.shape, self.models)
@@ -125,7 +118,6 @@ class Sources:
         """One dataset's `x`; or None if some rows had no weight, since theirs was never read."""
         source = self.parts[self.owners[position]]
         row = int(self.rows[position])
-        chunk = source.read(row, row + 1)
-        x = chunk.data.x if chunk.shared_x else take(chunk.data.x, 0)
+        _, x, weights = source.read(row, row + 1).select(0).data
         rows = slice(source.lengths[row])
-        return map_in_order(lambda leaf: leaf[rows], x) if np.ravel(chunk.data.weights)[rows].all() else None
+        return map_in_order(lambda leaf: leaf[rows], x) if weights[rows].all() else None

@@ -9,7 +9,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from mmljax.core.data.rows import Data, distinct_rows, padded_size, take
+from mmljax.core.data.rows import Data, distinct_rows, padded_size
 from mmljax.core.errors import DataError
 from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
@@ -96,12 +96,9 @@ def with_model(group: Group, model: Model) -> Group:
 
 def without_repeats(model: Model, chunk: Chunk, rows: np.ndarray) -> Chunk:
     """Some datasets of a chunk. Rounded data have few distinct rows, so repeats become weights."""
-    y, x, weights = chunk.data
-    data = Data(
-        y[rows], x if chunk.shared_x else take(x, rows), weights if chunk.shared_weights else weights[rows]
-    )
-    part = chunk._replace(positions=chunk.positions[rows], data=data, status=chunk.status[rows])
-    if x is not None or not model.independent:
+    part = chunk.select(rows)
+    data = part.data
+    if data.x is not None or not model.independent:
         return part
     each = zip(data.y, np.broadcast_to(data.weights, data.y.shape[:2]), strict=True)
     members = [distinct_rows(Data(y, None, weights)) for y, weights in each]

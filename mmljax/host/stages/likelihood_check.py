@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from mmljax.core.data.rows import Data, take
+from mmljax.core.data.rows import Data
 from mmljax.core.solver.objective import Problem
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.status import MODEL_FAULTS, Status
@@ -20,11 +20,6 @@ CONFIRMATIONS = 3
 
 def _needs_audit(problem: Problem, data: Data) -> bool:
     return needs_audit(problem.model, data.x)
-
-
-def _dataset(chunk: Chunk, row: int) -> Data:
-    parts = zip(chunk.data, (False, chunk.shared_x, chunk.shared_weights), strict=True)
-    return Data(*(part if shared else take(part, row) for part, shared in parts))
 
 
 def check_likelihood(
@@ -54,7 +49,7 @@ def check_likelihood(
     finding = model.cache.get(name)
     converged_first = rows[np.argsort(estimates.status[rows] != Status.OK, kind="stable")]
     for row in converged_first[:CONFIRMATIONS] if finding is None else ():
-        finding = audit(model, theta_of(row), _dataset(chunk, row))
+        finding = audit(model, theta_of(row), chunk.select(row).data)
         if not finding.is_fault:
             if estimates.status[row] == Status.OK:
                 model.cache[name] = finding
