@@ -25,7 +25,7 @@ from mmljax.host.execution.engine import Engine, Shape, in_parallel, shape_for, 
 from mmljax.host.integration.exploration import check_dimension
 from mmljax.host.records import Estimates, blank_estimates, width_of
 from mmljax.host.results import Fit, Fits
-from mmljax.host.sources import Source, Sources, source_of
+from mmljax.host.sources import Source, Sources, shared_copy, source_of
 from mmljax.host.stages.minimiser import Minimiser, put
 from mmljax.host.stages.pipeline import Options, starting_points
 from mmljax.host.stages.regions import as_pairs, find_pieces
@@ -130,6 +130,7 @@ def fit_datasets(
 
     # A copy of a larger batch could exhaust the memory. Its datasets are read again when they are needed.
     copies = sum(group.count * group.dataset_bytes for group in datasets.groups) <= COPIED_BYTES
+    shared = {group: shared_copy(group) for group in datasets.groups if copies}
 
     def work(task: tuple[Group, Shape, int, int], device: Any) -> tuple[np.ndarray, Estimates, Source]:
         group, shape, start, stop = task
@@ -137,7 +138,11 @@ def fit_datasets(
         cells = cells_of(group, options.accuracy)
         found = fit_recorded(options, cells, chunk, shape, device)
         source = source_of(group, chunk, start, shape, found, cells)
-        return chunk.positions, found, source.copied() if copies else source.left_in(group, start)
+        return (
+            chunk.positions,
+            found,
+            source.copied(shared[group]) if copies else source.left_in(group, start),
+        )
 
     parts: list[Source] = []
     owners, rows = np.zeros((2, len(datasets)), int)

@@ -55,15 +55,32 @@ class Source:
     def __reduce__(self) -> tuple[Any, ...]:
         return Source, (self.read(), self.lengths, self.shape, self.models)
 
-    def copied(self, start: int = 0, stop: int | None = None) -> "Source":
-        """With arrays of its own, since the user may write over those that were passed."""
+    def copied(self, shared: Data | None, start: int = 0, stop: int | None = None) -> "Source":
+        """With arrays of its own, since the user may write over those that were passed.
+
+        What all the datasets share is taken from `shared`, if that holds a copy of it already.
+        """
         chunk = self.read(start, stop)
-        data = Data(*(map_in_order(np.array, part) for part in chunk.data))
-        return replace(self, held=chunk._replace(data=data), lengths=self.lengths[start:stop])
+        is_shared = (False, chunk.shared_x, chunk.shared_weights)
+        parts = (
+            shared[place] if shared is not None and is_shared[place] else map_in_order(np.array, part)
+            for place, part in enumerate(chunk.data)
+        )
+        return replace(self, held=chunk._replace(data=Data(*parts)), lengths=self.lengths[start:stop])
 
     def left_in(self, group: Group, first: int) -> "Source":
         """With no arrays. Its datasets are read again from the group, in which they begin at `first`."""
         return replace(self, held=lambda start, stop: group.chunk(first + start, first + stop))
+
+
+def shared_copy(group: Group) -> Data:
+    """A copy of what all of a group's datasets share, and None for the rest."""
+    _, x, weights = group.example
+    return Data(
+        None,
+        map_in_order(np.array, x) if group.shared_x else None,
+        np.array(weights) if group.shared_weights else None,
+    )
 
 
 def source_of(
@@ -105,8 +122,9 @@ class Sources:
     def alone(self, position: int) -> "Sources":
         """One dataset, copied so that it does not keep the others in memory."""
         row = int(self.rows[position])
-        source = self.parts[self.owners[position]].copied(row, row + 1)
-        return Sources.of(replace(source, shape=Shape(1, 1)))
+        source = self.parts[self.owners[position]]
+        shared = None if callable(source.held) else source.held.data
+        return Sources.of(replace(source.copied(shared, row, row + 1), shape=Shape(1, 1)))
 
     def grouped(self, positions: np.ndarray) -> Iterator[tuple[Source, np.ndarray]]:
         """Each source of the fits at `positions`, with those of them that come from it."""

@@ -36,6 +36,16 @@ def test_each_dataset_of_a_batch_has_its_own():
     assert fits[2].predict() == pytest.approx(fits.predict()[2])
 
 
+def test_a_shared_x_is_kept_once_and_survives_being_written_over():
+    x = RANDOM.normal(size=20)
+    ys = x + RANDOM.normal(size=(4, 20))
+    expected = least_squares(ys[3], x)
+    fits = mml.fit_many(LINE, ys, x=x, method="ml", chunk_size=2)
+    x[:] = 0
+    assert fits[3].predict() == pytest.approx(expected, abs=1e-6)
+    assert len({id(source.read().data.x) for source in (*fits.sources.parts, *fits[3].sources.parts)}) == 1
+
+
 def test_rows_that_were_not_fitted_are_never_made_up():
     fit = mml.fit(LINE, Y, X, weights=np.arange(20) < 19, method="ml")
     with pytest.raises(mml.DataError, match="weight zero"):
