@@ -114,3 +114,35 @@ def gamma_plain():
         params={"shape": mml.real(2), "scale": mml.real(2)},
         support=mml.positive(),
     )
+
+
+SPOT = {"height": 500.0, "across": 2.0, "down": 2.0, "width": 1.0, "floor": 10.0}
+
+
+def spot(theta, x):
+    squared = (x[..., 0] - theta["across"]) ** 2 + (x[..., 1] - theta["down"]) ** 2
+    return theta["height"] * jnp.exp(-squared / (2 * theta["width"] ** 2)) + theta["floor"]
+
+
+def spot_data(count, side=5):
+    """Gpufit's problem: the photons of a Gaussian spot, near the middle of a few pixels."""
+    random = np.random.default_rng(4)
+    x = np.indices((side, side)).reshape(2, -1).T.astype(float)
+    centres = {name: SPOT[name] + random.uniform(-0.5, 0.5, (count, 1)) for name in ("across", "down")}
+    return random.poisson(np.asarray(spot(SPOT | centres, x))).astype(float), x
+
+
+def spot_family():
+    priors = {
+        "height": dist.Exponential(1 / 1000),
+        "across": dist.Normal(2, 2),
+        "down": dist.Normal(2, 2),
+        "width": dist.LogNormal(0, 1),
+        "floor": dist.Exponential(1 / 100),
+    }
+    return mml.Model.from_distributions(priors, lambda theta, x: dist.Poisson(spot(theta, x)))
+
+
+def mixture_data(count, n=120):
+    random = np.random.default_rng(5)
+    return random.normal(size=(count, n)) + 4 * (random.random((count, n)) < 0.4)

@@ -7,7 +7,7 @@ live in any layer. A model names its fitter by passing it as `code`.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -63,11 +63,11 @@ class Runner(Protocol):
     """The datasets of a chunk, on which kernels can be run. The host's `Engine` is one."""
 
     def run(
-        self, kernel: Callable[..., PyTree], static: PyTree, rows: np.ndarray, *arguments: PyTree, **how: int
+        self, kernel: Callable[..., PyTree], static: PyTree, rows: np.ndarray, *arguments: PyTree, **how: Any
     ) -> PyTree: ...
 
     def prepare(
-        self, kernel: Callable[..., PyTree], static: PyTree, rows: np.ndarray, *arguments: PyTree, **how: int
+        self, kernel: Callable[..., PyTree], static: PyTree, rows: np.ndarray, *arguments: PyTree, **how: Any
     ) -> PyTree: ...
 
     @property

@@ -16,9 +16,16 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from mmljax.core.digest import Identity, combined, digest_of, identity_of_skeleton, split
 from mmljax.core.jaxpr.primitives import element_count
 from mmljax.core.jaxpr.recording import Constants, Recording, Trace, current_trace, given, within
-from mmljax.core.jaxpr.rewriting import FACTORISATION_RULES, FAST, deadlock_free, rewritten_jaxpr
+from mmljax.core.jaxpr.rewriting import (
+    FACTORISATION_RULES,
+    FAST,
+    FOR_CARD,
+    Rules,
+    deadlock_free,
+    rewritten_jaxpr,
+)
 from mmljax.core.pickling import Picklable
-from mmljax.core.settings import cached_property, standard_settings
+from mmljax.core.settings import cached_property, current_device, standard_settings
 from mmljax.core.typing import AnyArray, PyTree
 
 Kept = TypeVar("Kept")
@@ -38,6 +45,9 @@ CHEAP_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": ",".join(_LOOP_PASSES),
     "xla_cpu_parallel_codegen_split_count": 1,
 }
+# On a card, atomic additions and kernels that were chosen by timing would each round differently from one run
+# to the next.
+CARD_OPTIONS: dict[str, Any] = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
 # JAX's settings that change what a trace computes.
 SETTINGS = (
     "jax_enable_x64",
@@ -67,10 +77,11 @@ class Bound:
 
 
 class Program(NamedTuple):
-    """An executable of flat lists of arrays, and the structure of its result."""
+    """An executable of flat lists of arrays, the structure of its result, and the memory that a call takes."""
 
     executable: jax.stages.Compiled
     structure: jax.tree_util.PyTreeDef
+    working_bytes: int
 
 
 class _Pending(NamedTuple):
@@ -148,13 +159,20 @@ def _form_of(leaf: AnyArray) -> Hashable:
     return (leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else type(leaf).__name__
 
 
+def _recipe(device: jax.Device, thorough: bool) -> tuple[dict[str, Any], Rules]:
+    """XLA's options for a device, and the operations that are replaced on it."""
+    if device.platform != "cpu":
+        return CARD_OPTIONS if device.platform == "gpu" else {}, FOR_CARD
+    return (CPU_OPTIONS, FAST) if thorough else (CPU_OPTIONS | CHEAP_OPTIONS, FACTORISATION_RULES)
+
+
 class compiled:
     """`function(*static, *arguments)` as a compiled function of the arguments, which are pytrees of arrays.
 
     Args:
         function: One that reads nothing but its arguments and the library's own constants.
         static: Bound models, recordings, and plain values or records that may hold them.
-        device: Where it runs. By default, on the first device.
+        device: Where it runs. By default, where JAX would put a new array.
         thorough: Whether to optimise it fully, for a large job. By default, its size decides.
     """
 
@@ -167,7 +185,7 @@ class compiled:
     ) -> None:
         self.function = function
         self.static = static
-        self.device = device or jax.local_devices()[0]
+        self.device = device or current_device()
         self.thorough = thorough
         self._skeleton, leaves = split((function, static, thorough), _is_operand)
         self._floats = [leaf for leaf in leaves if isinstance(leaf, float)]
@@ -207,7 +225,7 @@ class compiled:
             return self.function(*self.static, *arguments)
         if is_traced or self._holds_tracers:
             return self._within_trace()(*arguments)
-        executable, result = self._pending(structure, leaves).program.result()
+        executable, result, _ = self._pending(structure, leaves).program.result()
         arrays = [array for constants in self._constants for array in constants.on(self.device)]
         return jax.tree.unflatten(result, executable(arrays, leaves))
 
@@ -215,6 +233,11 @@ class compiled:
         """Trace it now and compile it in the background. It returns the shapes and types of the result."""
         leaves, structure = jax.tree.flatten(arguments)
         return self._pending(structure, leaves).shapes
+
+    def working_bytes(self, *arguments: PyTree) -> int:
+        """The memory that a call would take beside its arguments, by XLA's analysis of the compiled program."""
+        leaves, structure = jax.tree.flatten(arguments)
+        return self._pending(structure, leaves).program.result().working_bytes
 
     def answer(self, *arguments: PyTree) -> Any:
         """What the function returns when it is traced, if that depends only on the forms of the arguments."""
@@ -308,11 +331,8 @@ class compiled:
 
     def _compile(self, jaxpr: ClosedJaxpr, shapes: PyTree, stored: str | None) -> _Pending:
         thorough = element_count(jaxpr) > CHEAP_ELEMENTS if self.thorough is None else self.thorough
-        on_cpu = self.device.platform == "cpu"
-        options = (CPU_OPTIONS if thorough else CPU_OPTIONS | CHEAP_OPTIONS) if on_cpu else {}
-        flat = jaxpr_as_fun(
-            rewritten_jaxpr(jaxpr, FAST if thorough else FACTORISATION_RULES) if on_cpu else jaxpr
-        )
+        options, rules = _recipe(self.device, thorough)
+        flat = jaxpr_as_fun(rewritten_jaxpr(jaxpr, rules))
 
         def program(constants: list[AnyArray], leaves: list[AnyArray]) -> list[jax.Array]:
             return flat(*constants, *leaves)
@@ -327,7 +347,10 @@ class compiled:
 
         def finish() -> Program:
             with standard_settings(), jax.enable_x64(is_float64):
-                finished = Program(lowered.compile(options), jax.tree.structure(shapes))
+                executable = lowered.compile(options)
+            memory = executable.memory_analysis()
+            needed = memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
+            finished = Program(executable, jax.tree.structure(shapes), needed)
             if stored:
                 cache.store.save(stored, device, finished)
             return finished

@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, overload
 
-import jax
 import numpy as np
 import pandas as pd
 
@@ -16,7 +15,8 @@ from mmljax.host.fitting import options_for, raise_if_model_error
 from mmljax.host.names import ByKey, key_columns, places_of
 from mmljax.host.presentation import Presented
 from mmljax.host.results import STATUS_NAMES, Fit, Fits, Selection, read_only
-from mmljax.host.runtime.engine import Engine, in_parallel
+from mmljax.host.runtime.devices import in_parallel
+from mmljax.host.runtime.engine import Engine
 from mmljax.host.sources import ChunkSource
 
 FitOrFits = TypeVar("FitOrFits", Fit, Fits)
@@ -39,7 +39,7 @@ def for_each_model(
     """
     labels = list(labels)
     is_small = data_bytes <= SIDE_BY_SIDE_BYTES
-    answers = in_parallel(lambda label, _: work(label), labels) if is_small else map(work, labels)
+    answers = in_parallel(work, labels) if is_small else map(work, labels)
     return dict(zip(labels, answers, strict=True))
 
 
@@ -61,9 +61,9 @@ class Criteria:
         sources = fits.sources
         assert sources is not None
 
-        def maximise(source: ChunkSource, device: jax.Device) -> tuple[np.ndarray, ...]:
+        def maximise(source: ChunkSource) -> tuple[np.ndarray, ...]:
             options = options_for(source.model, "ml", seed=self.seed)._replace(accuracy=fits.schema.accuracy)
-            engine = Engine(source.read(), source.shape, device, self.seed)
+            engine = Engine(source.read(), source.shape, self.seed)
             estimates = fit_recorded(engine, options, source.cells)
             return estimates.status, estimates.mass, estimates.log_likelihood
 

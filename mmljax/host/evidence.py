@@ -23,7 +23,8 @@ from mmljax.host.fitters.pipeline import first_scales, measured
 from mmljax.host.fitting import posterior_regions, whole_number
 from mmljax.host.presentation import Presented
 from mmljax.host.prior_mass import check_prior, prior_defect
-from mmljax.host.runtime.engine import Engine, Shape, workers
+from mmljax.host.runtime.engine import Engine
+from mmljax.host.runtime.shapes import SINGLE
 from mmljax.host.smc.posterior import Posterior, check_dimension
 
 MAX_DRAWS = 10_000_000
@@ -73,7 +74,7 @@ def _some_values(explored: Posterior | None, count: int) -> np.ndarray:
 def _error(datasets: Datasets, explored: Posterior | None, widths: np.ndarray) -> float:
     """The error of taking the density for the probability of such cells, at typical parameters."""
     values = _some_values(explored, JUDGED_POINTS)
-    engine = Engine(datasets.groups[0].chunk(0, 1), Shape(1, 1), workers()[0], 0)
+    engine = Engine(datasets.groups[0].chunk(0, 1), SINGLE, 0)
     rows = np.zeros(len(values), int)
     widths = np.broadcast_to(widths, (len(values), *widths.shape))
     return float(np.median(measured(engine, datasets.model, rows, values, widths).worst))

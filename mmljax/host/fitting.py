@@ -5,7 +5,6 @@ import operator
 from collections.abc import Mapping
 from typing import SupportsIndex
 
-import jax
 import numpy as np
 import optax
 from numpy.typing import ArrayLike
@@ -30,7 +29,9 @@ from mmljax.host.fitters.pipeline import fit_recorded, fitter_of, refusal
 from mmljax.host.fitters.regions import as_pairs, find_pieces
 from mmljax.host.records import blank_estimates, blank_like, width_of
 from mmljax.host.results import Fit, Fits
-from mmljax.host.runtime.engine import Engine, Shape, in_parallel, shape_for, workers
+from mmljax.host.runtime.devices import in_parallel, thread_count
+from mmljax.host.runtime.engine import Engine
+from mmljax.host.runtime.shapes import SINGLE, Shape, shape_for
 from mmljax.host.smc.posterior import check_dimension
 from mmljax.host.sources import Keeper
 
@@ -112,7 +113,8 @@ def _tasks(group: Group, model: Model, chunk_size: int | None) -> list[Task]:
     """Equal chunks, in a multiple of the number of threads, keep every core busy to the end."""
     count = group.count
     shape = shape_for(count, group.rows, group.dataset_bytes, width_of(model), chunk_size)
-    threads = min(len(workers()), math.ceil(count / shape.lanes))
+    # A card takes as long over a chunk that is partly empty.
+    threads = 1 if shape.for_card else min(thread_count(), math.ceil(count / shape.lanes))
     chunks = threads * math.ceil(count / (threads * shape.capacity))
     size = min(math.ceil(count / chunks), chunk_size or count)
     return [(group, shape, start, min(start + size, count)) for start in range(0, count, size)]
@@ -135,11 +137,11 @@ def fit_datasets(
     tasks = [task for group in datasets.groups for task in _tasks(group, model, chunk_size)]
     keeper = Keeper(datasets.groups)
 
-    def work(task: Task, device: jax.Device) -> tuple[np.ndarray, Estimates]:
+    def work(task: Task) -> tuple[np.ndarray, Estimates]:
         group, shape, start, stop = task
         chunk = group.chunk(start, stop)
         cells = cells_of(group, options.accuracy)
-        engine = Engine(chunk, shape, device, options.seed)
+        engine = Engine(chunk, shape, options.seed)
         estimates = fit_recorded(engine, options.with_model(group.model), cells)
         keeper.keep(group, chunk, start, shape, cells)
         return chunk.positions, estimates
@@ -267,7 +269,7 @@ def posterior_regions(model: Model, datasets: Datasets, seed: int) -> list[tuple
     with in_float64():
         options = options_for(model, "mml", seed=seed)
         rows = np.zeros(1, int)
-        engine = Engine(datasets.groups[0].chunk(0, 1), Shape(1, 1), workers()[0], options.seed)
+        engine = Engine(datasets.groups[0].chunk(0, 1), SINGLE, options.seed)
         scales, _, start = DENSE.prepare(engine, options, rows)
         minimiser = Minimiser(engine, options.with_scales(scales).problem)
         return as_pairs(find_pieces(minimiser, rows, find_modes(minimiser, rows, start), start))

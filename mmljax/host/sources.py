@@ -14,7 +14,7 @@ from mmljax.core.typing import Covariates
 from mmljax.host.data.accuracy import Cells
 from mmljax.host.data.groups import Group
 from mmljax.host.records import Chunk
-from mmljax.host.runtime.engine import Shape
+from mmljax.host.runtime.shapes import SINGLE, Shape
 
 # The most data that a batch's result copies. A copy of more could be what exhausts the memory.
 COPIED_BYTES = 2**26
@@ -110,7 +110,7 @@ class Sources:
     @classmethod
     def of_merged(cls, model: Model, rows: Data) -> "Sources":
         """A single dataset whose rows were sorted, and whose repeats became weights."""
-        return cls.of(ChunkSource(model, Chunk.of(rows), None, Shape(1, 1)), is_single=True)
+        return cls.of(ChunkSource(model, Chunk.of(rows), None, SINGLE), is_single=True)
 
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> "Sources":
         return replace(self, owners=self.owners[index], rows=self.rows[index])
@@ -122,7 +122,7 @@ class Sources:
         is_all = source.count == 1 and not callable(source.held)
         held = source.held if is_all else _copied(source.unchecked(row, row + 1))
         lengths, checksums = tree_take((source.lengths, source.checksums), np.array([row]))
-        single = ChunkSource(source.model, held, lengths, Shape(1, 1), source.cells, checksums)
+        single = ChunkSource(source.model, held, lengths, SINGLE, source.cells, checksums)
         return Sources.of(single, is_single=self.is_single)
 
     def grouped(self, positions: np.ndarray) -> Iterator[tuple[ChunkSource, np.ndarray]]:

@@ -8,16 +8,16 @@ from collections import OrderedDict
 from collections.abc import Generator, Hashable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from contextlib import closing
-from itertools import count, islice
+from itertools import islice
 from typing import NamedTuple
 
 import cloudpickle
-import jax
 
 from mmljax.core.errors import ModelError
 from mmljax.core.settings import in_float64
 from mmljax.host.fitting import progress_bar
-from mmljax.host.runtime.engine import CPU_LANES, in_parallel, workers
+from mmljax.host.runtime.devices import in_parallel, thread_count
+from mmljax.host.runtime.shapes import CPU_LANES
 from mmljax.studies.fingerprint import difference, fingerprint, operations
 from mmljax.studies.job import Job
 from mmljax.studies.table import Rows, Span, to_csv
@@ -33,7 +33,6 @@ JOBS_KEPT = 4
 
 _jobs: OrderedDict[str, Job] = OrderedDict()
 _loading = threading.Lock()
-_turns = count()
 # The process that gave out work. A fork of it inherits the number.
 _callers: set[int] = set()
 
@@ -41,13 +40,13 @@ _callers: set[int] = set()
 Finished = tuple[Span, Rows | bytes, FaultLog]
 
 
-def _finish(job: Job, span: Span, device: jax.Device, encoded: bool) -> Finished:
-    rows, log = run_trials(job, span, device)
+def _finish(job: Job, span: Span, encoded: bool) -> Finished:
+    rows, log = run_trials(job, span)
     return span, to_csv(job.schema, span, rows) if encoded else rows, log
 
 
 def _on_devices(job: Job, spans: Iterator[Span], encoded: bool) -> Generator[Finished]:
-    yield from in_parallel(lambda span, device: _finish(job, span, device, encoded), spans)
+    yield from in_parallel(lambda span: _finish(job, span, encoded), spans)
 
 
 def _loaded(pickled: bytes) -> Job:
@@ -80,8 +79,7 @@ def _on_worker(token: str, pickled: bytes, span: Span, encoded: bool) -> tuple[H
             job = _jobs[token]
             while len(_jobs) > JOBS_KEPT:
                 _jobs.popitem(last=False)
-        devices = workers()
-        finished = _finish(job, span, devices[next(_turns) % len(devices)], encoded)
+        finished = _finish(job, span, encoded)
     return (socket.gethostname(), os.getpid(), threading.get_ident()), finished
 
 
@@ -125,9 +123,11 @@ class Dispatcher(NamedTuple):
         """These replicates, in chunks, under a progress bar."""
         job = self.job
         total = sum(span.size for span in spans)
-        threads = len(workers()) if self.executor is None else EXECUTOR_CHUNKS
+        threads = thread_count() if self.executor is None else EXECUTOR_CHUNKS
         share = -(-total // (threads * CPU_LANES)) * CPU_LANES
-        chunks = (c for gap in spans for c in gap.split(job.chunk_size or min(share, job.capacity(gap.n))))
+        chunks = (
+            chunk for gap in spans for chunk in gap.split(job.chunk_size or job.task_size(gap.n, share))
+        )
         if self.executor is None:
             results = _on_devices(job, chunks, encoded)
         else:

@@ -29,7 +29,6 @@ from mmljax.core.jaxpr.recording import Recording
 from mmljax.core.model import Model
 from mmljax.core.programs import compiled
 from mmljax.core.typing import PyTree
-from mmljax.host.runtime.engine import workers
 from mmljax.studies.design import Design, Drawn
 from mmljax.studies.job import Job, ProbePoint, model_name
 from mmljax.studies.table import Span
@@ -116,7 +115,7 @@ def _values(job: Job, n: int, probed: bool) -> dict[str, list[Sketch]]:
     """Sketches of the first few replicates, and of what each of the user's functions gives on them."""
     design = job.designs[n]
     count = len(SCALES)
-    drawn = job.draw(Span(0, n, 0, count), workers()[0])
+    drawn = job.draw(Span(0, n, 0, count))
     noise = np.random.RandomState(0).standard_normal((design.largest, count)).T
     results: dict[str, PyTree] = {"generated data": drawn}
 

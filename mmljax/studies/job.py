@@ -32,7 +32,8 @@ from mmljax.core.typing import Covariates, PyTree
 from mmljax.core.user_code import accepts, call, scalar
 from mmljax.host.data.groups import Group, widen
 from mmljax.host.records import Chunk, covariance_shape
-from mmljax.host.runtime.engine import LARGE_BATCH, Engine, Shape, shape_for
+from mmljax.host.runtime.engine import Engine
+from mmljax.host.runtime.shapes import LARGE_BATCH, Shape, shape_for
 from mmljax.studies import divergence
 from mmljax.studies.design import (
     Design,
@@ -273,17 +274,21 @@ class Job(Picklable):
         return {n: [self._rules(n, at) for at in range(len(self.design.models))] for n in self.designs}
 
     def shape(self, model: Model, n: int) -> Shape:
-        """On a CPU it does not depend on the replicates or the chunks, so neither does any rounding."""
+        """On one device it does not depend on the replicates or the chunks, so neither does any rounding."""
         _, y, x = self.examples[n]
         data_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves((y, x if self.design.x is None else None)))
         # A code with a parameter for each row stores at most a few columns of their covariance.
         p = covariance_shape(model)[1]
         fit_bytes = 8 * (FIT_NUMBERS + p) * (model.layout.size - p)
-        limit = None if jax.local_devices()[0].platform == "cpu" else self.chunk_size
-        return shape_for(max(self.replicates, 2 * LARGE_BATCH), n, data_bytes + fit_bytes, p, limit)
+        return shape_for(max(self.replicates, 2 * LARGE_BATCH), n, data_bytes + fit_bytes, p, None)
 
     def capacity(self, n: int) -> int:
         return min(self.shape(model, n).capacity for model in self.designs[n].all_models)
+
+    def task_size(self, n: int, share: int) -> int:
+        """The replicates in a task, given a thread's `share`. A card takes as long over fewer than it holds."""
+        for_card = any(self.shape(model, n).for_card for model in self.designs[n].all_models)
+        return self.capacity(n) if for_card else min(share, self.capacity(n))
 
     @cached_property
     def _generators(self) -> dict[int, Recording]:
@@ -303,16 +308,16 @@ class Job(Picklable):
         if source and varies:
             is_simple = source.independent and not source.submodels
             if not is_simple or source.unrounded.fact(is_inverted, self.examples[n].x):
-                return min(shape.lanes, TABLE_LANES * shape.breadth)
+                return min(shape.lanes, TABLE_LANES)
         return min(shape.capacity, SAMPLER_BREADTH * shape.lanes)
 
-    def draw(self, span: Span, device: jax.Device, repeat: int = 0) -> Drawn:
+    def draw(self, span: Span, repeat: int = 0) -> Drawn:
         """The replicates' data. A `repeat` above 0 gives fresh `y` at the same truth and `x`."""
         design = self.designs[span.n]
         model = design.all_models[0]
         shape = self.shape(model, span.n)
         shape = shape._replace(lanes=self._drawing_lanes(span.n, shape))
-        engine = Engine(Chunk.of(self._dataset(model, span.n)), shape, device, 0)
+        engine = Engine(Chunk.of(self._dataset(model, span.n)), shape, 0)
         # A replicate always has the same lane, so that not even its rounding depends on the chunks.
         lead = span.start % shape.lanes
         first, second = stream(design, span.setting, span.n)

@@ -24,7 +24,6 @@ from mmljax.host.comparison import check_measures, check_proper, naming
 from mmljax.host.data.datasets import Datasets
 from mmljax.host.fitters.pipeline import first_scales
 from mmljax.host.fitting import MIN_FAILURES, raise_if_model_error, whole_number
-from mmljax.host.runtime.engine import workers
 from mmljax.host.sampling import NOT_DRAWN, fixed_covariates
 from mmljax.studies.design import LENGTHS, PENALTIES, Design, Drawn, built
 from mmljax.studies.dispatch import Dispatcher
@@ -121,7 +120,7 @@ def _check_models(job: Job) -> None:
     check_repeatable(job)
     checked = []
     for n, design in sorted(job.designs.items()):
-        drawn = job.draw(Span(0, n, 0, PREVIEW), workers()[0])
+        drawn = job.draw(Span(0, n, 0, PREVIEW))
         if design.source is not None and not design.source.unrounded.has_sampler and np.isnan(drawn.y).all():
             raise ModelError(NOT_DRAWN)
         if design.labels is not None and job.written[n].models not in checked:

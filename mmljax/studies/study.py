@@ -20,7 +20,6 @@ from mmljax.core.typing import Covariates
 from mmljax.host.data.covariates import as_pandas
 from mmljax.host.fitting import whole_number
 from mmljax.host.presentation import Presented
-from mmljax.host.runtime.engine import workers
 from mmljax.host.sampling import Sample, as_held
 from mmljax.studies.job import Job
 from mmljax.studies.store import ChunkStore, Directory
@@ -245,7 +244,7 @@ class Study(Presented):
         span = Span(int(setting), int(n or sizes[0]), int(replicate), int(replicate) + 1)
         design = job.designs[span.n]
         with in_float64():
-            drawn = job.draw(span, workers()[0])
+            drawn = job.draw(span)
             group = job.group(design.all_models[0], drawn)
         space = reading_of(group.model, group.example.x)
         x = tree_take(drawn.x, 0) if design.x is None else design.x

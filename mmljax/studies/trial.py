@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 from functools import partial
 
-import jax
 import numpy as np
 from jax import Array
 from scipy.optimize import linear_sum_assignment
@@ -78,15 +77,14 @@ class _Replicates:
     `fits` holds each model's by a method: the name of one of `fit`'s, or a user's estimator's column.
     """
 
-    def __init__(self, job: Job, span: Span, device: jax.Device) -> None:
+    def __init__(self, job: Job, span: Span) -> None:
         self.job = job
         self.design = job.designs[span.n]
         self.rules = job.rules[span.n]
         self.span = span
-        self.device = device
         self.count = span.size
         self.everyone = np.arange(self.count)
-        self.drawn = job.draw(span, device)
+        self.drawn = job.draw(span)
         self.fits: dict[tuple[int, Hashable], Estimates] = {}
         self.groups = {model: job.group(model, self.drawn) for model in set(self.design.all_models)}
         chunks = {model: group.chunk(0, self.count) for model, group in self.groups.items()}
@@ -99,7 +97,7 @@ class _Replicates:
         self.engines = {}
         for model, chunk in chunks.items():
             status = np.where(self.faults != Status.OK, self.faults, chunk.status)
-            self.engines[model] = Engine(chunk._replace(status=status), job.shape(model, span.n), device, 0)
+            self.engines[model] = Engine(chunk._replace(status=status), job.shape(model, span.n), 0)
 
     @cached_property
     def _true_values(self) -> np.ndarray:
@@ -178,7 +176,7 @@ class _Replicates:
         """Fresh datasets from each replicate's truth, and their true log-likelihoods."""
         source = self.design.source
         assert source is not None
-        ys = [self.job.draw(self.span, self.device, 1 + at).y for at in range(divergence.TEST_DATASETS)]
+        ys = [self.job.draw(self.span, 1 + at).y for at in range(divergence.TEST_DATASETS)]
         at_truth = partial(self._run, divergence.log_likelihood, source, (), self.everyone, self._true_values)
         return [(y, at_truth(y)) for y in ys]
 
@@ -247,7 +245,7 @@ class _Replicates:
         engine = self.engines[model]
         sizes = np.full(self.count, self.span.n)
         sources = Sources.of(ChunkSource(model, engine.chunk, sizes, engine.shape))[rows]
-        assessor = Assessor(model, method, tree_take(fit, rows), sources, sizes[rows], self.device)
+        assessor = Assessor(model, method, tree_take(fit, rows), sources, sizes[rows], in_thread=True)
         numbers[:, schema.places(names, "stderr_")] = assessor.stderr
         if design.source is not None and design.labels is None and names:
             low, high = assessor.ends(LEVEL)
@@ -278,12 +276,12 @@ class _Replicates:
         return rows
 
 
-def run_trials(job: Job, span: Span, device: jax.Device) -> tuple[Rows, FaultLog]:
+def run_trials(job: Job, span: Span) -> tuple[Rows, FaultLog]:
     """A chunk's rows, and the log of its first replicates. Call it with float64 enabled."""
     blocks = []
     log: FaultLog = {}
     for part in span.split(job.capacity(span.n)):
-        replicates = _Replicates(job, part, device)
+        replicates = _Replicates(job, part)
         blocks.append(replicates.finished())
         for key, fit in replicates.fits.items():
             fitted = np.flatnonzero(fit.status < Status.MISSING_DATA)[:MIN_FAILURES]

@@ -23,7 +23,8 @@ from mmljax.core.grouped.rows import MARGIN, Conditions, solve_rows
 from mmljax.core.jaxpr.multimodality import may_be_multimodal, may_be_multimodal_prior, may_have_narrow_modes
 from mmljax.core.linalg import diagonal, invert, select
 from mmljax.core.optimise.objective import Problem
-from mmljax.core.optimise.starts import MOST_TRIALS, first_start, random_search
+from mmljax.core.optimise.random_search import MOST_TRIALS, random_search
+from mmljax.core.optimise.starts import first_start
 from mmljax.core.spaces.layout import Theta, jvp_columns
 from mmljax.core.status import Status
 from mmljax.core.typing import AnyArray, Covariates, PyTree

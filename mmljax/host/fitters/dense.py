@@ -174,7 +174,7 @@ def _by_region(
         status=np.where(np.isin(there.status, MODEL_FAULTS), there.status, Status.OK),
         region=np.ones(len(rows), bool),
         mass=there.mass,
-        undetermined=undetermined(problem.layout, there.correlation),
+        undetermined=undetermined(problem.layout, minimiser.engine.fetched(there.correlation)),
         cost=there.cost,
     )
     for place in range(len(rows)):
@@ -266,8 +266,8 @@ def first_pass(engine: Engine, options: Options, rows: np.ndarray, start: np.nda
         return screened(minimiser, rows, _by_scoring(minimiser, rows, start))
     # A user's optimiser works on axes along which one observation carries about one unit of information.
     is_start_given = options.init or options.problem.model.init
-    chart = (minimiser.curvature if is_start_given else minimiser.approach)(rows, start).chart
-    observations = np.asarray(engine.data.weights).sum(-1)
+    chart = engine.fetched((minimiser.curvature if is_start_given else minimiser.approach)(rows, start).chart)
+    observations = engine.chunk.data.weights.sum(-1)
     scale = np.sqrt(observations[rows] if observations.ndim else observations).reshape(-1, 1, 1)
     descent = replace(minimiser, optimizer=options.optimizer).finish(rows, chart.scaled(scale))
     return screened(minimiser, rows, descent)
@@ -302,7 +302,7 @@ class DenseFitter(Fitter[Engine]):
         name = (_Rehearsal, options.problem.method, runner.signature, runner.shape)
         if self.find_start is not None and options.optimizer is None and name not in cache:
             cache[name] = True
-            rehearsal = _Rehearsal(runner.chunk, runner.shape, runner.device, options.seed)
+            rehearsal = _Rehearsal(runner.chunk, runner.shape, options.seed)
             firsts = np.zeros_like(rows)
             # Unsuitable data must be refused first. The real pass raises any error that is still relevant.
             with suppress(Exception):
@@ -325,7 +325,8 @@ class DenseFitter(Fitter[Engine]):
         singular = np.flatnonzero(fitted.findings.ending == Status.UNIDENTIFIED)
         if len(singular):
             there = Minimiser(runner, problem).evaluate(rows[singular], first.descent.chart.anchor[singular])
-            fitted.estimates.undetermined[singular] = undetermined(problem.layout, there.correlation)
+            correlation = runner.fetched(there.correlation)
+            fitted.estimates.undetermined[singular] = undetermined(problem.layout, correlation)
         return fitted
 
 

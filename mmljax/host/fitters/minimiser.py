@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,16 @@ from mmljax.core.dataset import Data, tree_set, tree_take
 from mmljax.core.jaxpr.multimodality import may_have_narrow_modes
 from mmljax.core.optimise.loop import MAX_ROUNDS, Plan, SolverResult, descend, is_sampled, step_limit
 from mmljax.core.optimise.objective import ANY_METHOD, Chart, Problem, Values
-from mmljax.core.optimise.starts import random_start
+from mmljax.core.optimise.random_search import moves_of_problem, random_starts
+from mmljax.core.programs import compiled
 from mmljax.core.status import MODEL_FAULTS, Status
 from mmljax.core.typing import PyTree
 from mmljax.host.runtime.engine import Engine
 
 # The most steps in each round. Most fits end in the first, and the last is repeated.
 SCHEDULE = (12, 40, 150, 400)
+# The fields of a descent's result that the host seldom reads.
+MATRICES = ("basis", "inverse", "correlation")
 # Adaptive quadrature takes very different times for different datasets.
 CAREFUL_LANES = 4
 # A restart that has not come near a mode in this many steps is given up.
@@ -117,7 +120,7 @@ class Minimiser:
             tree_set(result, ill, again._replace(correlation=result.correlation[ill]))
         return result
 
-    def run(self, kernel: Callable[..., PyTree], rows: np.ndarray, *arguments: PyTree, **how: int) -> PyTree:
+    def run(self, kernel: Callable[..., PyTree], rows: np.ndarray, *arguments: PyTree, **how: Any) -> PyTree:
         """`Engine.run`, for a kernel whose only static argument is the problem."""
         return self.engine.run(kernel, (self.problem,), rows, *arguments, **how)
 
@@ -126,8 +129,7 @@ class Minimiser:
         return bool(self.engine.known(self.problem, is_sampled))
 
     def _charts(self, anchors: np.ndarray) -> Chart[np.ndarray]:
-        p = self.problem.layout.size
-        identity = np.broadcast_to(np.eye(p), (len(anchors), p, p))
+        identity = self.engine.repeated(np.eye(self.problem.layout.size), len(anchors))
         return Chart(anchors, identity, identity)
 
     def _in_tiers(self, rows: np.ndarray, chart: Chart, plan: Plan) -> SolverResult[np.ndarray]:
@@ -169,7 +171,8 @@ class Minimiser:
         lanes = 1 if self._is_sampled else CAREFUL_LANES if self.problem.adaptive_quadrature else self.lanes
         static = (self.problem, self.optimizer)
         is_scoring = self.optimizer is None
-        result = self.engine.run(descend, static, rows, chart, plans, lanes=lanes, any_method=is_scoring)
+        how = {"lanes": lanes, "any_method": is_scoring, "shelved": MATRICES}
+        result = self.engine.run(descend, static, rows, chart, plans, **how)
         if is_scoring and self.problem.has_length:
             self.problem.model.cache[ANY_METHOD] = True
         return result
@@ -196,7 +199,17 @@ def _distinct(problem: Problem, data: Data, key: Array, modes: Modes) -> Modes:
 
 def distinct(minimiser: Minimiser, rows: np.ndarray, modes: Modes) -> Modes:
     """For each dataset, the best of its modes that differ from one another."""
-    return minimiser.run(_distinct, rows, modes, lanes=1, any_method=True)
+    return minimiser.run(_distinct, rows, modes, lanes=STARTS, any_method=True, shelved=MATRICES)
+
+
+def _moves(minimiser: Minimiser, wave: int) -> PyTree:
+    """The random numbers of a wave's searches."""
+    engine = minimiser.engine
+    problem = engine.bound(minimiser.problem)
+    # Methods differ only in whether they keep to the prior's bounds.
+    problem = replace(problem, method="ml" if problem.method == "ml" else "mml")
+    program = compiled(moves_of_problem, problem, thorough=False)
+    return jax.device_get(program(engine.seed, np.arange(STARTS) + wave * STARTS))
 
 
 def find_modes(minimiser: Minimiser, rows: np.ndarray, near: np.ndarray) -> Modes:
@@ -204,10 +217,11 @@ def find_modes(minimiser: Minimiser, rows: np.ndarray, near: np.ndarray) -> Mode
 
     def wave(number: int, among: np.ndarray, known: Modes | None) -> Modes:
         each = np.repeat(among, STARTS)
-        index = np.tile(np.arange(STARTS) + number * STARTS, len(among))
-        anchors = minimiser.run(random_start, rows[each], near[each], index, lanes=STARTS, any_method=True)
-        anchors[index == 0] = near[each[index == 0]]
-        descent = minimiser.approach(rows[each], anchors)
+        how = {"common": (_moves(minimiser, number),), "lanes": STARTS, "any_method": True}
+        anchors = minimiser.run(random_starts, rows[among], near[among], **how)
+        if number == 0:
+            anchors[:, 0] = near
+        descent = minimiser.approach(rows[each], anchors.reshape(len(each), -1))
         arrivals = Modes(descent.chart, np.where(descent.status == Status.OK, descent.cost, np.inf))
         arrivals = jax.tree.map(lambda leaf: leaf.reshape(len(among), STARTS, *leaf.shape[1:]), arrivals)
         both = jax.tree.map(lambda old, new: np.hstack([old[:, :KEPT], new]), known or arrivals, arrivals)

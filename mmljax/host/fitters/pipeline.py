@@ -36,7 +36,8 @@ from mmljax.host.data.groups import Group
 from mmljax.host.fitters.dense import DENSE, first_pass, is_sure
 from mmljax.host.fitters.mekld import MEKLD
 from mmljax.host.records import blank_estimates, blank_like
-from mmljax.host.runtime.engine import Engine, Shape, workers
+from mmljax.host.runtime.engine import Engine
+from mmljax.host.runtime.shapes import SINGLE
 
 # A fault that this many datasets show is the model's, and not an accident of one far estimate.
 CONFIRMATIONS = 3
@@ -169,7 +170,7 @@ def _twin(engine: Engine, options: Options) -> _Twin | None:
 
     x = padding.covariates(chunk.select(0).data.x, y.shape[1:])
     padded = chunk._replace(data=chunk.data._replace(x=tree_take(x, None)), shared_x=False)
-    engine = Engine(padded, engine.shape, engine.device, options.seed)
+    engine = Engine(padded, engine.shape, options.seed)
     twin = bind(padding.twin, engine.example)
     steps = dict(zip(twin.params, twin.layout.steps, strict=True))
     vector = PaddedVector(twin.layout.size, steps[padding.parameter].stop)
@@ -240,7 +241,7 @@ def first_scales(group: Group, *, only: bool = False) -> PyTree:
         if chunk.status[0] != Status.OK:
             continue
         with in_float64():
-            engine = Engine(chunk, Shape(1, 1), workers()[0], options.seed)
+            engine = Engine(chunk, SINGLE, options.seed)
             twin = _twin(engine, options)
             if twin is not None:
                 return tree_take(twin.scales, 0)
@@ -297,7 +298,7 @@ def _widen(engine: Engine, problem: Problem, fitted: Fitted, errors: np.ndarray)
 
 
 def _on_rows(engine: Engine, model: Model, rows: np.ndarray) -> Engine:
-    return Engine(without_repeats(model, engine.chunk, rows), engine.shape, engine.device, int(engine.seed))
+    return Engine(without_repeats(model, engine.chunk, rows), engine.shape, int(engine.seed))
 
 
 def _on_inferred_grid(engine: Engine, options: Options) -> Fitted:

@@ -108,11 +108,13 @@ def find_pieces(minimiser: Minimiser, rows: np.ndarray, modes: Modes, start: np.
     A posterior with no mode, such as a funnel, gets one from `start`, unless the prior is improper: the
     posterior may then be improper too, along a valley anywhere in which a region would settle.
     """
-    charts = jax.tree.map(np.copy, modes.chart)
+    fetched = minimiser.engine.fetched
+    charts = jax.tree.map(np.copy, fetched(modes.chart))
     wanted = np.isfinite(modes.cost)
     is_modeless = ~wanted[:, 0]
     if is_modeless.any():
-        tree_set(charts, (is_modeless, 0), minimiser.curvature(rows[is_modeless], start[is_modeless]).chart)
+        at_start = minimiser.curvature(rows[is_modeless], start[is_modeless]).chart
+        tree_set(charts, (is_modeless, 0), fetched(at_start))
         wanted[is_modeless, 0] = True
     pieces = _grown(minimiser, rows, charts.scaled(NARROW), wanted, MAX_STEPS)
     is_unbounded = is_modeless & (is_modeless.any() and may_be_improper(minimiser.problem, rows))
@@ -146,7 +148,7 @@ def _with_more(minimiser: Minimiser, rows: np.ndarray, old: MeasuredRegion) -> R
     tree_set(new, is_cheaper, tree_take(converged, is_cheaper))
     both = jax.tree.map(lambda first, second: np.hstack([first, second]), old.pieces, new)
     lengths = np.where(both.status == Status.OK, both.length, np.inf)
-    chart, length = distinct(minimiser, rows, Modes(both.chart, lengths))
+    chart, length = minimiser.engine.fetched(distinct(minimiser, rows, Modes(both.chart, lengths)))
     return _in_order(Region(chart, length, np.where(np.isfinite(length), Status.OK, Status.NO_START)))
 
 

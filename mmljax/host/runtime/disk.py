@@ -97,7 +97,7 @@ def load(key: str, device: jax.Device) -> Program | None:
             content = file.read(MAX_BYTES)
         if checksum != _checksum(path, content):
             return None
-        (serialised, *trees), structure = pickle.loads(zlib.decompress(content))
+        (serialised, *trees), *described = pickle.loads(zlib.decompress(content))
         if b"lapack_" in serialised:
             _start_lapack()
         executable = serialize_executable.deserialize_and_load(
@@ -105,7 +105,7 @@ def load(key: str, device: jax.Device) -> Program | None:
         )
         with suppress(OSError):
             os.utime(path)
-        return Program(executable, structure)
+        return Program(executable, *described)
     return None
 
 
@@ -121,7 +121,7 @@ def save(key: str, device: jax.Device, program: Program) -> None:
             return
         executable, *trees = serialize_executable.serialize(program.executable)
         executable = _NOISY_FEATURES.sub(b",-", executable)
-        content = zlib.compress(pickle.dumps(((executable, *trees), program.structure)), 1)
+        content = zlib.compress(pickle.dumps(((executable, *trees), *program[1:])), 1)
         handle, draft = tempfile.mkstemp(SUFFIX, ".", path.parent)
         with open(handle, "wb") as file:
             file.write(_checksum(path, content) + content)

@@ -1,12 +1,8 @@
-"""Running a function of one dataset over many, on every core and device."""
+"""Running a function of one dataset over a chunk of them, on a CPU or a card."""
 
-import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import cycle
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,105 +14,30 @@ from mmljax.core.dataset import Data, tree_take
 from mmljax.core.likelihood.base import form_of
 from mmljax.core.optimise.objective import Problem, Settings
 from mmljax.core.programs import compiled
-from mmljax.core.settings import in_float64
+from mmljax.core.settings import current_device
 from mmljax.core.typing import PyTree
 from mmljax.host.records import Chunk
+from mmljax.host.runtime.devices import (
+    PROGRAMS_AT_ONCE,
+    is_out_of_memory,
+    memory_of,
+    next_card,
+    queue_for,
+    thread_count,
+)
+from mmljax.host.runtime.shapes import SINGLE, Shape, power_of_two
+from mmljax.host.runtime.shelf import Shelf, is_ticket
 
-Task = TypeVar("Task")
-Result = TypeVar("Result")
 Answer = TypeVar("Answer")
 Kernel = Callable[..., PyTree]
 
-# On a CPU, the datasets that step together should stay in cache, and a chunk should be worth a dispatch.
-CPU_LANE_ELEMENTS = 2**15
-CPU_LANES = 64
-CPU_CHUNK_BYTES = 2**23
-CPU_CHUNK = 4096
-# On an accelerator a whole chunk steps together. A step's arrays are taken to hold this many numbers for
-# each row and parameter, which covers quadrature, and may fill this share of the memory.
-WORKING_SET = 256
-MEMORY_SHARE = 0.25
-DEVICE_CHUNK = 2**17
-DEVICE_BREADTH = 32
-STRAGGLERS = 16
+# The shares of a card's memory for the programs that are under way, and for all the threads' shelves.
+PROGRAM_SHARE = 0.5
+SHELF_SHARE = 0.125
 
 # On this many numbers, a brief kernel runs in less time than optimising it would take, and a fit by maximum
 # likelihood loses little by sharing the formula's programs.
 SMALL_JOB = 2**14
-# A batch of more datasets than this runs for longer than it takes to optimise its programs.
-LARGE_BATCH = 256
-
-
-class Shape(NamedTuple):
-    """How many datasets a chunk has room for, and how many of them take each step together.
-
-    `breadth` is how many times more than a CPU core the device can do at once. A job that `is_large` repays
-    a thorough compilation.
-    """
-
-    capacity: int
-    lanes: int
-    breadth: int = 1
-    is_large: bool = False
-
-    def for_kernel(self, count: int, limit: int) -> tuple[int, int]:
-        """The datasets in each call and the lanes, for `count` datasets, and a kernel's own limit if any."""
-        if limit:
-            lanes = min(limit * self.breadth, self.lanes)
-            return min(self.capacity // lanes, 64) * lanes, lanes
-        # A few stragglers do not repeat the work of a whole card.
-        if self.breadth > 1 and count <= self.capacity // STRAGGLERS:
-            return (self.capacity // STRAGGLERS,) * 2
-        return self.capacity, self.lanes
-
-
-def _power_of_two(limit: float, most: int) -> int:
-    return min(most, 1 << (max(1, int(limit)).bit_length() - 1))
-
-
-def shape_for(count: int, rows: int, dataset_bytes: int, p: int, chunk_size: int | None) -> Shape:
-    """On a CPU it is the same for any `count` above 1, so that batches share a compilation."""
-    device = jax.local_devices()[0]
-    work = (rows + p) * max(p, 1)
-    if count == 1:
-        return Shape(1, 1)
-    if device.platform != "cpu":
-        room = MEMORY_SHARE * device.memory_stats()["bytes_limit"] / (dataset_bytes + 8 * WORKING_SET * work)
-        capacity = chunk_size or _power_of_two(min(room, 2 * count - 1), DEVICE_CHUNK)
-        return Shape(capacity, capacity, DEVICE_BREADTH)
-    capacity = _power_of_two(CPU_CHUNK_BYTES / (dataset_bytes + 8 * p * p), CPU_CHUNK)
-    capacity = min(chunk_size, count) if chunk_size else capacity
-    lanes = _power_of_two(min(CPU_LANE_ELEMENTS / work, capacity), CPU_LANES)
-    return Shape(-(-capacity // lanes) * lanes, lanes, is_large=count > LARGE_BATCH)
-
-
-def workers() -> list[jax.Device]:
-    """A device for each dispatching thread: one thread a core, or two a card so that copies overlap work."""
-    devices = jax.local_devices()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count = max(cores, len(devices)) if devices[0].platform == "cpu" else 2 * len(devices)
-    return [devices[i % len(devices)] for i in range(count)]
-
-
-def in_parallel(function: Callable[[Task, jax.Device], Result], tasks: Iterable[Task]) -> Iterator[Result]:
-    """`function(task, device)` for each task, in float64 and in order, with few results held at once."""
-
-    def work(task: Task, device: jax.Device) -> Result:
-        with in_float64():
-            return function(task, device)
-
-    devices = workers()
-    pending: deque[Future[Result]] = deque()
-    pool = ThreadPoolExecutor(len(devices))
-    try:
-        for task, device in zip(tasks, cycle(devices)):
-            pending.append(pool.submit(work, task, device))
-            if len(pending) > 4 * len(devices):
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _padded(array: np.ndarray, size: int) -> np.ndarray:
@@ -136,6 +57,7 @@ def _over_datasets(
     seed: Array,
     count: Array,
     items: PyTree,
+    common: tuple[PyTree, ...],
 ) -> PyTree:
     """`kernel` over the first `count` of the `items`, each of which is a dataset's number and arguments."""
     key = jax.random.key(seed)
@@ -144,7 +66,7 @@ def _over_datasets(
     def one(row: Array | int, settings: Settings, arguments: PyTree) -> PyTree:
         parts = zip(data, (False, *shared), strict=True)
         own = Data(*(part if same else tree_take(part, row) for part, same in parts))
-        return kernel(static[0].given(own, settings), *static[1:], own, key, *arguments)
+        return kernel(static[0].given(own, settings), *static[1:], own, key, *arguments, *common)
 
     def block(items: PyTree) -> PyTree:
         if lanes > 1:
@@ -183,38 +105,60 @@ class _How(NamedTuple):
         lanes: The most datasets that should step together on a CPU, if it is wide or uneven in its work.
         brief: Whether it evaluates the model no more than a few hundred times.
         any_method: Whether it reads the method only through `Problem.terms`, so that methods share it.
+        common: Its last arguments, which are the same for every dataset.
+        shelved: The names of the matrices among its results that only other kernels need.
     """
 
     lanes: int = 0
-    brief: int = False
-    any_method: int = False
+    brief: bool = False
+    any_method: bool = False
+    common: tuple[PyTree, ...] = ()
+    shelved: tuple[str, ...] = ()
+
+
+class _Call(NamedTuple):
+    """A kernel with all its arguments, for any number of datasets."""
+
+    kernel: Kernel
+    static: tuple[PyTree, ...]
+    items: PyTree  # Each dataset's number, settings and arguments.
+    how: _How
+
+    @property
+    def count(self) -> int:
+        return len(self.items[0])
+
+    def part(self, start: int, size: int) -> "_Call":
+        return self._replace(items=tree_take(self.items, slice(start, start + size)))
 
 
 class Engine:
-    """One chunk's data on one device. Regrouping its datasets moves only their indices."""
+    """One chunk's data on one device. Regrouping its datasets moves only their indices.
 
-    def __init__(self, chunk: Chunk, shape: Shape, device: jax.Device, seed: int) -> None:
+    Make it with float64 enabled. On a card, the matrices that a kernel has `shelved` stay there, and the host
+    gets tickets in their place. Those can be passed to later kernels, or be `fetched`.
+    """
+
+    def __init__(self, chunk: Chunk, shape: Shape, seed: int) -> None:
         self.chunk = chunk
         self.shape = shape
-        self.device = device
         self.seed = np.int64(seed)
+        card = next_card() if shape.for_card else None
+        self.device = card or current_device()
+        self._shelf = card and Shelf(card, SHELF_SHARE * memory_of(card) / thread_count())
         self.shared = (chunk.shared_x, chunk.shared_weights)
-        parts = list(zip(chunk.data, (False, *self.shared), strict=True))
-        padded = (
-            part if same else jax.tree.map(lambda a: _padded(a, shape.capacity), part) for part, same in parts
-        )
-        self.data = jax.device_put(Data(*padded), device)
         self.example = Data(
             *(
                 jax.tree.map(lambda a, same=same: jax.ShapeDtypeStruct(a.shape[not same :], a.dtype), part)
-                for part, same in parts
+                for part, same in zip(chunk.data, (False, *self.shared), strict=True)
             )
         )
-        self.signature = (form_of(self.data), self.shared)
+        self.signature = (form_of(self.example), shape.capacity, self.shared)
+        self._data: Data | None = None
 
     @classmethod
-    def of_dataset(cls, data: Data, device: jax.Device, seed: int) -> "Engine":
-        return cls(Chunk.of(data), Shape(1, 1), device, seed)
+    def of_dataset(cls, data: Data, seed: int) -> "Engine":
+        return cls(Chunk.of(data), SINGLE, seed)
 
     @property
     def is_single(self) -> bool:
@@ -224,55 +168,137 @@ class Engine:
         return self.chunk.select(row).data
 
     def on_dataset(self, data: Data) -> "Engine":
-        """An engine for one other dataset, with the same device and seed."""
-        return self.of_dataset(data, self.device, int(self.seed))
+        """An engine for one other dataset, with the same seed."""
+        return self.of_dataset(data, int(self.seed))
 
-    def _bound(self, problem: Problem) -> Problem:
-        return replace(problem, model=bind(problem.model, self.example))
+    def bound(self, problem: Problem) -> Problem:
+        """The problem as it identifies a program: with its model bound to these data, and without scales."""
+        return replace(problem, model=bind(problem.model, self.example), scales=None)
 
     def known(self, problem: Problem, question: Callable[[Problem, Data], Answer]) -> Answer:
         """The answer to a question that depends on the shapes of the data, and not on their values."""
-        problem = replace(self._bound(problem), scales=None)
+        problem = self.bound(problem)
         name = (question, problem.method, problem.careful, problem.padded, self.signature)
         if name not in problem.model.cache:
             problem.model.cache[name] = compiled(question, problem).answer(self.example)
         return problem.model.cache[name]
 
-    def _calls(
-        self, kernel: Kernel, static: tuple[PyTree, ...], rows: np.ndarray, arguments: PyTree, how: _How
-    ) -> Iterator[tuple[compiled, tuple[PyTree, ...]]]:
-        """Each program that a run needs, with its arguments."""
-        size, lanes = self.shape.for_kernel(len(rows), how.lanes)
-        is_small = self.is_single and sum(leaf.size for leaf in jax.tree.leaves(self.example)) <= SMALL_JOB
-        problem, settings = self._bound(static[0]).split(rows, any_method=bool(how.any_method) and is_small)
-        thorough = False if how.brief and is_small else self.shape.is_large or None
-        static = (problem, *static[1:])
-        program = compiled(
-            _over_datasets, kernel, static, self.shared, lanes, device=self.device, thorough=thorough
+    def repeated(self, matrix: np.ndarray, count: int) -> np.ndarray:
+        """One matrix for each of `count` datasets, in the form of those that are shelved."""
+        one = self._shelf.put(matrix) if self._shelf else matrix
+        return np.broadcast_to(one, (count, *one.shape))
+
+    def fetched(self, tree: PyTree) -> PyTree:
+        """The same arrays, with its matrix in the place of each ticket."""
+        shelf = self._shelf
+        return jax.tree.map(lambda leaf: shelf.on_host(leaf) if shelf and is_ticket(leaf) else leaf, tree)
+
+    def _call(self, kernel: Kernel, static: PyTree, rows: np.ndarray, arguments: PyTree, how: _How) -> _Call:
+        problem = replace(self.bound(static[0]), scales=static[0].scales)
+        problem, settings = problem.split(rows, any_method=how.any_method and self._is_small)
+        return _Call(kernel, (problem, *static[1:]), (rows, settings, arguments), how)
+
+    @property
+    def _is_small(self) -> bool:
+        return self.is_single and sum(leaf.size for leaf in jax.tree.leaves(self.example)) <= SMALL_JOB
+
+    def _placed(self, chunk: Chunk, size: int) -> Data:
+        parts = zip(chunk.data, (False, *self.shared), strict=True)
+        padded = (part if same else jax.tree.map(lambda a: _padded(a, size), part) for part, same in parts)
+        return jax.device_put(Data(*padded), self.device)
+
+    def _program(self, call: _Call, size: int, lanes: int, *, alone: bool = False) -> tuple[compiled, PyTree]:
+        """The program for `size` datasets, and its arguments. Those that run `alone` bring their own data."""
+        rows, *rest = call.items
+        if alone:
+            data = self._placed(self.chunk.select(rows), size)
+            rows = np.arange(len(rows))
+        else:
+            data = self._data = self._data or self._placed(self.chunk, self.shape.capacity)
+
+        def argument(leaf: np.ndarray) -> PyTree:
+            return (
+                self._shelf.on_device(leaf, size) if self._shelf and is_ticket(leaf) else _padded(leaf, size)
+            )
+
+        thorough = False if call.how.brief and self._is_small else self.shape.is_large or None
+        static = (call.kernel, call.static, self.shared, lanes)
+        program = compiled(_over_datasets, *static, device=self.device, thorough=thorough)
+        items = jax.tree.map(argument, (rows, *rest))
+        return program, (data, self.seed, np.int64(call.count), items, call.how.common)
+
+    def _received(self, results: PyTree, call: _Call) -> PyTree:
+        """A program's results in NumPy, less the spare lanes'."""
+        if not self._shelf:
+            return jax.tree.map(lambda leaf: np.asarray(leaf)[: call.count], results)
+        named, structure = jax.tree.flatten_with_path(results)
+        stays = [bool(path) and getattr(path[-1], "name", None) in call.how.shelved for path, _ in named]
+        copies = jax.device_get(
+            [None if stay else leaf for (_, leaf), stay in zip(named, stays, strict=True)]
         )
-        for start in range(0, len(rows), size):
-            items = tree_take((rows, settings, arguments), slice(start, start + size))
-            count = np.int64(len(items[0]))
-            yield program, (self.data, self.seed, count, jax.tree.map(lambda a: _padded(a, size), items))
+        pairs = zip(named, copies, strict=True)
+        leaves = [self._shelf.put(leaf) if copy is None else copy for (_, leaf), copy in pairs]
+        return jax.tree.unflatten(structure, [leaf[: call.count] for leaf in leaves])
+
+    def _on_card(self, call: _Call, usual: int) -> tuple[PyTree, int]:
+        """The results for the first few datasets, and their number: as many as there is memory for.
+
+        The compiled program says what it needs. If the card runs out all the same, the number is halved. The
+        model keeps what was learnt, for the other chunks.
+        """
+        assert self._shelf is not None
+        problem = call.static[0]
+        widths = problem.model.cache
+        name = (call.kernel, problem.method, problem.careful, self.signature, usual)
+        room = PROGRAM_SHARE * memory_of(self.device) / PROGRAMS_AT_ONCE
+        while True:
+            lanes, is_crowded = widths.get(name, (usual, False))
+            first = call.part(0, lanes)
+            try:
+                program, inputs = self._program(first, lanes, lanes, alone=is_crowded)
+                needed = program.working_bytes(*inputs)
+                if needed > room and lanes > 1:
+                    widths[name] = (power_of_two(lanes * room / needed, lanes), is_crowded)
+                    continue
+                with queue_for(self.device):
+                    return self._received(jax.block_until_ready(program(*inputs)), first), first.count
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                if not is_out_of_memory(error) or (lanes == 1 and is_crowded):
+                    raise
+            self._data = None
+            self._shelf.empty()
+            widths[name] = (max(1, lanes // 2), True)
 
     def prepare(
-        self, kernel: Kernel, static: tuple[PyTree, ...], rows: np.ndarray, *arguments: PyTree, **how: int
+        self, kernel: Kernel, static: tuple[PyTree, ...], rows: np.ndarray, *arguments: PyTree, **how: Any
     ) -> PyTree:
         """Start to compile what `run` would, in the background. It returns zeros for the results."""
-        program, inputs = next(self._calls(kernel, static, rows, arguments, _How(**how)))
+        call = self._call(kernel, static, rows, arguments, _How(**how))
+        size, lanes = self.shape.for_kernel(call.how.lanes, on_card=bool(self._shelf))
+        program, inputs = self._program(call.part(0, size), size, lanes)
         shapes = program.prepare(*inputs)
         return jax.tree.map(lambda leaf: np.zeros((len(rows), *leaf.shape[1:]), leaf.dtype), shapes)
 
     def run(
-        self, kernel: Kernel, static: tuple[PyTree, ...], rows: np.ndarray, *arguments: PyTree, **how: int
+        self, kernel: Kernel, static: tuple[PyTree, ...], rows: np.ndarray, *arguments: PyTree, **how: Any
     ) -> PyTree:
         """`kernel(*static, data, key, *arguments)` for the datasets `rows`, as writable NumPy arrays.
 
         `static` starts with the `Problem`, and each argument has an entry for each of `rows`. The keywords
         are the fields of `_How`.
         """
+        call = self._call(kernel, static, rows, arguments, _How(**how))
+        size, lanes = self.shape.for_kernel(call.how.lanes, on_card=bool(self._shelf))
         parts = []
-        for program, inputs in self._calls(kernel, static, rows, arguments, _How(**how)):
-            count = inputs[2]
-            parts.append(jax.tree.map(lambda leaf, count=count: np.asarray(leaf)[:count], program(*inputs)))
+        done = 0
+        while done < call.count:
+            part = call.part(done, size)
+            if self._shelf:
+                results, count = self._on_card(part, lanes)
+            else:
+                program, inputs = self._program(part, size, lanes)
+                results = self._received(program(*inputs), part)
+                count = part.count
+            parts.append(results)
+            done += count
         return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,7 +22,8 @@ from mmljax.core.uncertainty.geometry import chart_at, curvature_errors, is_disc
 from mmljax.core.uncertainty.posterior import SCORES, Spread, by_chains, by_importance
 from mmljax.core.uncertainty.profile import marginals, off_the_edge
 from mmljax.host.fitters.minimiser import KEPT
-from mmljax.host.runtime.engine import Engine, Kernel, in_parallel
+from mmljax.host.runtime.devices import in_parallel
+from mmljax.host.runtime.engine import Engine, Kernel
 from mmljax.host.sources import ChunkSource, Sources
 from mmljax.host.uncertainty.intervals import SIDES, ends_of, in_spaces, is_on_edge, normal_quantile, reaching
 
@@ -79,7 +81,7 @@ class Assessor:
     Attributes:
         sources: The datasets. Without them, the fits' own normal approximations stand.
         observations: The sum of each dataset's weights.
-        device: Where to work, for a caller that is already one of several threads. By default, on every core.
+        in_thread: Whether the caller is already one of several threads. If not, it works on every core.
     """
 
     model: Model
@@ -87,7 +89,7 @@ class Assessor:
     estimates: Estimates
     sources: Sources | None
     observations: np.ndarray
-    device: jax.Device | None = None
+    in_thread: bool = False
     _ends: dict[float, np.ndarray] = field(default_factory=dict)
 
     def _over(
@@ -100,16 +102,16 @@ class Assessor:
         by_cells = self.estimates.by_cells
         by_cells = np.zeros(len(sources.rows), bool) if by_cells is None else by_cells
 
-        def perform(task: tuple[ChunkSource, np.ndarray], device: jax.Device) -> PyTree:
+        def perform(task: tuple[ChunkSource, np.ndarray]) -> PyTree:
             source, chosen = task
             model = source.cells.model if source.cells and by_cells[chosen[0]] else source.model
-            engine = Engine(source.read(), source.shape, device, 0)
+            engine = Engine(source.read(), source.shape, 0)
             # The scales are known, so no program need find them again.
             by_row = np.zeros(source.count, int)
             by_row[sources.rows[chosen]] = chosen
             problem = Problem(model, method, careful=False, scales=tree_take(self.estimates.scales, by_row))
 
-            def run(kernel: Kernel, some: np.ndarray, *arguments: PyTree, **how: int) -> PyTree:
+            def run(kernel: Kernel, some: np.ndarray, *arguments: PyTree, **how: Any) -> PyTree:
                 return engine.run(kernel, (problem,), sources.rows[some], *arguments, **how)
 
             return work(run, chosen)
@@ -121,7 +123,7 @@ class Assessor:
             for start in range(0, len(chosen), most or len(chosen))
         ]
         order = np.argsort(np.concatenate([chosen for _, chosen in tasks]))
-        parts = [perform(t, self.device) for t in tasks] if self.device else in_parallel(perform, tasks)
+        parts = (map if self.in_thread else in_parallel)(perform, tasks)
         return jax.tree.map(lambda *leaves: np.concatenate(leaves)[order], *parts)
 
     def _sampled(self, positions: np.ndarray, *, prior_only: bool = False) -> Spread:

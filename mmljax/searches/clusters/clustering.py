@@ -35,7 +35,7 @@ from mmljax.host.names import display_names
 from mmljax.host.presentation import Presented
 from mmljax.host.prior_mass import prior_defect
 from mmljax.host.results import Fit
-from mmljax.host.runtime.engine import Engine, workers
+from mmljax.host.runtime.engine import Engine
 from mmljax.host.sources import Sources
 from mmljax.searches.clusters.search import FittedMixture, Proposals, Search, search
 
@@ -183,7 +183,7 @@ def _set_up(request: _Request, accuracy: np.ndarray | None, *, by_cells: bool) -
     """The programs for these data, and the first requirement that the data fail, if any."""
     component = request.component
     rows = padded(request.rows, by_cells=by_cells)
-    engine = Engine.of_dataset(rows, workers()[0], request.seed)
+    engine = Engine.of_dataset(rows, request.seed)
     only = np.zeros(1, int)
     scales, is_unmet = find_scales(engine, component, only, accuracy if by_cells else None)
     problem = Problem(component, "mml", careful=False, scales=scales)

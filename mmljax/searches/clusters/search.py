@@ -32,7 +32,8 @@ from mmljax.core.mixture.starts import STYLES, partition, resampled
 from mmljax.core.rounding.cells import Coarseness, of_rows
 from mmljax.core.status import SUCCESSES, Status
 from mmljax.core.typing import PyTree
-from mmljax.host.runtime.engine import Engine, in_parallel, workers
+from mmljax.host.runtime.devices import in_parallel
+from mmljax.host.runtime.engine import Engine
 
 # Each number of components is half as probable as the one before.
 PER_COMPONENT = math.log(2)
@@ -118,7 +119,7 @@ class Proposals(NamedTuple):
 
     @property
     def engine(self) -> Engine:
-        return Engine.of_dataset(self.data, workers()[0], self.seed)
+        return Engine.of_dataset(self.data, self.seed)
 
     def on(self, data: Data) -> "Proposals":
         return self._replace(data=data)
@@ -202,7 +203,7 @@ def _replaced(components: Components, changes: dict[int, Components | None]) -> 
 
 
 def _each(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    return list(in_parallel(lambda item, _: function(item), items))
+    return list(in_parallel(function, items))
 
 
 class _Split(NamedTuple):

@@ -1,0 +1,166 @@
+"""Greedy random searches for the starts of a fit that is in doubt. They evaluate nothing but the cost."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import logit, ndtri
+
+from mmljax.core.dataset import Data, tree_take
+from mmljax.core.optimise.objective import Problem
+from mmljax.core.optimise.starts import (
+    Merit,
+    Moments,
+    covariate_table,
+    descend_greedily,
+    guessed_points,
+    merit_at,
+    moments_of,
+)
+from mmljax.core.spaces import Box, Circle, Space, Sphere
+from mmljax.core.spaces.layout import Layout, Theta
+from mmljax.core.user_code import call
+
+# The most trials of a random search.
+MOST_TRIALS = 384
+# Uniform draws stay above this, so that their normal scores and logits are finite.
+LEAST_UNIFORM = 1e-9
+
+
+class _Draws(NamedTuple):
+    """Random numbers, by trial and coordinate. All but the first two are uniform, until `row` is an index."""
+
+    normal: Array
+    logistic: Array
+    row: Array
+    column: Array
+    kind: Array
+    anywhere: Array
+
+
+class Moves(NamedTuple):
+    """All that is random in one search, by trial. It does not depend on the data, so datasets share it."""
+
+    begins_near: Array  # Whether the search begins at the given point.
+    draws: _Draws
+    from_prior: Array  # A point to jump to, in place of one that the data suggest, wherever it is finite.
+    places: Array  # The coordinates that a jump changes.
+    is_nudge: Array  # Whether the trial is a small step, and not a jump.
+    nudges: Array  # That step, relative to the size of each coordinate.
+
+
+def _jumps(data: Data, moments: Moments, space: Space, near: Array, draws: _Draws) -> Array:
+    """The points of one parameter to which a random search may jump, one for each trial."""
+    if isinstance(space, Circle):
+        return 2 * np.pi * draws.kind
+    if isinstance(space, Sphere):
+        return jax.vmap(space.project)(draws.normal)
+
+    def observed(values: Array) -> Array:
+        values = values.reshape(len(values), -1)
+        return values[draws.row, (draws.column * values.shape[1]).astype(int)]
+
+    guesses = jnp.vstack([near, guessed_points(space, moments)])
+    guess = jnp.take_along_axis(guesses, (draws.column * len(guesses)).astype(int), 0)
+    # Most values are a guess with noise, whose sign may be flipped. The others are values of `y`, or of `x`.
+    sign = jnp.where(draws.kind < 0.2, -1, 1)
+    points = jnp.where(space.curved(), guess + draws.normal, guess * jnp.exp(draws.normal) * sign)
+    if isinstance(space, Box):
+        x = covariate_table(data)
+        seen = observed(data.y)
+        if x is not None:
+            seen = jnp.where(draws.kind < 0.85, seen, observed(x))
+        points = jnp.where(draws.kind < 0.75, points, jax.vmap(space.point)(seen.reshape(-1, *space.shape)))
+    # In place of those a value may lie anywhere, which is likelier if it is bounded on both sides.
+    is_enclosed = ~np.any(space.edges(), axis=0)
+    is_kept = jnp.isfinite(points) & (draws.anywhere > np.where(is_enclosed, 0.7, 0.1))
+    return jnp.where(is_kept, points, draws.logistic)
+
+
+def _changed_places(layout: Layout, style: Array, pick: Array, included: Array) -> Array:
+    """What each trial changes: a coordinate, a parameter, or about half of them. A sphere moves whole."""
+    spaces = layout.spaces.values()
+    owner = np.repeat(np.arange(len(spaces)), [space.width for space in spaces])
+    on_sphere = np.array([isinstance(space, Sphere) for space in spaces])[owner]
+    picked = (pick * len(owner)).astype(int)
+    alone = (style < 0.7) & ~on_sphere
+    places = jnp.where(alone, picked == np.arange(len(owner)), jnp.asarray(owner)[picked] == owner)
+    return places | ((style > 0.85) & (included[:, np.searchsorted(owner, owner)] < 0.5))
+
+
+def random_moves(layout: Layout, key: Array, index: Array, draw: Callable[[Array], Theta] | None) -> Moves:
+    """Those of the search numbered `index`. One search in four begins at the given point.
+
+    `draw`, if given, takes a key to a draw from the prior, for a third of the trials. The shares of the moves
+    need only give every kind a fair chance.
+    """
+    shape = (int(np.clip(48 * layout.size, 64, MOST_TRIALS)), len(layout.origin()))
+    trials = shape[0]
+    point_key, prior_key, move_key = jax.random.split(jax.random.fold_in(key, index), 3)
+    level, row, column, kind, anywhere, included = jax.random.uniform(
+        point_key, (6, *shape), minval=LEAST_UNIFORM
+    )
+    draws = _Draws(ndtri(level), logit(level), row, column, kind, anywhere)
+    from_prior = jnp.full(shape, jnp.nan)
+    if draw is not None:
+        drawn = jax.vmap(lambda key: layout.point(draw(key)))(jax.random.split(prior_key, trials))
+        from_prior = jnp.where((np.arange(trials) % 3 == 1)[:, None], drawn, from_prior)
+    style, pick, nudge = jax.random.uniform(move_key, (3, trials, 1))
+    places = _changed_places(layout, style, pick, included)
+    nudges = jnp.where(places, draws.normal * 10 ** (-7 * nudge), 0)
+    steps = nudges[:, np.concatenate([at.start + np.arange(space.size) for _, space, at, _ in layout])]
+    return Moves(index % 4 == 0, draws, from_prior, places, nudge < 0.3, steps)
+
+
+def _search(layout: Layout, merit: Merit, data: Data, near: Array, moves: Moves) -> Array:
+    # Rows are drawn by weight, so that padding and repeated rows change nothing.
+    row = jnp.searchsorted(jnp.cumsum(data.weights), moves.draws.row * data.weights.sum())
+    draws = moves.draws._replace(row=row)
+    jumps = partial(_jumps, data, moments_of(data))
+    points = jnp.hstack(
+        [jumps(space, near[at], tree_take(draws, np.s_[:, at])) for _, space, at, _ in layout]
+    )
+    points = jnp.where(jnp.isfinite(moves.from_prior), moves.from_prior, points)
+
+    def propose(number: Array, best: Array, least: Array) -> Array:
+        step = moves.nudges[number] * jnp.where(layout.curved(), 1, layout.resolution(best))
+        jumped = jnp.where(moves.places[number], points[number], best)
+        changed = jnp.where(moves.is_nudge[number], layout.move(best, step), jumped)
+        # Until some point will do, every coordinate jumps.
+        return jnp.where(number == 0, best, jnp.where(jnp.isinf(least), points[number], changed))
+
+    return descend_greedily(merit, propose, jnp.where(moves.begins_near, near, points[0]), len(points))
+
+
+def random_search(
+    layout: Layout,
+    merit: Merit,
+    data: Data,
+    key: Array,
+    near: Array,
+    index: Array,
+    draw: Callable[[Array], Theta] | None = None,
+) -> Array:
+    """The end of the search with these `random_moves`. `data` only suggests values."""
+    return _search(layout, merit, data, near, random_moves(layout, key, index, draw))
+
+
+def moves_of_problem(problem: Problem, seed: Array, indexes: Array) -> Moves:
+    """The `random_moves` of several searches of a problem's layout."""
+    sample = problem.model.sample_prior
+
+    def draw(key: Array) -> Theta:
+        assert sample is not None
+        return problem.layout.check(call("sample_prior", sample, key), "sample_prior")
+
+    moves = partial(random_moves, problem.layout, jax.random.key(seed), draw=None if sample is None else draw)
+    return jax.vmap(moves)(indexes)
+
+
+def random_starts(problem: Problem, data: Data, key: Array, near: Array, moves: Moves) -> Array:
+    """The ends of several searches for a low cost, one to a row."""
+    return jax.vmap(partial(_search, problem.layout, partial(merit_at, problem, data), data, near))(moves)
