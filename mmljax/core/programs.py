@@ -77,7 +77,7 @@ class Bound:
 
 
 class Program(NamedTuple):
-    """An executable of flat lists of arrays, the structure of its result, and the memory that a call takes."""
+    """An executable of flat lists of arrays, the structure of its result, and the memory of a call."""
 
     executable: jax.stages.Compiled
     structure: jax.tree_util.PyTreeDef
@@ -90,16 +90,23 @@ class _Pending(NamedTuple):
     program: Future[Program]
     shapes: PyTree
 
+    @classmethod
+    def of(cls, program: Program) -> "_Pending":
+        finished: Future[Program] = Future()
+        finished.set_result(program)
+        return cls(finished, jax.tree.unflatten(program.structure, program.executable.out_info))
+
     @property
     def has_failed(self) -> bool:
         return self.program.done() and self.program.exception() is not None
 
 
 class Store(NamedTuple):
-    """What the host adds: a place for programs that outlives the process, and a watch on its memory."""
+    """What the host adds: programs that outlive the process or serve another card, and a watch on memory."""
 
     load: Callable[[str, jax.Device], Program | None] = lambda key, device: None
     save: Callable[[str, jax.Device, Program], None] = lambda key, device, program: None
+    copy_to: Callable[[Program, jax.Device], Program | None] = lambda program, device: None
     make_room: Callable[[Callable[[], None]], None] = lambda drop: None
 
 
@@ -213,9 +220,11 @@ class compiled:
         static = identity_of_skeleton(self._skeleton, self._floats)
         return combined(self._sharing, [static, *(part.identity for part in self._operands)])
 
-    def _key(self, structure: Hashable, leaves: list[AnyArray]) -> Hashable:
+    def _keys(self, use: Hashable, structure: Hashable, leaves: list[AnyArray]) -> tuple[Hashable, Hashable]:
+        """The key of what any equal model may share, and that of what is kept for these models alone."""
         settings = (getattr(jax.config, name) for name in SETTINGS)
-        return self._identity.digest, self.device, structure, *settings, *map(_form_of, leaves)
+        shared = (use, self._identity.digest, structure, *settings, *map(_form_of, leaves))
+        return shared, (shared, *(part.serial_number for part in self._bound))
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(arguments)
@@ -235,15 +244,14 @@ class compiled:
         return self._pending(structure, leaves).shapes
 
     def working_bytes(self, *arguments: PyTree) -> int:
-        """The memory that a call would take beside its arguments, by XLA's analysis of the compiled program."""
+        """The memory that a call takes beside its arguments, by XLA's analysis of the compiled program."""
         leaves, structure = jax.tree.flatten(arguments)
         return self._pending(structure, leaves).program.result().working_bytes
 
     def answer(self, *arguments: PyTree) -> Any:
         """What the function returns when it is traced, if that depends only on the forms of the arguments."""
         leaves, structure = jax.tree.flatten(arguments)
-        shared = ("answer", self._key(structure, leaves))
-        private = (shared, *(part.serial_number for part in self._bound))
+        shared, private = self._keys("answer", structure, leaves)
         answers = cache.find(shared, private)
         if answers is None:
             answers = []
@@ -293,8 +301,7 @@ class compiled:
         return jaxpr, shapes, list(trace.unlisted.values())
 
     def _pending(self, structure: jax.tree_util.PyTreeDef, leaves: list[AnyArray]) -> _Pending:
-        shared = self._key(structure, leaves)
-        private = (shared, *(part.serial_number for part in self._bound))
+        shared, private = self._keys(self.device, structure, leaves)
         pending = cache.find(shared, private)
         if pending is not None and not pending.has_failed:
             return pending
@@ -303,14 +310,13 @@ class compiled:
             if pending is not None and not pending.has_failed:
                 return pending
             cache.store.make_room(cache.programs.clear)
+            program = self._from_like_device(structure, leaves)
+            if program:
+                return cache.keep(private, self._held, _Pending.of(program))
             stored = self._name_in_store(structure, leaves)
             program = stored and cache.store.load(stored, self.device)
             if program:
-                pending = _Pending(
-                    Future(), jax.tree.unflatten(program.structure, program.executable.out_info)
-                )
-                pending.program.set_result(program)
-                return cache.keep(shared, None, pending)
+                return cache.keep(shared, None, _Pending.of(program))
             jaxpr, shapes, unlisted = self._trace(self.function, structure, leaves)
             if not unlisted:
                 return cache.keep(shared, self._held, self._compile(jaxpr, shapes, stored))
@@ -320,6 +326,13 @@ class compiled:
             if not any(constants.identity.is_opaque for constants in unlisted):
                 cache.keep(exact, self._held, pending)
             return cache.keep(private, self._held, pending)
+
+    def _from_like_device(self, structure: jax.tree_util.PyTreeDef, leaves: list[AnyArray]) -> Program | None:
+        for other in self.device.client.local_devices():
+            pending = cache.find(*self._keys(other, structure, leaves))
+            if pending and other.device_kind == self.device.device_kind and not pending.program.exception():
+                return cache.store.copy_to(pending.program.result(), self.device)
+        return None
 
     def _name_in_store(self, structure: jax.tree_util.PyTreeDef, leaves: list[AnyArray]) -> str | None:
         """A key that means the same in any process. A program that could hold a user's data has none."""

@@ -286,7 +286,7 @@ class Job(Picklable):
         return min(self.shape(model, n).capacity for model in self.designs[n].all_models)
 
     def task_size(self, n: int, share: int) -> int:
-        """The replicates in a task, given a thread's `share`. A card takes as long over fewer than it holds."""
+        """The replicates in a task, given a thread's `share`. A card is no quicker when partly empty."""
         for_card = any(self.shape(model, n).for_card for model in self.designs[n].all_models)
         return self.capacity(n) if for_card else min(share, self.capacity(n))
 

@@ -61,7 +61,8 @@ def split(likelihood: Likelihood, space: Space, theta: Theta, x: Covariates) -> 
     ends = [space.low, space.high] if type(space) is Box else [np.nan]
     sizes = {np.nan if is_traced(end) else abs(float(end)) for end in ends}
     positive = [name for name, domain, _, _ in likelihood.layout if np.all(domain.envelope().low >= 0)]
-    cut = partial(SplitDensity, likelihood.log_prob, theta, y, x)
+    is_y_positive = isinstance(space, Box) and not is_traced(space.low) and bool(space.low >= 0)
+    cut = partial(SplitDensity, likelihood.log_prob, theta, y, x, is_y_positive=is_y_positive)
     return cut(translate=sizes == {np.inf}, rescale=sizes <= {0, np.inf}, positive=positive)
 
 

@@ -17,6 +17,7 @@ class Route(Enum):
 
     FUNCTION = "from the model's `fisher` function"
     OBSERVED = "observed, from the Hessian at the data"
+    SCORES = "observed, from the rows' scores"
     FAMILY = "from the family's known matrix"
     SUM = "expected, by summation over the support"
     QUADRATURE = "expected, by quadrature over the support"

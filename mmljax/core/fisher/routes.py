@@ -50,6 +50,20 @@ def observed(likelihood: Likelihood, query: Query, data: Data) -> Information:
     return pulled_back(matrix, likelihood.layout.coordinates(query.theta, query.tangents))
 
 
+def from_scores(likelihood: Likelihood, query: Query, data: Data) -> Information:
+    """The sum of the outer products of the rows' scores, as in Berndt, Hall, Hall and Hausman (1974)."""
+    tangents = query.tangents
+
+    def block(rows: Data) -> Array:
+        def log_probs(change: Array) -> Array:
+            return likelihood.log_probs(likelihood.layout.displace(query.theta, change), rows)
+
+        _, scores = jvp_columns(log_probs, jnp.zeros(len(tangents)), tangents)
+        return gram(scores * rows.weights, scores)
+
+    return exact(over_blocks(block, data, tangents.shape[1]).sum(0))
+
+
 def from_sample(likelihood: Likelihood, query: Query, data: Data) -> Information:
     """The information by Monte Carlo, from fixed random numbers that are not differentiated.
 
@@ -156,6 +170,7 @@ def _from_function(likelihood: Likelihood, query: Query, data: Data) -> Informat
 RULES: dict[Route, Callable[[Likelihood, Query, Data], Information]] = {
     Route.FUNCTION: _from_function,
     Route.OBSERVED: observed,
+    Route.SCORES: from_scores,
     Route.FAMILY: from_family,
     Route.SUM: from_support,
     Route.QUADRATURE: from_support,

@@ -47,6 +47,8 @@ _COPIES = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squee
 _PICKS = {"dynamic_slice", "gather", "slice"}
 _KEEP_SIGN = _COPIES | _PICKS | {"add", "div", "integer_pow", "max", "min", "mul", "pow"}
 _POWERS = {"abs": 1.0, "neg": 1.0, "square": 2.0, "sqrt": 0.5, "rsqrt": -0.5}
+# The least input of each operation that has one.
+_DOMAINS = {"log": 0, "log1p": -1, "pow": 0, "sqrt": 0, "rsqrt": 0}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
@@ -61,8 +63,8 @@ def _literals(graph: Graph) -> dict[int, float]:
     return known
 
 
-def _never_negative(graph: Graph, declared: set[int]) -> set[int]:
-    """Values that cannot be negative where the result is a number, given that those `declared` cannot."""
+def _positive_by_form(graph: Graph, declared: set[int]) -> set[int]:
+    """Values that cannot be negative, given that those `declared` cannot."""
     known = declared | {v for v, number in _literals(graph).items() if number >= 0}
     for operation in graph.operations:
         name = operation.name
@@ -71,6 +73,12 @@ def _never_negative(graph: Graph, declared: set[int]) -> set[int]:
         kept = name in _KEEP_SIGN and known.issuperset(inputs[:1] if name in _PICKS else inputs)
         if even or kept or name in {"exp", "abs", "square", "sqrt", "rsqrt", "logistic"}:
             known.update(operation.outputs)
+    return known
+
+
+def _never_negative(graph: Graph, declared: set[int]) -> set[int]:
+    """Those, and the values that cannot be negative where the result is a number."""
+    known = _positive_by_form(graph, declared)
     for operation in reversed(graph.operations):
         name = operation.name
         unknown = set(operation.inputs) - known
@@ -237,6 +245,7 @@ class SplitDensity:
         translate: bool,
         rescale: bool,
         positive: Collection[str],
+        is_y_positive: bool,
     ) -> None:
         self._graph = graph = Graph(function, theta, y, x)
         observed = graph.downstream(graph.arguments[1])
@@ -276,13 +285,18 @@ class SplitDensity:
         self.thresholds = np.array([v not in smooth for v in elements], bool)
         self.size = bool(self._terms) + sum(graph.types[v].size for v in self._crossing)
 
+        declared = {v for name, v in zip(sorted(theta), parameters, strict=True) if name in positive}
+        safe = _positive_by_form(graph, declared | set(graph.arguments[1] if is_y_positive else []))
+        # Where such an input leaves its domain, the density ends at a point that moves with the parameters.
+        risky = (observed & graph.downstream(parameters)) - safe
+        self._margins = [op for op in self._late if op.name in _DOMAINS and op.inputs[0] in risky]
+
         self._scale = _find_scale(graph, tail, self._entry, self._crossing) if rescale else None
         shaping = {*self._crossing, *self._carried}
         self._signed = False
         if self._scale:
             index, rule = self._scale
             scale = self._crossing[index]
-            declared = {v for name, v in zip(sorted(theta), parameters, strict=True) if name in positive}
             self._signed = not (rule.additive or scale in _never_negative(graph, declared))
             shaping -= set() if self._signed else {scale}
         self.depends_on_row = not shaping.isdisjoint(graph.downstream(graph.arguments[2]))
@@ -353,13 +367,17 @@ class SplitDensity:
         values = run(self._early, values | dict(zip(self._crossing, crossing, strict=False)))
         return [jnp.asarray(values[v]) for v in self._prepared] + crossing[len(self._crossing) :]
 
-    def _tail(self, y: Array, middle: list[Array], carried: list[Array]) -> Array:
+    def _values(self, y: Array, middle: list[Array], carried: list[Array]) -> dict[int, Array]:
+        """All that the tail computes."""
         entry = self._sign * (y - middle[-1]) if self._terms else y
         entry = jnp.reshape(entry, self._graph.types[self._entry].shape)
         values = self._fixed | dict(zip(self._carried, carried, strict=True)) | {self._entry: entry}
         values |= {v: jnp.zeros(self._graph.types[v].shape) for v in self._tested}
         values |= zip(self._prepared, middle, strict=False)
-        return jnp.asarray(run(self._late, values)[self._graph.results[0]])
+        return run(self._late, values)
+
+    def _tail(self, y: Array, middle: list[Array], carried: list[Array]) -> Array:
+        return jnp.asarray(self._values(y, middle, carried)[self._graph.results[0]])
 
     def integrand(self, crossing: list[Array], carried: list[Array]) -> Integrand:
         """The density at these values, with its score in the crossing ones."""
@@ -377,6 +395,10 @@ class SplitDensity:
 
             return jax.vmap(one, out_axes=(None, 0), axis_size=self.size)(changes)
 
+        def margins(y: Array) -> Array:
+            values = self._values(y, middle, carried)
+            return jnp.hstack([jnp.ravel(values[op.inputs[0]]) - _DOMAINS[op.name] for op in self._margins])
+
         if self.size > FEW_VALUES:
             middle = prepare(vector)
             score = backwards
@@ -385,4 +407,6 @@ class SplitDensity:
             score = forwards
         frozen = jax.lax.stop_gradient((middle, carried))
         hints = ravel_pytree(frozen[0])[0].astype(float)
-        return Integrand(lambda y: self._tail(y, *frozen), score, hints, self.size)
+        return Integrand(
+            lambda y: self._tail(y, *frozen), score, hints, self.size, margins if self._margins else None
+        )

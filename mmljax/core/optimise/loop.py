@@ -253,7 +253,7 @@ def step_limit(optimizer: optax.GradientTransformation | None) -> int:
 
 def is_sampled(problem: Problem, data: Data) -> Flag:
     """Whether the objective rests on Monte Carlo draws, which are frozen at each round's anchor."""
-    by_draws = may_hold(problem.terms.fisher) and problem.model.likelihood.route(data.x) is Route.MONTE_CARLO
+    by_draws = may_hold(problem.terms.fisher) and problem.route(data) is Route.MONTE_CARLO
     return by_draws and problem.terms.fisher
 
 

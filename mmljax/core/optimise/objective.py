@@ -13,6 +13,8 @@ from jax.scipy.linalg import solve_triangular
 
 from mmljax.core.dataset import Data, tree_take
 from mmljax.core.fisher.information import Information, Query, Route
+from mmljax.core.fisher.routes import RULES
+from mmljax.core.jaxpr.primitives import element_count
 from mmljax.core.length import Count, half_log_det, mml87_from_cost
 from mmljax.core.linalg import Flag, add_diagonal, diagonal, is_definite, lazy_cond, matmul, may_hold, select
 from mmljax.core.model import Model
@@ -30,6 +32,9 @@ ILL_CONDITIONED_EPS = 1e4
 # In units of `eps`: a pivot is lost to cancellation among the terms of `F`, or to rounding of the basis.
 CANCELLED_EPS = 200
 ROUNDED_EPS = 4e3
+# A scout takes more steps than scoring does, and needs its own program. It repays both where `F` makes this
+# many times the numbers that the rows' scores do.
+DEAR = 16
 
 
 class MethodTerms(NamedTuple):
@@ -67,6 +72,8 @@ class Problem:
     model: Model
     method: str
     careful: bool = False  # Whether this is a second attempt, with `adaptive_quadrature` and `handles_kinks`.
+    # Whether the spread of the rows' scores stands in for `F`. That can lead to a mode, and no further.
+    scouts: bool = field(default=False, kw_only=True)
     scales: PyTree = field(default=None, compare=False)  # One dataset's in a program, and else a chunk's.
     # Inside a program for `ANY_METHOD`, the terms of the method that it was called for.
     traced_terms: MethodTerms | None = field(default=None, compare=False, kw_only=True)
@@ -134,6 +141,20 @@ class Problem:
     def parameter_count(self) -> Count:
         """The `p` of the formula and of the stopping rule."""
         return self.layout.size if self.in_use is None else self.in_use.sum()
+
+    def route(self, data: Data) -> Route:
+        """How a descent gets its curvature. Dependent rows have no scores, so a scout uses the Hessian."""
+        if self.scouts:
+            return Route.SCORES if self.model.independent else Route.OBSERVED
+        return self.model.likelihood.route(data.x)
+
+    def information(self, query: Query, data: Data) -> Information:
+        likelihood = self.model.likelihood
+        return (
+            RULES[self.route(data)](likelihood, query, data)
+            if self.scouts
+            else likelihood.fisher(query, data)
+        )
 
     def log_prior(self, theta: Theta) -> Array:
         if not may_hold(self.terms.prior):
@@ -281,7 +302,7 @@ def evaluate(
     def fisher_term(step: Array) -> tuple[Array, tuple[Information, Array]]:
         theta = layout.theta(layout.move(chart.anchor, step))
         query = Query(theta, tangents, problem.adaptive_quadrature, key, sampled_at)
-        fisher = problem.model.likelihood.fisher(query, data)
+        fisher = problem.information(query, data)
         if problem.in_use is not None:
             # The model ignores a spare coordinate, so with unit information it stays put and costs nothing.
             spare = 1.0 * ~problem.in_use
@@ -290,7 +311,7 @@ def evaluate(
         log_det, pivots = half_log_det(fisher.matrix)
         return log_det, (fisher, pivots)
 
-    if may_hold(terms.fisher):
+    if may_hold(terms.fisher) and not problem.scouts:
         (log_det, (fisher, pivots)), fisher_slope = jax.value_and_grad(fisher_term, has_aux=True)(step)
         fisher_slope += jax.grad(layout.log_jacobian, 1)(chart.anchor, step)
         slope += jnp.where(~finding_mode & terms.fisher, fisher_slope, 0)
@@ -299,7 +320,7 @@ def evaluate(
     length = mml87_from_cost(cost, log_det - jnp.log(diagonal(chart.basis)).sum(), problem.parameter_count)
     formula = select(terms.fisher, length, cost)
 
-    is_observed = problem.model.likelihood.route(data.x) is Route.OBSERVED
+    is_observed = problem.route(data) is Route.OBSERVED
     curvature = absolute(fisher.matrix) if is_observed else fisher.matrix
     on_axes = _on_axes(chart, curvature)
     columns = [] if penalty is None else [matmul(chart.basis.T, extra_curvature)]
@@ -329,6 +350,19 @@ def evaluate(
         finding_mode=finding_mode,
         turned=phase.finding_mode & ~finding_mode,
     )
+
+
+def has_dear_fisher(problem: Problem, data: Data) -> bool:
+    """Whether `F` is an integral that costs far more than the likelihood's slopes at the data."""
+    if problem.route(data) not in {Route.SUM, Route.QUADRATURE, Route.MONTE_CARLO}:
+        return False
+    theta = problem.model.likelihood.example_theta()
+    query = Query(theta, problem.model.layout.embedding(theta), False, jax.random.key(0), theta)
+
+    def size(problem: Problem) -> int:
+        return element_count(jax.make_jaxpr(partial(problem.information, query))(data))
+
+    return size(problem) > DEAR * size(replace(problem, scouts=True))
 
 
 def absolute(matrix: Array) -> Array:

@@ -43,12 +43,14 @@ class Integrand:
         score: From `y` to the log-density and the score.
         hints: Numbers in the density's formula, which may be where its narrow peaks are.
         size: The length of the score.
+        margins: From `y` to values that must stay positive, if the density may end where one does not.
     """
 
     function: Callable[[Array], Array]
     score: Callable[[Array], tuple[Array, Array]]
     hints: Array
     size: int
+    margins: Callable[[Array], Array] | None = None
 
     @property
     def dtype(self) -> np.dtype:

@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 
 from mmljax.core.linalg import diagonal
+from mmljax.core.quadrature.edges import away_from_edge
 from mmljax.core.quadrature.integrand import Integrand, Moments, atoms, moments
 from mmljax.core.quadrature.lines import Bulk, largest_count, line_for, locate
-from mmljax.core.spaces import Censored, Circle, Counts, Space
+from mmljax.core.spaces import Box, Censored, Circle, Counts, Space
 
 NODES = 88
 # A fixed rule is trusted only when its checks are far inside the promised 1e-5 nit, because they estimate
@@ -202,5 +203,8 @@ def _integral(space: Space, integrand: Integrand) -> tuple[Moments, Array]:
 
 def fixed_rule(space: Space, integrand: Integrand) -> tuple[Moments, Array]:
     """The moments, and their relative error. It includes missing mass, if the rule may be to blame."""
+    if integrand.margins is not None and type(space) is Box:
+        integrand = away_from_edge(space, integrand)
+        space = Box(-np.inf, np.inf)
     total, error = _sum(space, integrand) if isinstance(space, Counts) else _integral(space, integrand)
     return total, jax.lax.stop_gradient(error)

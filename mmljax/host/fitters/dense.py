@@ -17,7 +17,7 @@ from mmljax.core.optimise.starts import first_start
 from mmljax.core.region.promises import RULED_OUT, Screen, Summary, choose, on_plateau, screen, screen_passes
 from mmljax.core.spaces.layout import Layout
 from mmljax.core.status import MODEL_FAULTS, SUCCESSES, Status
-from mmljax.host.fitters.minimiser import KEPT, Minimiser, Modes, find_modes
+from mmljax.host.fitters.minimiser import KEPT, Minimiser, Modes, distance_to, find_modes
 from mmljax.host.fitters.regions import MeasuredRegion, best_region, may_be_improper, underflows
 from mmljax.host.records import blank_estimates
 from mmljax.host.runtime.engine import Engine
@@ -32,6 +32,8 @@ INVOLVED = 1e-6
 
 # A restart must be shorter by this many nits to replace the first fit, so that mirror images never do.
 MARGIN = 1e-3
+# A sound minimum within this many squared standard errors of a mode is where a descent from there would end.
+OWN_MODE = 1.0
 # One more descent from an optimum comes to rest, and the next starts from rest.
 REPEATS = 2
 
@@ -114,11 +116,19 @@ def _at(candidates: Candidate, places: np.ndarray) -> Candidate:
 
 
 def _restarted(minimiser: Minimiser, rows: np.ndarray, first: Candidate, modes: Modes) -> Candidate:
-    """For each dataset, its first fit and then one from each of its modes."""
+    """For each dataset, its first fit and then one from each mode that the first did not come from."""
     candidates = jax.tree.map(lambda leaf: np.repeat(leaf[:, None], KEPT + 1, 1), first)
     # A place stays like this if it has no mode.
     candidates.descent.status[:, 1:] = Status.NO_START
-    owners, places = np.nonzero(np.isfinite(modes.cost))
+    is_new = np.isfinite(modes.cost)
+    sound = np.flatnonzero(first.passed_screen & is_new[:, 0])
+    if len(sound):
+        best = tree_take(modes.chart, (sound, 0))
+        distances = minimiser.run(
+            distance_to, rows[sound], best, first.descent.chart.anchor[sound], any_method=True
+        )
+        is_new[sound, 0] = ~(distances < OWN_MODE)
+    owners, places = np.nonzero(is_new)
     if len(owners):
         descent = minimiser.finish(rows[owners], tree_take(modes.chart, (owners, places)))
         tree_set(candidates, (owners, places + 1), screened(minimiser, rows[owners], descent))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Generic, NamedTuple
 
 import jax
@@ -12,8 +13,9 @@ from jax import Array
 
 from mmljax.core.dataset import Data, tree_set, tree_take
 from mmljax.core.jaxpr.multimodality import may_have_narrow_modes
+from mmljax.core.linalg import matmul
 from mmljax.core.optimise.loop import MAX_ROUNDS, Plan, SolverResult, descend, is_sampled, step_limit
-from mmljax.core.optimise.objective import ANY_METHOD, Chart, Problem, Values
+from mmljax.core.optimise.objective import ANY_METHOD, Chart, Problem, Values, has_dear_fisher
 from mmljax.core.optimise.random_search import moves_of_problem, random_starts
 from mmljax.core.programs import compiled
 from mmljax.core.status import MODEL_FAULTS, Status
@@ -28,6 +30,8 @@ MATRICES = ("basis", "inverse", "correlation")
 CAREFUL_LANES = 4
 # A restart that has not come near a mode in this many steps is given up.
 APPROACH_STEPS = 200
+# The most steps of a scout, which are those of the first two rounds.
+SCOUT_STEPS = sum(SCHEDULE[:2])
 
 # Starts are made in waves. More waves follow the first only where it found several modes.
 STARTS = 8
@@ -36,6 +40,8 @@ WAVES = 4
 KEPT = 4
 # Two modes within this many squared standard errors of each other are one.
 SAME = 4.0
+# Scouts that have ended at one mode agree on its cost within this many nits.
+LEVEL = 0.05
 # A mode that costs this many nits more than the best, and one for each parameter, cannot matter.
 NEGLIGIBLE = 12.0
 
@@ -106,6 +112,15 @@ class Minimiser:
         """Go to the mode, and give a chart that whitens the curvature there."""
         plan = Plan(APPROACH_STEPS, finding_mode=True, stop_at_mode=True)
         return self._in_tiers(rows, self._charts(anchors), plan)
+
+    def scout(self, rows: np.ndarray, anchors: np.ndarray) -> SolverResult[np.ndarray]:
+        """Go as far towards the mode as a few steps will, without `F`. The end is only a start."""
+        scout = replace(self, problem=replace(self.problem, scouts=True))
+        return scout._in_rounds(rows, self._charts(anchors), Plan(SCOUT_STEPS, True, stop_at_mode=True))
+
+    @property
+    def has_dear_fisher(self) -> bool:
+        return self.engine.known(self.problem, has_dear_fisher)
 
     def curvature(self, rows: np.ndarray, anchors: np.ndarray) -> SolverResult[np.ndarray]:
         """Give a chart that whitens the curvature, without moving."""
@@ -185,13 +200,24 @@ class Modes(NamedTuple, Generic[Values]):
     cost: Values
 
 
-def _distinct(problem: Problem, data: Data, key: Array, modes: Modes) -> Modes:
-    def distance(chart: Chart, other: Array) -> Array:
-        return jnp.sum((chart.inverse @ problem.layout.difference(chart.anchor, other)) ** 2)
+def _distance(problem: Problem, chart: Chart, point: Array) -> Array:
+    """The squared standard errors from a chart's anchor to a point."""
+    return jnp.sum(matmul(chart.inverse, problem.layout.difference(chart.anchor, point)) ** 2)
 
+
+def distance_to(problem: Problem, data: Data, key: Array, chart: Chart, point: Array) -> Array:
+    return _distance(problem, chart, point)
+
+
+def _are_same(problem: Problem, charts: Chart) -> Array:
+    """For each pair of modes, whether they are one."""
+    distances = jax.vmap(jax.vmap(partial(_distance, problem), (None, 0)), (0, None))(charts, charts.anchor)
+    return jnp.maximum(distances, distances.T) < SAME + problem.layout.size
+
+
+def _distinct(problem: Problem, data: Data, key: Array, modes: Modes) -> Modes:
     modes = tree_take(modes, jnp.argsort(modes.cost))
-    distances = jax.vmap(jax.vmap(distance, (None, 0)), (0, None))(modes.chart, modes.chart.anchor)
-    repeated = jnp.tril(jnp.maximum(distances, distances.T) < SAME + problem.layout.size, -1).any(1)
+    repeated = jnp.tril(_are_same(problem, modes.chart), -1).any(1)
     negligible = modes.cost > modes.cost[0] + NEGLIGIBLE + problem.layout.size
     cost = jnp.where(repeated | negligible, jnp.inf, modes.cost)
     return tree_take(modes._replace(cost=cost), jnp.argsort(cost)[:KEPT])
@@ -212,18 +238,43 @@ def _moves(minimiser: Minimiser, wave: int) -> PyTree:
     return jax.device_get(program(engine.seed, np.arange(STARTS) + wave * STARTS))
 
 
+def _repeats(problem: Problem, data: Data, key: Array, ends: Modes) -> Array:
+    """Which of the scouts have ended where an earlier one did."""
+    is_level = jnp.abs(ends.cost - ends.cost[:, None]) < LEVEL
+    return jnp.tril(_are_same(problem, ends.chart) & is_level, -1).any(1)
+
+
+def _as_modes(descent: SolverResult[np.ndarray]) -> Modes:
+    return Modes(descent.chart, np.where(descent.status == Status.OK, descent.cost, np.inf))
+
+
+def _arrivals(minimiser: Minimiser, rows: np.ndarray, anchors: np.ndarray) -> Modes:
+    """The mode that each of a dataset's starts leads to. A dear `F` only confirms each mode, once."""
+    each = np.repeat(rows, STARTS)
+    anchors = anchors.reshape(len(each), -1)
+
+    def by_dataset(modes: Modes) -> Modes:
+        return jax.tree.map(lambda leaf: leaf.reshape(len(rows), STARTS, *leaf.shape[1:]), modes)
+
+    if not minimiser.has_dear_fisher:
+        return by_dataset(_as_modes(minimiser.approach(each, anchors)))
+    ends = _as_modes(minimiser.scout(each, anchors))
+    new = np.flatnonzero(~minimiser.run(_repeats, rows, by_dataset(ends), lanes=STARTS, any_method=True))
+    starts = np.where(np.isfinite(ends.cost)[:, None], ends.chart.anchor, anchors)
+    ends.cost[:] = np.inf
+    tree_set(ends, new, _as_modes(minimiser.approach(each[new], starts[new])))
+    return by_dataset(ends)
+
+
 def find_modes(minimiser: Minimiser, rows: np.ndarray, near: np.ndarray) -> Modes:
     """The best modes of the posterior, or of the objective of a method with no length. `near` is a start."""
 
     def wave(number: int, among: np.ndarray, known: Modes | None) -> Modes:
-        each = np.repeat(among, STARTS)
         how = {"common": (_moves(minimiser, number),), "lanes": STARTS, "any_method": True}
         anchors = minimiser.run(random_starts, rows[among], near[among], **how)
         if number == 0:
             anchors[:, 0] = near
-        descent = minimiser.approach(rows[each], anchors.reshape(len(each), -1))
-        arrivals = Modes(descent.chart, np.where(descent.status == Status.OK, descent.cost, np.inf))
-        arrivals = jax.tree.map(lambda leaf: leaf.reshape(len(among), STARTS, *leaf.shape[1:]), arrivals)
+        arrivals = _arrivals(minimiser, rows[among], anchors)
         both = jax.tree.map(lambda old, new: np.hstack([old[:, :KEPT], new]), known or arrivals, arrivals)
         return distinct(minimiser, rows[among], both)
 

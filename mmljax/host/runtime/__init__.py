@@ -2,6 +2,7 @@
 
 from mmljax.core import programs
 from mmljax.host.runtime import disk
+from mmljax.host.runtime.copies import copy_to
 from mmljax.host.runtime.mappings import Watch
 
-programs.cache.store = programs.Store(disk.load, disk.save, Watch().make_room)
+programs.cache.store = programs.Store(disk.load, disk.save, copy_to, Watch().make_room)

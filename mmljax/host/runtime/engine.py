@@ -178,7 +178,7 @@ class Engine:
     def known(self, problem: Problem, question: Callable[[Problem, Data], Answer]) -> Answer:
         """The answer to a question that depends on the shapes of the data, and not on their values."""
         problem = self.bound(problem)
-        name = (question, problem.method, problem.careful, problem.padded, self.signature)
+        name = (question, problem.method, problem.careful, problem.scouts, problem.padded, self.signature)
         if name not in problem.model.cache:
             problem.model.cache[name] = compiled(question, problem).answer(self.example)
         return problem.model.cache[name]
@@ -249,8 +249,8 @@ class Engine:
         assert self._shelf is not None
         problem = call.static[0]
         widths = problem.model.cache
-        name = (call.kernel, problem.method, problem.careful, self.signature, usual)
         room = PROGRAM_SHARE * memory_of(self.device) / PROGRAMS_AT_ONCE
+        name = (call.kernel, problem.method, problem.careful, problem.scouts, self.signature, usual, room)
         while True:
             lanes, is_crowded = widths.get(name, (usual, False))
             first = call.part(0, lanes)

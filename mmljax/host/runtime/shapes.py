@@ -32,7 +32,7 @@ LARGE_BATCH = 256
 class Shape(NamedTuple):
     """How many datasets a chunk has room for, and how many of them take each step together on a CPU.
 
-    A job that `is_large` repays a thorough compilation. One that is `for_card` runs on a card if there is one.
+    A job that `is_large` repays a thorough compilation. One that is `for_card` runs on a card, if any.
     """
 
     capacity: int

@@ -1,7 +1,7 @@
 """Matrices that stay on a card between the stages of a fit.
 
-The host regroups datasets by indexing NumPy arrays. In the place of each dataset's matrix those hold a *ticket*,
-which can be indexed and assigned in the same way, and which no arithmetic accepts.
+The host regroups datasets by indexing NumPy arrays. In the place of each dataset's matrix those hold a
+*ticket*, which can be indexed and assigned in the same way, and which no arithmetic accepts.
 """
 
 import math
