@@ -24,7 +24,8 @@ from mmljax.host.data.accuracy import cells_of, too_coarse
 from mmljax.host.data.datasets import Datasets, many_datasets, one_dataset
 from mmljax.host.data.groups import Group
 from mmljax.host.fitters.dense import DENSE
-from mmljax.host.fitters.minimiser import Minimiser, find_modes
+from mmljax.host.fitters.minimiser import Minimiser
+from mmljax.host.fitters.modes import find_modes
 from mmljax.host.fitters.pipeline import fit_recorded, fitter_of, refusal
 from mmljax.host.fitters.regions import as_pairs, find_pieces
 from mmljax.host.records import blank_estimates, blank_like, width_of

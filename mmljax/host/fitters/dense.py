@@ -17,7 +17,8 @@ from mmljax.core.optimise.starts import first_start
 from mmljax.core.region.promises import RULED_OUT, Screen, Summary, choose, on_plateau, screen, screen_passes
 from mmljax.core.spaces.layout import Layout
 from mmljax.core.status import MODEL_FAULTS, SUCCESSES, Status
-from mmljax.host.fitters.minimiser import KEPT, Minimiser, Modes, distance_to, find_modes
+from mmljax.host.fitters.minimiser import Minimiser
+from mmljax.host.fitters.modes import KEPT, Modes, distance_to, find_modes, modes_after
 from mmljax.host.fitters.regions import MeasuredRegion, best_region, may_be_improper, underflows
 from mmljax.host.records import blank_estimates
 from mmljax.host.runtime.engine import Engine
@@ -231,7 +232,7 @@ def _formula_or_region(
 def reconsider(minimiser: Minimiser, rows: np.ndarray, first: Candidate, start: np.ndarray) -> Fitted:
     """The best of several starts; and for `method="mml"`, a region where that is still in doubt."""
     problem = minimiser.problem
-    modes = find_modes(minimiser, rows, start)
+    modes = modes_after(minimiser, rows, first.descent, start)
     candidates = _restarted(minimiser, rows, first, modes)
     if not problem.has_length:
         candidates = candidates._replace(is_on_plateau=_are_on_plateaus(minimiser, rows, candidates))

@@ -33,7 +33,8 @@ from mmljax.core.spaces import Counts
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.status import MODEL_FAULTS, Status
 from mmljax.core.typing import AnyArray, Covariates, PyTree
-from mmljax.host.fitters.minimiser import Minimiser, find_modes
+from mmljax.host.fitters.minimiser import Minimiser
+from mmljax.host.fitters.modes import find_modes
 from mmljax.host.fitters.regions import as_pairs, find_pieces
 from mmljax.host.records import blank_estimates
 from mmljax.host.runtime.engine import Engine

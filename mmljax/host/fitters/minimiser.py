@@ -1,23 +1,15 @@
-"""Driving the solver's rounds over the datasets of a chunk, from one start or from seeded restarts."""
+"""Driving the solver's rounds over the datasets of a chunk, from a start for each."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Generic, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
 
-from mmljax.core.dataset import Data, tree_set, tree_take
-from mmljax.core.jaxpr.multimodality import may_have_narrow_modes
-from mmljax.core.linalg import matmul
+from mmljax.core.dataset import tree_set, tree_take
 from mmljax.core.optimise.loop import MAX_ROUNDS, Plan, SolverResult, descend, is_sampled, step_limit
-from mmljax.core.optimise.objective import ANY_METHOD, Chart, Problem, Values, has_dear_fisher
-from mmljax.core.optimise.random_search import moves_of_problem, random_starts
-from mmljax.core.programs import compiled
+from mmljax.core.optimise.objective import ANY_METHOD, Chart, Problem, has_dear_fisher
 from mmljax.core.status import MODEL_FAULTS, Status
 from mmljax.core.typing import PyTree
 from mmljax.host.runtime.engine import Engine
@@ -32,18 +24,6 @@ CAREFUL_LANES = 4
 APPROACH_STEPS = 200
 # The most steps of a scout, which are those of the first two rounds.
 SCOUT_STEPS = sum(SCHEDULE[:2])
-
-# Starts are made in waves. More waves follow the first only where it found several modes.
-STARTS = 8
-WAVES = 4
-# The most modes that are kept, and so the most pieces in a region.
-KEPT = 4
-# Two modes within this many squared standard errors of each other are one.
-SAME = 4.0
-# Scouts that have ended at one mode agree on its cost within this many nits.
-LEVEL = 0.05
-# A mode that costs this many nits more than the best, and one for each parameter, cannot matter.
-NEGLIGIBLE = 12.0
 
 
 def status_after(rounds: int, whole: Plan, so_far: SolverResult[np.ndarray]) -> np.ndarray:
@@ -191,96 +171,3 @@ class Minimiser:
         if is_scoring and self.problem.has_length:
             self.problem.model.cache[ANY_METHOD] = True
         return result
-
-
-class Modes(NamedTuple, Generic[Values]):
-    """For each dataset, `KEPT` distinct modes, best first. An empty place has an infinite cost."""
-
-    chart: Chart
-    cost: Values
-
-
-def _distance(problem: Problem, chart: Chart, point: Array) -> Array:
-    """The squared standard errors from a chart's anchor to a point."""
-    return jnp.sum(matmul(chart.inverse, problem.layout.difference(chart.anchor, point)) ** 2)
-
-
-def distance_to(problem: Problem, data: Data, key: Array, chart: Chart, point: Array) -> Array:
-    return _distance(problem, chart, point)
-
-
-def _are_same(problem: Problem, charts: Chart) -> Array:
-    """For each pair of modes, whether they are one."""
-    distances = jax.vmap(jax.vmap(partial(_distance, problem), (None, 0)), (0, None))(charts, charts.anchor)
-    return jnp.maximum(distances, distances.T) < SAME + problem.layout.size
-
-
-def _distinct(problem: Problem, data: Data, key: Array, modes: Modes) -> Modes:
-    modes = tree_take(modes, jnp.argsort(modes.cost))
-    repeated = jnp.tril(_are_same(problem, modes.chart), -1).any(1)
-    negligible = modes.cost > modes.cost[0] + NEGLIGIBLE + problem.layout.size
-    cost = jnp.where(repeated | negligible, jnp.inf, modes.cost)
-    return tree_take(modes._replace(cost=cost), jnp.argsort(cost)[:KEPT])
-
-
-def distinct(minimiser: Minimiser, rows: np.ndarray, modes: Modes) -> Modes:
-    """For each dataset, the best of its modes that differ from one another."""
-    return minimiser.run(_distinct, rows, modes, lanes=STARTS, any_method=True, shelved=MATRICES)
-
-
-def _moves(minimiser: Minimiser, wave: int) -> PyTree:
-    """The random numbers of a wave's searches."""
-    engine = minimiser.engine
-    problem = engine.bound(minimiser.problem)
-    # Methods differ only in whether they keep to the prior's bounds.
-    problem = replace(problem, method="ml" if problem.method == "ml" else "mml")
-    program = compiled(moves_of_problem, problem, thorough=False)
-    return jax.device_get(program(engine.seed, np.arange(STARTS) + wave * STARTS))
-
-
-def _repeats(problem: Problem, data: Data, key: Array, ends: Modes) -> Array:
-    """Which of the scouts have ended where an earlier one did."""
-    is_level = jnp.abs(ends.cost - ends.cost[:, None]) < LEVEL
-    return jnp.tril(_are_same(problem, ends.chart) & is_level, -1).any(1)
-
-
-def _as_modes(descent: SolverResult[np.ndarray]) -> Modes:
-    return Modes(descent.chart, np.where(descent.status == Status.OK, descent.cost, np.inf))
-
-
-def _arrivals(minimiser: Minimiser, rows: np.ndarray, anchors: np.ndarray) -> Modes:
-    """The mode that each of a dataset's starts leads to. A dear `F` only confirms each mode, once."""
-    each = np.repeat(rows, STARTS)
-    anchors = anchors.reshape(len(each), -1)
-
-    def by_dataset(modes: Modes) -> Modes:
-        return jax.tree.map(lambda leaf: leaf.reshape(len(rows), STARTS, *leaf.shape[1:]), modes)
-
-    if not minimiser.has_dear_fisher:
-        return by_dataset(_as_modes(minimiser.approach(each, anchors)))
-    ends = _as_modes(minimiser.scout(each, anchors))
-    new = np.flatnonzero(~minimiser.run(_repeats, rows, by_dataset(ends), lanes=STARTS, any_method=True))
-    starts = np.where(np.isfinite(ends.cost)[:, None], ends.chart.anchor, anchors)
-    ends.cost[:] = np.inf
-    tree_set(ends, new, _as_modes(minimiser.approach(each[new], starts[new])))
-    return by_dataset(ends)
-
-
-def find_modes(minimiser: Minimiser, rows: np.ndarray, near: np.ndarray) -> Modes:
-    """The best modes of the posterior, or of the objective of a method with no length. `near` is a start."""
-
-    def wave(number: int, among: np.ndarray, known: Modes | None) -> Modes:
-        how = {"common": (_moves(minimiser, number),), "lanes": STARTS, "any_method": True}
-        anchors = minimiser.run(random_starts, rows[among], near[among], **how)
-        if number == 0:
-            anchors[:, 0] = near
-        arrivals = _arrivals(minimiser, rows[among], anchors)
-        both = jax.tree.map(lambda old, new: np.hstack([old[:, :KEPT], new]), known or arrivals, arrivals)
-        return distinct(minimiser, rows[among], both)
-
-    modes = wave(0, np.arange(len(rows)), None)
-    may_be_narrow = minimiser.engine.known(minimiser.problem, may_have_narrow_modes)
-    several = np.flatnonzero(np.isfinite(modes.cost[:, 1]) | may_be_narrow)
-    for number in range(1, WAVES if len(several) else 1):
-        tree_set(modes, several, wave(number, several, tree_take(modes, several)))
-    return modes

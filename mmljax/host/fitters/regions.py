@@ -26,7 +26,8 @@ from mmljax.core.region.variational import CLIFF, MAX_STEPS, Region, fit_region,
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.status import Status
 from mmljax.core.typing import Covariates, PyTree
-from mmljax.host.fitters.minimiser import KEPT, Minimiser, Modes, distinct
+from mmljax.host.fitters.minimiser import Minimiser
+from mmljax.host.fitters.modes import KEPT, Modes, distinct
 from mmljax.host.prior_mass import prior_defect
 
 # A region this many nits dearer than a perfect one, and so many for each parameter, needs more pieces.

@@ -21,7 +21,7 @@ from mmljax.core.typing import PyTree
 from mmljax.core.uncertainty.geometry import chart_at, curvature_errors, is_discrete
 from mmljax.core.uncertainty.posterior import SCORES, Spread, by_chains, by_importance
 from mmljax.core.uncertainty.profile import marginals, off_the_edge
-from mmljax.host.fitters.minimiser import KEPT
+from mmljax.host.fitters.modes import KEPT
 from mmljax.host.runtime.devices import in_parallel
 from mmljax.host.runtime.engine import Engine, Kernel
 from mmljax.host.sources import ChunkSource, Sources

@@ -16,7 +16,7 @@ from mmljax.core.spaces.layout import Layout, unit_of
 from mmljax.core.status import Status
 from mmljax.core.typing import AnyArray
 from mmljax.core.uncertainty.profile import STRETCH, Marginals, ProfileNodes
-from mmljax.host.fitters.minimiser import KEPT
+from mmljax.host.fitters.modes import KEPT
 
 SIDES = np.array([-1.0, 1.0])[:, None, None]
 

@@ -1,0 +1,185 @@
+"""Finding the modes of each dataset's posterior, from seeded restarts."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Generic, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mmljax.core.dataset import Data, tree_set, tree_take
+from mmljax.core.jaxpr.multimodality import may_be_multimodal, may_be_multimodal_prior, may_have_narrow_modes
+from mmljax.core.linalg import SMALL, matmul
+from mmljax.core.optimise.loop import SolverResult
+from mmljax.core.optimise.objective import Chart, Problem, Values
+from mmljax.core.optimise.random_search import moves_of_problem, random_starts
+from mmljax.core.programs import compiled
+from mmljax.core.spaces.layout import Theta
+from mmljax.core.status import Status
+from mmljax.core.typing import PyTree
+from mmljax.host.fitters.minimiser import MATRICES, Minimiser
+
+# Starts are made in waves. More waves follow the first only where it found several modes.
+STARTS = 8
+WAVES = 4
+# The most modes that are kept, and so the most pieces in a region.
+KEPT = 4
+# Two modes within this many squared standard errors of each other are one.
+SAME = 4.0
+# Scouts that have ended at one mode agree on its cost within this many nits.
+LEVEL = 0.05
+# A mode that costs this many nits more than the best, and one for each parameter, cannot matter.
+NEGLIGIBLE = 12.0
+# A mirror image is stretched by this share, and moved by up to this much along each axis.
+OFFSET = 0.1
+
+
+class Modes(NamedTuple, Generic[Values]):
+    """For each dataset, `KEPT` distinct modes, best first. An empty place has an infinite cost."""
+
+    chart: Chart
+    cost: Values
+
+
+def _distance(problem: Problem, chart: Chart, point: Array) -> Array:
+    """The squared standard errors from a chart's anchor to a point."""
+    return jnp.sum(matmul(chart.inverse, problem.layout.difference(chart.anchor, point)) ** 2)
+
+
+def distance_to(problem: Problem, data: Data, key: Array, chart: Chart, point: Array) -> Array:
+    return _distance(problem, chart, point)
+
+
+def _are_same(problem: Problem, charts: Chart) -> Array:
+    """For each pair of modes, whether they are one."""
+    distances = jax.vmap(jax.vmap(partial(_distance, problem), (None, 0)), (0, None))(charts, charts.anchor)
+    return jnp.maximum(distances, distances.T) < SAME + problem.layout.size
+
+
+def _distinct(problem: Problem, data: Data, key: Array, modes: Modes) -> Modes:
+    modes = tree_take(modes, jnp.argsort(modes.cost))
+    repeated = jnp.tril(_are_same(problem, modes.chart), -1).any(1)
+    negligible = modes.cost > modes.cost[0] + NEGLIGIBLE + problem.layout.size
+    cost = jnp.where(repeated | negligible, jnp.inf, modes.cost)
+    return tree_take(modes._replace(cost=cost), jnp.argsort(cost)[:KEPT])
+
+
+def distinct(minimiser: Minimiser, rows: np.ndarray, modes: Modes) -> Modes:
+    """For each dataset, the best of its modes that differ from one another."""
+    return minimiser.run(_distinct, rows, modes, lanes=STARTS, any_method=True, shelved=MATRICES)
+
+
+def _moves(minimiser: Minimiser, wave: int) -> PyTree:
+    """The random numbers of a wave's searches."""
+    engine = minimiser.engine
+    problem = engine.bound(minimiser.problem)
+    # Methods differ only in whether they keep to the prior's bounds.
+    problem = replace(problem, method="ml" if problem.method == "ml" else "mml")
+    program = compiled(moves_of_problem, problem, thorough=False)
+    return jax.device_get(program(engine.seed, np.arange(STARTS) + wave * STARTS))
+
+
+def _repeats(problem: Problem, data: Data, key: Array, ends: Modes) -> Array:
+    """Which of the scouts have ended where an earlier one did."""
+    is_level = jnp.abs(ends.cost - ends.cost[:, None]) < LEVEL
+    return jnp.tril(_are_same(problem, ends.chart) & is_level, -1).any(1)
+
+
+def _as_modes(descent: SolverResult[np.ndarray]) -> Modes:
+    return Modes(descent.chart, np.where(descent.status == Status.OK, descent.cost, np.inf))
+
+
+def _arrivals(minimiser: Minimiser, rows: np.ndarray, anchors: np.ndarray) -> Modes:
+    """The mode that each of a dataset's starts leads to. A dear `F` only confirms each mode, once."""
+    each = np.repeat(rows, STARTS)
+    anchors = anchors.reshape(len(each), -1)
+
+    def by_dataset(modes: Modes) -> Modes:
+        return jax.tree.map(lambda leaf: leaf.reshape(len(rows), STARTS, *leaf.shape[1:]), modes)
+
+    if not minimiser.has_dear_fisher:
+        return by_dataset(_as_modes(minimiser.approach(each, anchors)))
+    ends = _as_modes(minimiser.scout(each, anchors))
+    new = np.flatnonzero(~minimiser.run(_repeats, rows, by_dataset(ends), lanes=STARTS, any_method=True))
+    starts = np.where(np.isfinite(ends.cost)[:, None], ends.chart.anchor, anchors)
+    ends.cost[:] = np.inf
+    tree_set(ends, new, _as_modes(minimiser.approach(each[new], starts[new])))
+    return by_dataset(ends)
+
+
+def find_modes(minimiser: Minimiser, rows: np.ndarray, near: np.ndarray) -> Modes:
+    """The best modes of the posterior, or of the objective of a method with no length. `near` is a start."""
+
+    def wave(number: int, among: np.ndarray, known: Modes | None) -> Modes:
+        how = {"common": (_moves(minimiser, number),), "lanes": STARTS, "any_method": True}
+        anchors = minimiser.run(random_starts, rows[among], near[among], **how)
+        if number == 0:
+            anchors[:, 0] = near
+        arrivals = _arrivals(minimiser, rows[among], anchors)
+        both = jax.tree.map(lambda old, new: np.hstack([old[:, :KEPT], new]), known or arrivals, arrivals)
+        return distinct(minimiser, rows[among], both)
+
+    modes = wave(0, np.arange(len(rows)), None)
+    may_be_narrow = minimiser.engine.known(minimiser.problem, may_have_narrow_modes)
+    several = np.flatnonzero(np.isfinite(modes.cost[:, 1]) | may_be_narrow)
+    for number in range(1, WAVES if len(several) else 1):
+        tree_set(modes, several, wave(number, several, tree_take(modes, several)))
+    return modes
+
+
+def _may_have_one_mode(problem: Problem, data: Data) -> bool:
+    """Whether neither the likelihood nor the prior has a form that often has several peaks.
+
+    A heavy tail on a bounded parameter, such as a half-Cauchy scale, is no heavy tail in its logarithm.
+    """
+    layout = problem.layout
+    theta = problem.model.likelihood.example_theta()
+    bounded = {name: theta.pop(name) for name, space in layout.spaces.items() if space.curved().all()}
+    given = problem.given(data)
+
+    def log_prior(free: Theta, bounded: Theta) -> Array:
+        return given.log_prior({name: (free | bounded)[name] for name in layout.spaces})
+
+    is_plain = layout.is_flat() and not may_be_multimodal(problem, data)
+    return is_plain and not may_be_multimodal_prior(log_prior, theta, bounded)
+
+
+def _from_both_sides(minimiser: Minimiser, rows: np.ndarray, reached: np.ndarray) -> tuple[Modes, np.ndarray]:
+    """The modes that a point and its mirror image lead to, and whether they are one.
+
+    The image is moved off any plane of symmetry, so that a saddle or a mode with a twin fails the test.
+    """
+    layout = minimiser.problem.layout
+    image = np.where(layout.curved(), reached, -reached) * (1 + OFFSET) + OFFSET * np.sin(
+        np.arange(layout.size) + 1
+    )
+    anchors = np.stack([reached, image], 1).reshape(-1, layout.size)
+    arrivals = _as_modes(minimiser.approach(np.repeat(rows, 2), anchors))
+    first, second = (tree_take(arrivals, slice(side, None, 2)) for side in (0, 1))
+    distances = minimiser.run(distance_to, rows, first.chart, second.chart.anchor, any_method=True)
+    is_one = np.isfinite(first.cost + second.cost) & (distances < SAME)
+    modes = jax.tree.map(lambda leaf: np.repeat(leaf[:, None], KEPT, 1), first)
+    modes.cost[:, 1:] = np.inf
+    return modes, is_one
+
+
+def modes_after(minimiser: Minimiser, rows: np.ndarray, first: SolverResult, start: np.ndarray) -> Modes:
+    """`find_modes`, given a `first` descent from `start`.
+
+    A hierarchy that states its effects has a singular `F` by construction, so its first descent always fails,
+    and that is no sign of another peak. With many parameters, it is searched only if two starts disagree.
+    """
+    problem = minimiser.problem
+    is_hierarchy = (first.status == Status.UNIDENTIFIED) & problem.has_length & (problem.layout.size > SMALL)
+    if not (is_hierarchy.any() and minimiser.engine.known(problem, _may_have_one_mode)):
+        return find_modes(minimiser, rows, start)
+    some = np.flatnonzero(is_hierarchy)
+    found, is_one = _from_both_sides(minimiser, rows[some], first.chart.anchor[some])
+    modes = tree_take(found, np.zeros(len(rows), int))
+    tree_set(modes, some, found)
+    others = np.setdiff1d(np.arange(len(rows)), some[is_one])
+    if len(others):
+        tree_set(modes, others, find_modes(minimiser, rows[others], start[others]))
+    return modes
