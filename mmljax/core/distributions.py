@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 
 from mmljax.core import spaces
+from mmljax.core.densities import accurate, innermost
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.series.autoregression import Autoregression
 from mmljax.core.spaces import Space
@@ -59,13 +60,6 @@ def as_written(distribution: Given) -> Given:
         return np.where(short.astype(np.float32) == stored, short, stored)
 
     return jax.tree.map(restore, distribution) if isinstance(distribution, Distribution) else distribution
-
-
-def innermost(distribution: Distribution) -> Distribution:
-    """A distribution without the wrappers that only repeat it or regroup its axes."""
-    while isinstance(distribution, dist.Independent | dist.ExpandedDistribution):
-        distribution = distribution.base_dist
-    return distribution
 
 
 def _is_ours(distribution: Distribution) -> bool:
@@ -309,8 +303,8 @@ def observe(distribution: Distribution, y: Array) -> Array:
     y = y.reshape(distribution.shape())
     constraint = elementwise(distribution.support)
     if not any(constraint is wider for wider in WIDER):
-        return log_prob(distribution, y)
-    total = log_prob(unmasked(distribution), y)
+        return log_prob(accurate(distribution), y)
+    total = log_prob(accurate(unmasked(distribution)), y)
     # Where a density vanishes at zero, as the log-normal's does, its formula may be NaN there.
     vanishes = jnp.isnan(total) & jnp.any(y == 0)
     return jnp.where(admits(distribution, y).all() & ~vanishes, total, -jnp.inf)

@@ -6,7 +6,6 @@ counts that follows Loader (2000), "Fast and accurate computation of binomial pr
 matrix is a sum of squares, so no difference of terms is taken there either.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,69 +18,13 @@ from jax.scipy.special import gammaln, xlog1py
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 
+from mmljax.core.densities import log_t
 from mmljax.core.distributions import draw
+from mmljax.core.fisher import squares
 from mmljax.core.fisher.families import Family
+from mmljax.core.special import HALF_LOG_2PI, gap_from_log, log_chances, log_gap, stirling_error
 
-HALF_LOG_2PI = math.log(2 * math.pi) / 2
-# Within this distance of 1 a logarithm is summed as a series. Beyond it, subtraction loses under 3 digits.
-NEAR_ONE = 0.1
-# From here on, the asymptotic series below are good to 1e-14.
-ASYMPTOTIC = 12
-
-Terms = list[tuple[Any, ...]]
-
-# Below these degrees of freedom the closed form keeps ten digits, and above them the series keeps eleven.
-MANY_DEGREES = 30.0
-
-# The negative binomial's integrand is a square below the first of these, and `e⁻ᵗ` past the second, so
-# each end leaves out under 1e-10 of it.
-FIRST_NODE = 1e-5
-LAST_NODE = 30.0
-# This gives seven digits at a size of 0.01 and a mean of 1e9, where the integrand has its sharpest bend.
-NODES = 192
-
-
-def polynomial(coefficients: Sequence[float], x: Array) -> Array:
-    """The coefficients start with the constant."""
-    total = jnp.zeros_like(x)
-    for coefficient in reversed(coefficients):
-        total = total * x + coefficient
-    return total
-
-
-def log_gap(excess: Array, ratio: Array) -> Array:
-    """`r - 1 - log r`, from `r - 1` and `r`, each of which the caller works out without cancellation."""
-    return gap_from_log(excess, jnp.log(jnp.where(jnp.abs(excess) < NEAR_ONE, 1, ratio)))
-
-
-def gap_from_log(excess: Array, log_ratio: Array) -> Array:
-    """`r - 1 - log r`, from `r - 1` and `log r`, for an `r` that may underflow."""
-    near = jnp.abs(excess) < NEAR_ONE
-    small = jnp.where(near, excess, 0)
-    # log r = 2 atanh v.
-    v = small / (2 + small)
-    series = v * (small - v * v * polynomial([2 / odd for odd in range(3, 15, 2)], v * v))
-    return jnp.where(near, series, excess - log_ratio)
-
-
-def stirling_error(x: Array) -> Array:
-    """`log Γ(x) - (x - ½) log x + x - ½ log 2π`."""
-    far = x >= ASYMPTOTIC
-    inverse = 1 / jnp.where(far, x, 1)
-    small = jnp.where(far, 1, x)
-    series = inverse * polynomial([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188], inverse**2)
-    return jnp.where(far, series, gammaln(small) - (small - 0.5) * jnp.log(small) + small - HALF_LOG_2PI)
-
-
-def trigamma_excess(x: Array) -> Array:
-    """`x² ψ₁(x) - x`, which falls from 1 to ½. It is what a gamma variate tells of the log of its shape."""
-    x = x[..., None]
-    # ψ₁(z) - 1/z exceeds its value at z + 1 by 1/(z²(z + 1)).
-    z = x + np.arange(1, ASYMPTOTIC)
-    steps = ((x / z) ** 2 / (z + 1)).sum(-1, keepdims=True) + 1 / (x + 1)
-    inverse = 1 / (x + ASYMPTOTIC)
-    series = 0.5 + inverse * polynomial([1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66], inverse**2)
-    return (steps + (x * inverse) ** 2 * series)[..., 0]
+Terms = Sequence[tuple[Any, ...]]
 
 
 class Scalar(Family):
@@ -119,8 +62,7 @@ class Gamma(Scalar):
         return jnp.where(value > 0, inside, at_zero(shape, -jnp.log(self.scale)))
 
     def fisher_terms(self) -> Terms:
-        shape = self.concentration
-        return [(trigamma_excess(shape), jnp.log(shape)), (shape, jnp.log(self.mean))]
+        return squares.gamma(self.concentration, jnp.log(self.mean))
 
     def divergence(self, other: Distribution) -> Array | None:
         if not isinstance(other, Gamma):
@@ -154,9 +96,7 @@ class Weibull(Scalar):
         return jnp.where(value > 0, inside, at_zero(shape, -jnp.log(self.scale)))
 
     def fisher_terms(self) -> Terms:
-        shape = self.concentration
-        position = jnp.log(self.scale) + (1 - np.euler_gamma) / shape
-        return [(np.pi**2 / 6, jnp.log(shape)), (shape**2, position)]
+        return squares.weibull(self.concentration, self.scale)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         return self.scale * jnp.exp(-jax.random.gumbel(key, sample_shape) / self.concentration)
@@ -164,20 +104,6 @@ class Weibull(Scalar):
     @property
     def mean(self) -> Array:
         return self.scale * jnp.exp(gammaln(1 + 1 / self.concentration))
-
-
-def _df_information(df: Array) -> Array:
-    """What one value tells of `log df`, beyond what the scale can account for.
-
-    It is `ν² [¼ψ₁(ν/2) - ¼ψ₁((ν + 1)/2) - (ν + 3)/(2ν(ν + 1)²)]`, which cancels down to `3/(2ν²)`.
-    """
-    many = df > MANY_DEGREES
-    few = jnp.where(many, 1, df)
-    inverse = 1 / jnp.where(many, df, 1)
-    upper, lower = trigamma_excess(jnp.stack([few, few + 1]) / 2)
-    closed = upper - (few**2 * lower + few) / (few + 1) ** 2
-    alternating = inverse * polynomial([-1, 3, -17, 155, -2073], inverse**2)
-    return jnp.where(many, inverse**2 / 2 * ((3 + inverse) / (1 + inverse) ** 2 + alternating), closed)
 
 
 class StudentT(Scalar):
@@ -193,18 +119,10 @@ class StudentT(Scalar):
     unimodal = False
 
     def log_prob(self, value: Array) -> Array:
-        df = self.df
-        z = (value - self.loc) / self.scale
-        peak = stirling_error((df + 1) / 2) - stirling_error(df / 2) - df / 2 * log_gap(1 / df, 1 + 1 / df)
-        return peak - HALF_LOG_2PI - jnp.log(self.scale) - (df + 1) / 2 * jnp.log1p(z**2 / df)
+        return log_t(self.df, ((value - self.loc) / self.scale) ** 2, 1) - jnp.log(self.scale)
 
     def fisher_terms(self) -> Terms:
-        df = self.df
-        return [
-            ((df + 1) / (df + 3) / self.scale**2, self.loc),
-            (2 * df / (df + 3), jnp.log(self.scale) + jnp.log1p(1 / df)),
-            (_df_information(df), jnp.log(df)),
-        ]
+        return squares.student_t(self.df, self.loc, self.scale)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         return self.loc + self.scale * jax.random.t(key, self.df, sample_shape)
@@ -237,21 +155,7 @@ class Beta(Scalar):
         return jnp.where(interior, peak - deviance - jnp.log(y * (1 - y)), end)
 
     def fisher_terms(self) -> Terms:
-        a = self.a
-        b = self.b
-        total = a + b
-        mean = a / total
-        rest = b / total
-        of_a, of_b, of_total = trigamma_excess(jnp.stack([a, b, total]))
-        # The matrix in log(a + b) and log(a/b), with its square completed.
-        on_total = of_a + of_b - of_total
-        cross = of_a * rest - of_b * mean
-        on_odds = a * rest + of_a * rest**2 + of_b * mean**2
-        logs = jnp.log(jnp.stack([total, a / b]))
-        return [
-            (on_total, logs, lambda change: change[0] + cross / on_total * change[1]),
-            (on_odds - cross**2 / on_total, logs[1]),
-        ]
+        return squares.beta(self.a, self.b)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         return jax.random.beta(key, self.a, self.b, sample_shape)
@@ -339,7 +243,7 @@ class Geometric(Scalar):
         return jnp.log(self.p) + xlog1py(value, -self.p)
 
     def fisher_terms(self) -> Terms:
-        return [(1 / (1 - self.p), jnp.log(self.p))]
+        return squares.geometric(*log_chances(self.p))
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         return jnp.floor(jax.random.exponential(key, sample_shape) / -jnp.log1p(-self.p))
@@ -347,26 +251,6 @@ class Geometric(Scalar):
     @property
     def mean(self) -> Array:
         return (1 - self.p) / self.p
-
-
-def _size_information(mean: Array, size: Array) -> Array:
-    """What one count tells of `log size`.
-
-    The usual sum over the counts is as long as they are large, and cancels near the Poisson limit. In the
-    family's orthogonal polynomials, the information on `k = size` is `Σ qʲ B(j, k)/j` over `j ≥ 2`, with
-    `q = mean/(mean + k)`. Summing under the beta integral leaves one positive integrand:
-
-        ∫ e^(-kt) (-log(1 - qx) - qx)/x dt,    x = 1 - e⁻ᵗ
-
-    The trapezium rule in `log t` converges on it geometrically.
-    """
-    first = jax.lax.stop_gradient(jnp.log(FIRST_NODE * size / (1 + size)))
-    step = (np.log(LAST_NODE) - first) / (NODES - 1)
-    kt = jnp.exp(first + step * np.arange(NODES))
-    x = -jnp.expm1(-kt / size)
-    total = mean + size
-    gap = log_gap(-x * (mean / total), (size + mean * jnp.exp(-kt / size)) / total)
-    return step * size * (kt * jnp.exp(-kt) * gap / x).sum()
 
 
 class NegativeBinomial(Scalar):
@@ -386,9 +270,7 @@ class NegativeBinomial(Scalar):
         return jnp.where(value > 0, _poisson_peak(y) + spread - of_count, -mean * (size / total)) - of_size
 
     def fisher_terms(self) -> Terms:
-        mean = self.rate
-        size = self.size
-        return [(mean / (1 + mean / size), jnp.log(mean)), (_size_information(mean, size), jnp.log(size))]
+        return squares.negative_binomial(jnp.log(self.rate), self.size)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         first, second = jax.random.split(key)

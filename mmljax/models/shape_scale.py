@@ -12,8 +12,9 @@ from mmljax.core.prior.factors import Prior
 from mmljax.core.prior.scales import Scales
 from mmljax.core.spaces import positive, real
 from mmljax.core.spaces.layout import Theta
+from mmljax.core.special import log_gap
 from mmljax.models import priors
-from mmljax.models.families import Beta, Gamma, Weibull, log_gap
+from mmljax.models.families import Beta, Gamma, Weibull
 from mmljax.models.priors import LOG_SCALE_RANGE, Parameter, PriorLike, assemble, shared
 
 # The standard deviation of the log of an exponential variate.

@@ -11,7 +11,7 @@ import pytest
 from scipy import integrate, optimize, special, stats
 
 import mmljax as mml
-from mmljax.models import directional
+from mmljax.core import bessel
 
 CIRCLE, SPHERE = mml.models.von_mises(), mml.models.von_mises_fisher(3)
 POLE = np.array([0.6, 0.0, -0.8])
@@ -187,13 +187,13 @@ def exact(d, kappa):
 @pytest.mark.parametrize("d", [2, 49, 1001])
 def test_values_and_derivatives(d):
     def found(kappa):
-        first = jax.grad(lambda kappa: directional.log_normaliser(d, kappa))
-        variance, skew = jax.value_and_grad(directional.cosine_variance, 1)(d, kappa)
+        first = jax.grad(lambda kappa: bessel.log_normaliser(d, kappa))
+        variance, skew = jax.value_and_grad(bessel.cosine_variance, 1)(d, kappa)
         derivatives = (first(kappa), *jax.value_and_grad(jax.grad(first))(kappa))
         return (
-            directional.log_normaliser(d, kappa),
+            bessel.log_normaliser(d, kappa),
             *derivatives,
-            directional.mean_cosine(d, kappa),
+            bessel.mean_cosine(d, kappa),
             variance,
             skew,
         )
@@ -210,4 +210,4 @@ def test_values_and_derivatives(d):
 
 def test_single_precision():
     expected = [exact(3, kappa)[2] for kappa in KAPPAS]
-    assert np.asarray(directional.cosine_variance(3, KAPPAS)) == pytest.approx(expected, rel=1e-3, abs=0)
+    assert np.asarray(bessel.cosine_variance(3, KAPPAS)) == pytest.approx(expected, rel=1e-3, abs=0)

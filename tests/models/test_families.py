@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import mmljax as mml
-from mmljax.models.families import LogPoisson, log_gap, stirling_error, trigamma_excess
+from mmljax.core.special import log_gap, stirling_error, trigamma_excess
+from mmljax.models.families import LogPoisson
 
 # For each model, SciPy's distribution, and parameters on both sides of each switch between formulas.
 CASES = {

@@ -1,6 +1,7 @@
 """`Model.from_numpyro`: a template that builds a program's model for each form of data."""
 
 import copy
+import inspect
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,9 +20,10 @@ from numpyro.distributions import Distribution, constraints
 from mmljax.adapters.programs.reading import MARKERS, Reading, single_row
 from mmljax.adapters.programs.sites import Shape, Sites, UserProgram, blank
 from mmljax.core.dataset import example_row, tree_take
+from mmljax.core.densities import HURDLES, ZERO_INFLATED, innermost
 from mmljax.core.distributions import as_written, draw, prior_density, spaces_of, unmasked
 from mmljax.core.errors import DataError, ModelError
-from mmljax.core.fisher.families import FAMILIES
+from mmljax.core.fisher.known import FAMILIES
 from mmljax.core.jaxpr.graph import Graph, run
 from mmljax.core.jaxpr.recording import Values
 from mmljax.core.likelihood.base import form_of
@@ -36,6 +38,10 @@ from mmljax.core.typing import Covariates, PyTree, UserFunction
 
 Built = TypeVar("Built")
 Fixed = dict[str, ArrayLike]
+
+
+# Their `arg_constraints` do not name the arguments that they take.
+_NOT_REBUILT = (dist.WishartCholesky, dist.InverseWishartCholesky, dist.GaussianRandomWalk)
 
 
 class _OnlyRow(Distribution):
@@ -72,9 +78,8 @@ def _only_row(distribution: Distribution) -> Distribution:
     """A distribution without its first batch axis. A family with a known Fisher matrix keeps its type."""
     kind = type(distribution)
     rank = len(distribution.batch_shape)
-    # Its outcomes are labels, which only this type shows.
-    kind = dist.CategoricalProbs if kind is dist.OrderedLogistic else kind
-    if kind not in FAMILIES:
+    is_gated = kind in (*ZERO_INFLATED, *HURDLES)
+    if not (is_gated or kind in FAMILIES) or kind in _NOT_REBUILT:
         return _OnlyRow(distribution)
     names = ("loc", "scale_tril") if kind is dist.MultivariateNormal else kind.arg_constraints
 
@@ -82,7 +87,12 @@ def _only_row(distribution: Distribution) -> Distribution:
         value = getattr(distribution, name)
         return value[0] if jnp.ndim(value) == rank + kind.arg_constraints[name].event_dim else value
 
-    return kind(**{name: argument(name) for name in names})
+    arguments = {name: argument(name) for name in names}
+    if "base_dist" in inspect.signature(kind.__init__).parameters:
+        base = innermost(distribution.base_dist)
+        base = _only_row(base) if len(base.batch_shape) == rank else base
+        return kind(base.expand(distribution.batch_shape[1:]), **arguments)
+    return kind(**arguments)
 
 
 @dataclass(eq=False)

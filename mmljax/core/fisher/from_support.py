@@ -153,9 +153,13 @@ def _constant_moments(
     return jax.tree.map(jnp.asarray, by(adaptive_rule) if adaptive and not is_exact else fixed)
 
 
+def allowed_error(dtype: np.dtype) -> float:
+    return max(TOLERANCE, ROUNDING * float(jnp.finfo(dtype).eps))
+
+
 def verdict(mass: Array, drift: Array, error: Array) -> Array:
     """The status of an exact or adaptive rule. The model is blamed only for what `error` cannot explain."""
-    tolerance = max(TOLERANCE, ROUNDING * float(jnp.finfo(mass.dtype).eps))
+    tolerance = allowed_error(mass.dtype)
     defect = jnp.abs(mass - 1)
     unnormalised = (defect > jnp.maximum(tolerance, SAFETY * error * mass)) | (mass > HUGE_MASS)
     moving = drift > jnp.maximum(SAFETY * tolerance, SAFETY * error)

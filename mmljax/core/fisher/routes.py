@@ -115,7 +115,7 @@ def from_sample(likelihood: Likelihood, query: Query, data: Data) -> Information
 
 def choose_route(likelihood: Likelihood, x: Covariates) -> Route:
     """The route of a likelihood that declares none, for units with covariates like `x`."""
-    if likelihood.has_distribution and has_known_matrix(likelihood.example_distribution(x)):
+    if likelihood.has_distribution and has_known_matrix(likelihood, x):
         return Route.FAMILY
     space = likelihood.support_of_unit(x)
     if likelihood.independent and is_integrable(space):

@@ -6,14 +6,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import Cauchy, Distribution, TwoSidedTruncatedDistribution, constraints
 
 from mmljax.core import distributions
 from mmljax.core.dataset import Data
-from mmljax.core.distributions import elementwise, innermost, of_length
+from mmljax.core.distributions import elementwise, of_length
 from mmljax.core.errors import ModelError
 from mmljax.core.fisher.families import Family
 from mmljax.core.fisher.from_support import is_integrable
@@ -24,9 +23,10 @@ from mmljax.core.jaxpr.logs import in_logs, needs_logs
 from mmljax.core.jaxpr.recording import Facts
 from mmljax.core.likelihood.base import Likelihood, computed_now
 from mmljax.core.likelihood.numerical import Statistic, by_inversion, integrals, is_inverted, mean_by_sampling
+from mmljax.core.likelihood.unimodal import is_unimodal
 from mmljax.core.rounding.cells import ByCells
 from mmljax.core.rounding.intervals import has_intervals
-from mmljax.core.spaces import Binary, Categories, Circle, Space, Sphere, wrap
+from mmljax.core.spaces import Categories, Circle, Space, Sphere, wrap
 from mmljax.core.spaces.base import is_traced
 from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.spaces.record import Record, by_column
@@ -35,9 +35,6 @@ from mmljax.core.user_code import accepts, call, scalar
 
 # A shorter mean resultant is the error of quadrature, and has no direction.
 NO_DIRECTION = 1e-7
-
-# Their log-densities are concave in the location, though written in two pieces. A `Family` says so itself.
-UNIMODAL = (dist.AsymmetricLaplace, dist.AsymmetricLaplaceQuantile)
 
 
 def _has_mean_formula(likelihood: Likelihood, x: Covariates) -> bool:
@@ -137,16 +134,6 @@ class Derived(Likelihood):
         return ByCells(self, widths) if has_cells.any() else self
 
 
-def _is_unimodal(likelihood: Likelihood, x: Covariates) -> bool:
-    # For two outcomes, a sum in `y` is only a way to choose between them.
-    if isinstance(likelihood.support_at(x), Binary):
-        return True
-    if not likelihood.has_distribution:
-        return False
-    family = innermost(likelihood.example_distribution(x))
-    return type(family) in UNIMODAL or getattr(family, "unimodal", False)
-
-
 class IndependentRows(Derived):
     """A subclass defines `log_prob` of one row, and `support_at` or `draw`, or both."""
 
@@ -162,7 +149,7 @@ class IndependentRows(Derived):
         return integrals(self, jnp.ones_like, theta, x)[0] if is_integrable(self.support_at(x)) else None
 
     def is_unimodal(self, x: Covariates) -> bool:
-        return self.fact(_is_unimodal, self.unit_form(x))
+        return self.fact(is_unimodal, self.unit_form(x))
 
 
 class Joint(Derived):

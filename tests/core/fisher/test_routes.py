@@ -148,6 +148,7 @@ FAMILIES = {
     "gamma": (lambda eta, s: dist.Gamma(s, s * jnp.exp(-eta)), REGRESSIONS["gamma"][2]),
     "student": (lambda eta, s: dist.StudentT(3, eta, s), by_hand(2 / (3 * S**2), 0, 1 / S**2)),
     "half-normal": (lambda eta, s: dist.HalfNormal(jnp.exp(eta)), by_hand(2, 0, 0)),
+    "truncated": (lambda eta, s: dist.TruncatedNormal(0, jnp.exp(eta), low=0), by_hand(2, 0, 0)),
     "geometric": (lambda eta, s: dist.Geometric(logits=eta), by_hand(special.expit(-ETA), 0, 0)),
 }
 
@@ -156,8 +157,7 @@ FAMILIES = {
 def test_numpyro_families(name):
     family, expected = FAMILIES[name]
     model = mml.Model.from_distributions(flat, lambda t, x: family(x @ t["b"], t["s"]), params=PARAMS)
-    known = name not in {"student", "half-normal", "geometric"}
-    assert model.route(X) is (Route.FAMILY if known else Route.QUADRATURE)
+    assert model.route(X) is (Route.QUADRATURE if name == "truncated" else Route.FAMILY)
     result = found(model)
     assert result.fault == Status.OK
     np.testing.assert_allclose(result.matrix, expected, rtol=1e-7, atol=1e-7)
