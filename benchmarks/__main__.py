@@ -1,4 +1,8 @@
-"""Print one table. Name some benchmarks to run only those: `python -m benchmarks logistic weibull`."""
+"""Print one table. Name some benchmarks to run only those: `python -m benchmarks logistic weibull`.
+
+`breadth` takes hours, and only its `samples` run by default. Its groups are `samples`, `model`, `route`,
+`family` and `calls`, and one case is named as in `family:Gumbel`.
+"""
 
 import os
 import platform
@@ -11,20 +15,24 @@ os.environ["MMLJAX_CACHE"] = "off"
 
 import jax
 
-from benchmarks import classes, cold, scale, speed
+from benchmarks import breadth, classes, cold, scale, speed
 
 if __name__ == "__main__":
     cases = {
         case.__name__: case
         for case in speed.BENCHMARKS + cold.BENCHMARKS + scale.BENCHMARKS + classes.BENCHMARKS
     }
-    if unknown := set(sys.argv[1:]) - set(cases):
-        sys.exit(f"There is no benchmark {sorted(unknown)}. Choose from {list(cases)}.")
+    names = sys.argv[1:] or [*cases, "samples"]
+    cases |= breadth.BENCHMARKS
+    groups = {group: [name for name in cases if name.startswith(f"{group}:")] for group in breadth.GROUPS}
+    groups["breadth"] = list(breadth.BENCHMARKS)
+    if unknown := set(names) - {*cases, *groups}:
+        sys.exit(f"There is no benchmark {sorted(unknown)}. Choose from {[*groups, *cases]}.")
     devices = ", ".join(device.device_kind for device in jax.local_devices())
     print(
         f"Devices: {devices}. {os.cpu_count()} {platform.machine()} cores. jax {jax.__version__}, float64.\n"
     )
     print("| Work | mmljax | Peer | Ratio | Target | Met |\n|---|---|---|---|---|---|")
-    for name in sys.argv[1:] or cases:
-        for *cells, met in scale.isolated(cases[name]):
+    for case in (cases[member] for name in names for member in groups.get(name, [name])):
+        for *cells, met in scale.isolated(case):
             print("|", " | ".join([*cells, "yes" if met else "**no**"]), "|", flush=True)
