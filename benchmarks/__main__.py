@@ -1,7 +1,7 @@
 """Print one table. Name some benchmarks to run only those: `python -m benchmarks logistic weibull`.
 
 `breadth` takes hours, and only its `samples` run by default. Its groups are `samples`, `model`, `route`,
-`family` and `calls`, and one case is named as in `family:Gumbel`.
+`family` and `calls`, and one case is named as in `family:Gumbel`. `gpu` runs only by name.
 """
 
 import os
@@ -15,15 +15,14 @@ os.environ["MMLJAX_CACHE"] = "off"
 
 import jax
 
-from benchmarks import breadth, classes, cold, scale, speed
+from benchmarks import breadth, classes, cold, gpu, hierarchy, scale, speed
 
 if __name__ == "__main__":
     cases = {
-        case.__name__: case
-        for case in speed.BENCHMARKS + cold.BENCHMARKS + scale.BENCHMARKS + classes.BENCHMARKS
+        case.__name__: case for part in (speed, cold, scale, classes, hierarchy) for case in part.BENCHMARKS
     }
     names = sys.argv[1:] or [*cases, "samples"]
-    cases |= breadth.BENCHMARKS
+    cases |= breadth.BENCHMARKS | {"gpu": gpu.gpu}
     groups = {group: [name for name in cases if name.startswith(f"{group}:")] for group in breadth.GROUPS}
     groups["breadth"] = list(breadth.BENCHMARKS)
     if unknown := set(names) - {*cases, *groups}:

@@ -9,6 +9,9 @@ from scipy import optimize, special
 
 from benchmarks.problems import PRIOR_SD
 
+# This many datasets suit a CPU's cache.
+CPU_CHUNK = 250
+
 
 def scipy_logistic(ys, xs):
     """BFGS in a loop, with the gradient in closed form."""
@@ -65,10 +68,10 @@ def _lbfgs(y, x):
     return jax.lax.while_loop(unfinished, step, (start, solver.init(start)))[0]
 
 
-def optax_logistic(ys, xs):
-    """`vmap` of `optax.lbfgs` on `jax.hessian`, in chunks that suit the cache."""
+def optax_logistic(ys, xs, chunk=CPU_CHUNK):
+    """`vmap` of `optax.lbfgs` on `jax.hessian`, a chunk at a time."""
     with jax.enable_x64():
-        return np.vstack([_lbfgs(ys[i : i + 250], xs[i : i + 250]) for i in range(0, len(ys), 250)])
+        return np.vstack([_lbfgs(ys[i : i + chunk], xs[i : i + chunk]) for i in range(0, len(ys), chunk)])
 
 
 @numba.njit(fastmath=True, inline="always")

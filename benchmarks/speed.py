@@ -13,11 +13,11 @@ LOOPED, VMAPPED = 300, 4_000
 REPEATS = 5
 
 
-def rates(**runs):
+def rates(repeats=REPEATS, /, **runs):
     """Each run's datasets a second, and its result. Runs alternate, and the best of each counts."""
     results = {name: run() for name, run in runs.items()}
     best = dict.fromkeys(runs, 0.0)
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         for name, run in runs.items():
             start = time.perf_counter()
             count = len(run())
