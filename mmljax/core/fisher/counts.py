@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 from mmljax.core.densities import LOG_ZEROS, innermost, log_gates, log_trial
 from mmljax.core.distributions import magnitude
 from mmljax.core.fisher import squares
-from mmljax.core.fisher.squares import Square
+from mmljax.core.fisher.squares import Square, Staged
 from mmljax.core.special import gap_from_log
+from mmljax.core.typing import PyTree
 
 # Past this total the sums for a Dirichlet-multinomial cost more than Monte Carlo does.
 MAX_TOTAL = 2**12
@@ -38,10 +39,10 @@ def multinomial(d: dist.MultinomialProbs | dist.MultinomialLogits) -> list[Squar
     return [Square(jnp.asarray(d.total_count)[..., None] * reciprocal(d.probs), d.probs)]
 
 
-def negative_binomial(d: dist.GammaPoisson) -> list[Square]:
+def negative_binomial(d: dist.GammaPoisson) -> Staged:
     size = jnp.asarray(d.concentration, float)
     log_p, log_q = log_trial(d)
-    return squares.negative_binomial(jnp.log(size) + log_p - log_q, size)
+    return Staged((jnp.log(size) + log_p - log_q, size), lambda inputs: squares.negative_binomial(*inputs))
 
 
 def ordered_logistic(d: dist.OrderedLogistic) -> list[Square]:
@@ -125,17 +126,16 @@ def _scaled(terms: list[Square], factor: Array) -> list[Square]:
     return [square._replace(weight=square.weight * factor) for square in terms]
 
 
-def _beyond_zero(base: dist.Distribution, terms: list[Square]) -> tuple[Array, Array, list[Square]]:
-    """The logs of the chances of zero and of more, and the squares of the counts that are more than zero.
+def _beyond_zero(kind: type, log_zero: Array, terms: list[Square]) -> tuple[Array, list[Square]]:
+    """The log of the chance of a count above zero, and the squares of such counts.
 
     Those are the base's own `terms`, less what it tells just by being zero or not.
     """
-    log_zero = LOG_ZEROS[type(base)](base)
     # Below this chance of a count, a third derivative would overflow, and the row has next to no information.
     certain = log_zero > -(jnp.finfo(log_zero.dtype).tiny ** 0.25)
     safe = jnp.where(certain, -1, log_zero)
     log_more = jnp.log(-jnp.expm1(safe))
-    if type(base) is dist.Poisson:
+    if kind is dist.Poisson:
         # This difference, `λ (1 - λ/(exp λ - 1))`, is taken by hand.
         rate = -safe
         small = jnp.minimum(rate, 1)
@@ -145,22 +145,26 @@ def _beyond_zero(base: dist.Distribution, terms: list[Square]) -> tuple[Array, A
     else:
         (of_zero,) = squares.bernoulli(safe, log_more)
         terms = [*terms, of_zero._replace(subtracted=True)]
-    return log_zero, jnp.where(certain, -jnp.inf, log_more), _scaled(terms, jnp.where(certain, 0.0, 1.0))
+    return jnp.where(certain, -jnp.inf, log_more), _scaled(terms, jnp.where(certain, 0.0, 1.0))
 
 
-def zero_inflated(d: dist.ZeroInflatedProbs, of_base: list[Square]) -> list[Square]:
-    """What a count tells by being zero or not, and then by its size."""
-    log_gate, log_open = log_gates(d)
-    log_zero, log_more, beyond = _beyond_zero(innermost(d.base_dist), of_base)
-    of_zero = squares.bernoulli(jnp.logaddexp(log_gate, log_open + log_zero), log_open + log_more)
-    return [*of_zero, *_scaled(beyond, jnp.exp(log_open))]
+def with_atom(d: dist.ZeroInflatedProbs | dist.HurdleProbs, of_base: Staged) -> Staged:
+    """What a value tells by being zero or not, and then by its size."""
+    base = innermost(d.base_dist)
 
+    def formula(inputs: PyTree) -> list[Square]:
+        (log_gate, log_open), log_zero, base_inputs = inputs
+        terms = of_base.formula(base_inputs)
+        log_more = jnp.zeros(())
+        if log_zero is not None:
+            log_more, terms = _beyond_zero(type(base), log_zero, terms)
+        if isinstance(d, dist.HurdleProbs):
+            of_zero = squares.bernoulli(log_gate, log_open)
+            log_share = log_open - jnp.where(jnp.isneginf(log_more), 0, log_more)
+        else:
+            of_zero = squares.bernoulli(jnp.logaddexp(log_gate, log_open + log_zero), log_open + log_more)
+            log_share = log_open
+        return [*of_zero, *_scaled(terms, jnp.exp(log_share))]
 
-def hurdle(d: dist.HurdleProbs, of_base: list[Square]) -> list[Square]:
-    """The gate, and then the base, which is cut off from zero if it is discrete."""
-    log_gate, log_open = log_gates(d)
-    log_share = log_open
-    if d.support.is_discrete:
-        _, log_more, of_base = _beyond_zero(innermost(d.base_dist), of_base)
-        log_share = log_open - jnp.where(jnp.isneginf(log_more), 0, log_more)
-    return [*squares.bernoulli(log_gate, log_open), *_scaled(of_base, jnp.exp(log_share))]
+    log_zero = LOG_ZEROS[type(base)](base) if base.support.is_discrete else None
+    return Staged((log_gates(d), log_zero, of_base.inputs), formula)

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
+from jax.typing import ArrayLike
 
 from mmljax.core.dataset import Data, over_blocks
 from mmljax.core.densities import innermost
@@ -20,7 +21,7 @@ from mmljax.core.distributions import is_in_logs, of_length
 from mmljax.core.fisher import known
 from mmljax.core.fisher.from_support import allowed_error
 from mmljax.core.fisher.information import Information, Query, exact, furthest_from_one, gram
-from mmljax.core.fisher.squares import Square
+from mmljax.core.fisher.squares import Square, Staged, as_staged
 from mmljax.core.jaxpr.graph import Graph
 from mmljax.core.jaxpr.logs import in_logs, needs_logs
 from mmljax.core.likelihood.base import Likelihood, row_form
@@ -87,9 +88,9 @@ def has_known_matrix(likelihood: Likelihood, x: Covariates) -> bool:
     return not (known.held_fixed(distribution) and moves(likelihood, x, known.held_fixed))
 
 
-def _squares(distribution: dist.Distribution) -> list[Square]:
+def _squares(distribution: dist.Distribution) -> Staged:
     if isinstance(distribution, Family):
-        return [Square(*term) for term in distribution.fisher_terms()]
+        return as_staged([Square(*term) for term in distribution.fisher_terms()])
     return known.squares_of(distribution)
 
 
@@ -103,22 +104,20 @@ def _unit_terms(likelihood: Likelihood, query: Query, x: Covariates, n: int | No
     theta = query.theta
     whole = of_length(likelihood.distribution(theta, x), n)
     inner = innermost(whole)
-    squares = _squares(inner)
+    staged = _squares(inner)
     is_trusted = type(inner) in known.TRUSTED or isinstance(inner, Family)
 
-    def as_written(theta: Theta, _: None) -> list[tuple[Array, Array]]:
-        moved = _squares(innermost(of_length(likelihood.distribution(theta, x), n)))
-        return [(jnp.asarray(square.weight, float), jnp.asarray(square.value, float)) for square in moved]
+    def as_written(theta: Theta, _: None) -> PyTree:
+        return _squares(innermost(of_length(likelihood.distribution(theta, x), n))).inputs
 
     if from_family not in likelihood.cache:
         likelihood.cache[from_family] = not is_in_logs(inner) and needs_logs(as_written, theta, None)
-    pairs = partial(in_logs, as_written) if likelihood.cache[from_family] else as_written
-    if likelihood.cache[from_family]:
-        weights = [weight for weight, _ in pairs(theta, None)]
-        squares = [square._replace(weight=weight) for square, weight in zip(squares, weights, strict=True)]
+    inputs = partial(in_logs, as_written) if likelihood.cache[from_family] else as_written
+    squares = staged.formula(inputs(theta, None) if likelihood.cache[from_family] else staged.inputs)
 
-    def values(change: Array) -> list[Array]:
-        return [value for _, value in pairs(likelihood.layout.displace(theta, change), None)]
+    def values(change: Array) -> list[ArrayLike]:
+        moved = inputs(likelihood.layout.displace(theta, change), None)
+        return [square.value for square in staged.formula(moved)]
 
     _, changes = jvp_columns(values, jnp.zeros(len(query.tangents)), query.tangents)
     base = known.untransformed(inner)

@@ -18,11 +18,11 @@ from mmljax.core.densities import HURDLES, LOG_ZEROS, NEGATIVE_BINOMIALS, ZERO_I
 from mmljax.core.distributions import elementwise
 from mmljax.core.fisher import counts, squares, vectors
 from mmljax.core.fisher.counts import logistic_variance, reciprocal
-from mmljax.core.fisher.squares import Square, log_scale
+from mmljax.core.fisher.squares import Square, Staged, as_staged, log_scale
 from mmljax.core.series.autoregression import Autoregression
 from mmljax.core.typing import PyTree
 
-Formula = Callable[..., list[Square]]
+Formula = Callable[..., list[Square] | Staged]
 
 
 def _of(formula: Formula, *names: str) -> Formula:
@@ -198,13 +198,13 @@ def untransformed(distribution: Distribution) -> Distribution:
     return next(part for part in layers(distribution) if type(part) not in IMAGES)
 
 
-def squares_of(distribution: Distribution) -> list[Square]:
+def squares_of(distribution: Distribution) -> Staged:
     """The matrix of `untransformed(distribution)`."""
     inner = untransformed(distribution)
-    if type(inner) in FAMILIES:
-        return FAMILIES[type(inner)](inner)
-    about = counts.zero_inflated if type(inner) in ZERO_INFLATED else counts.hurdle
-    return about(inner, squares_of(inner.base_dist))
+    if type(inner) not in FAMILIES:
+        return counts.with_atom(inner, squares_of(inner.base_dist))
+    found = FAMILIES[type(inner)](inner)
+    return found if isinstance(found, Staged) else as_staged(found)
 
 
 def _is_outside(part: Distribution) -> Iterator[Array]:

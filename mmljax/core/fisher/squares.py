@@ -17,6 +17,7 @@ from scipy import special
 
 from mmljax.core.bessel import cosine_variance, mean_cosine
 from mmljax.core.special import log_gap, polynomial, trigamma_excess
+from mmljax.core.typing import PyTree
 
 # Below these degrees of freedom the closed form keeps ten digits, and above them the series keeps eleven.
 MANY_DEGREES = 30.0
@@ -45,6 +46,24 @@ class Square(NamedTuple):
     value: ArrayLike
     linear: Callable[[Array], Array] | None = None
     subtracted: bool = False
+
+
+class Staged(NamedTuple):
+    """Squares as `formula(inputs)`. The inputs are kept in logs, and the formula needs no such care."""
+
+    inputs: PyTree
+    formula: Callable[[PyTree], list[Square]]
+
+
+def as_staged(squares: list[Square]) -> Staged:
+    """With every weight and value as an input."""
+
+    def formula(pairs: list[tuple[Array, Array]]) -> list[Square]:
+        return [old._replace(weight=w, value=value) for old, (w, value) in zip(squares, pairs, strict=True)]
+
+    return Staged(
+        [(jnp.asarray(old.weight, float), jnp.asarray(old.value, float)) for old in squares], formula
+    )
 
 
 def log_scale(scale: Array) -> Array:
@@ -176,6 +195,19 @@ def geometric(log_p: Array, log_q: Array) -> list[Square]:
     return [Square(jnp.exp(log_q), log_p - log_q)]
 
 
+@jax.custom_jvp
+def _gap(excess: Array, ratio: Array) -> Array:
+    """`log_gap`, with a derivative that costs one division at each node."""
+    return log_gap(excess, ratio)
+
+
+@_gap.defjvp
+def _gap_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    excess, ratio = primals
+    # The two changes are equal, and that of the smaller number has more digits.
+    return _gap(excess, ratio), excess / ratio * jnp.where(ratio < 0.5, tangents[1], tangents[0])
+
+
 def _size_information(log_odds: Array, size: Array) -> Array:
     """What one count tells of `log size`, at `log_odds = log(mean/size)`.
 
@@ -194,7 +226,7 @@ def _size_information(log_odds: Array, size: Array) -> Array:
     step = (np.log(LAST_NODE) - first) / (NODES - 1)
     kt = jnp.exp(first + step * np.arange(NODES))
     x = -jnp.expm1(-kt / size)
-    gap = log_gap(-x * q, rest + q * jnp.exp(-kt / size))
+    gap = _gap(-x * q, rest + q * jnp.exp(-kt / size))
     return (step * size * kt * jnp.exp(-kt) / x * gap).sum(-1)
 
 

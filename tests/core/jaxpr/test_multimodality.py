@@ -161,7 +161,8 @@ DISTRIBUTIONS = {
     "zero-inflated": (True, lambda a, x: dist.ZeroInflatedPoisson(0.3, jnp.exp(a * x))),
     "beta-binomial": (True, lambda a, x: dist.BetaBinomial(a, a, 5)),
     "hurdle": (False, lambda a, x: dist.HurdlePoisson(a / (1 + a), jnp.exp(a * x))),
-    "negative binomial": (False, lambda a, x: dist.NegativeBinomial2(jnp.exp(a * x), a)),
+    "fixed size": (False, lambda a, x: dist.NegativeBinomial2(jnp.exp(a * x), 2.0)),
+    "free size": (True, lambda a, x: dist.NegativeBinomial2(jnp.exp(a * x), a)),
     "logistic": (False, lambda a, x: dist.Logistic(a * x, a)),
     "half-cauchy": (False, lambda a, x: dist.HalfCauchy(a)),
     "ordinal": (False, lambda a, x: dist.OrderedLogistic(a * x, a * np.arange(3.0))),
@@ -178,6 +179,13 @@ def test_only_numpyros_mixtures_and_heavy_tails_are_restarted(name):
     rugged, build = DISTRIBUTIONS[name]
     model = mml.Model.from_distributions({"a": dist.Gamma(2, 2)}, lambda theta, x: build(theta["a"], x))
     assert verdicts(model, np.ones(4)) == (rugged, False)
+
+
+@pytest.mark.parametrize("name", ["free size", "zero-inflated"])
+def test_some_families_have_one_peak_only_without_covariates(name):
+    _, build = DISTRIBUTIONS[name]
+    model = mml.Model.from_distributions({"a": dist.Gamma(2, 2)}, lambda theta: build(theta["a"], 1))
+    assert verdicts(model) == (False, False)
 
 
 @pytest.mark.parametrize(
