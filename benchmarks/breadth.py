@@ -18,6 +18,8 @@ from benchmarks.speed import REPEATS, rates, row
 
 # A batch grows until one run takes about this many seconds.
 BUDGET = 1.0
+# A batch of under `FULL` datasets may be mostly padding, so it grows until it takes `LONG_BUDGET`.
+FULL, LONG_BUDGET = 256, 10.0
 # The first batch is small enough for the slowest case, and none is more than `GROWTH` times the one before.
 FIRST_BATCH, GROWTH = 4, 16
 # A batch has at most this many datasets, and this many rows in all.
@@ -55,14 +57,16 @@ class Datasets:
             0
         ] is None else np.stack(xs)
 
-    def within_budget(self, prepare):
+    def within_budget(self, prepare, *, is_padded=True):
         """The run `prepare(count)` of the largest batch that the budget allows, and that count."""
         most = min(MAX_BATCH, MAX_ROWS // self.n)
         count = FIRST_BATCH
         while True:
             run = prepare(count)
             run()
-            growth = min(BUDGET / timed(run)[1], GROWTH, most / count)
+            seconds = timed(run)[1]
+            filling = min(LONG_BUDGET / seconds, FULL / count) if is_padded else 0
+            growth = min(max(BUDGET / seconds, filling), GROWTH, most / count)
             if growth < 2:
                 return run, count
             count *= 2 ** int(np.log2(growth))
@@ -122,7 +126,7 @@ def one_fit(work, data):
 def many_fits(work, data):
     peer = data.case.peer
     ours, count = data.within_budget(lambda count: partial(mml.fit_many, data.model, *data.batch(count)))
-    theirs, _ = data.within_budget(lambda count: partial(peer_loop, peer, data.first(count)))
+    theirs, _ = data.within_budget(lambda count: partial(peer_loop, peer, data.first(count)), is_padded=False)
     rate, results = rates(ours=ours, theirs=theirs)
     fits, estimates = results["ours"], results["theirs"][: min(count, DISTINCT)]
     if len(estimates) < min(count, CHECKED):
