@@ -2,6 +2,7 @@
 
 Left out are those whose only parameters move the support (the uniforms, `Delta`), those with none
 (`TruncatedPolyaGamma`), and those that are no density (`Unit`, `ImproperUniform`, the censored ones).
+`GaussianCopulaBeta` is too, as it needs TensorFlow Probability.
 """
 
 from functools import partial
@@ -68,11 +69,8 @@ def correlation(rho):
     return (1 - rho) * np.eye(3) + rho
 
 
-def copula(y, marginal, rho, *parameters):
-    z = stats.norm.ppf(marginal.cdf(y, *parameters))
-    return normal(z, 0 * K, correlation(rho)) + (marginal.logpdf(y, *parameters) - stats.norm.logpdf(z)).sum(
-        1
-    )
+def copula(y, rho, loc, scale):
+    return normal(y, loc * np.ones(3), scale**2 * correlation(rho))
 
 
 def lkj(log_determinants, eta):
@@ -195,11 +193,7 @@ TABLE = {
     "GammaPoisson": (dist.GammaPoisson, {"size": 2.0, "rate": 0.5}, lambda y, k, r: nbinom(y, k / r, k)),
     "GaussianCopula": (
         lambda p, loc, scale: dist.GaussianCopula(dist.Normal(loc, scale), correlation(p)),
-        {"p": 0.4} | LOC_SCALE, lambda y, *t: copula(y, stats.norm, *t),
-    ),
-    "GaussianCopulaBeta": (
-        lambda p, a, b: dist.GaussianCopulaBeta(a, b, correlation(p)), {"p": 0.4, "a": 2.0, "b": 3.0},
-        lambda y, *t: copula(y, stats.beta, *t),
+        {"p": 0.4} | LOC_SCALE, copula,
     ),
     "GaussianRandomWalk": (
         partial(dist.GaussianRandomWalk, num_steps=3), {"scale": 2.0},

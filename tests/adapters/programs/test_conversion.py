@@ -13,6 +13,7 @@ from scipy import stats
 
 import mmljax as mml
 from mmljax.adapters.reports.fits import prior_rows
+from mmljax.core.fisher.information import Route
 from mmljax.host.data.schema import sized_for
 from tests import zoo
 
@@ -132,6 +133,30 @@ def test_a_row_of_any_distribution():
         found = jax.jit(model.unrounded.log_prob)({"a": 1.5}, 2.0, 5)
         assert model.independent and model.unrounded.support_at(np.array(5)).upper == 5
     assert float(found) == pytest.approx(stats.betabinom.logpmf(2, 5, 1.5, 2))
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        lambda a, x: dist.StudentT(3.0, a * x),
+        lambda a, x: dist.OrderedLogistic(a * x, np.arange(2.0)),
+        lambda a, x: dist.ZeroInflatedPoisson(0.3, jnp.exp(a * x)),
+        lambda a, x: dist.ZeroInflatedNegativeBinomial2(jnp.exp(a * x), 2.0, gate_logits=a),
+        lambda a, x: dist.HurdleNegativeBinomial2(jax.nn.sigmoid(a * x), 3.0, 2.0),
+    ],
+)
+def test_a_family_keeps_its_known_matrix(family):
+    def program(x, y=None):
+        a = sample("a", dist.Normal())
+        with plate("rows", len(x)):
+            sample("y", family(a, x), obs=y)
+
+    model = built(program, GROUP)
+    direct = mml.Model.from_distributions({"a": dist.Normal()}, lambda theta, x: family(theta["a"], x))
+    assert model.route(X) is Route.FAMILY
+    with jax.enable_x64():
+        found, expected = (mml.message_length(each, {"a": 0.4}, GROUP, X) for each in (model, direct))
+        assert float(found) == pytest.approx(float(expected), abs=1e-10)
 
 
 def test_any_real_is_an_angle():

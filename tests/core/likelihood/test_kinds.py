@@ -75,7 +75,7 @@ def test_the_route_and_the_support_are_found_once_for_each_form_of_data():
 
     def distribution(theta, x):
         calls.append(x.shape)
-        return dist.Weibull(theta["scale"] * jnp.exp(x.sum()), 2.0)
+        return dist.Gompertz(theta["scale"] * jnp.exp(x.sum()), 2.0)
 
     likelihood = mml.Model.from_distributions({"scale": dist.Exponential(RATE)}, distribution).likelihood
     assert likelihood.route(np.zeros((5, 2))) is Route.QUADRATURE
