@@ -108,6 +108,14 @@ BIJECTIONS = {
     transforms.SigmoidTransform: (constraints.real, constraints.unit_interval),
     transforms.SoftplusTransform: (constraints.real, constraints.softplus_positive),
 }
+# The formulas leave out any change in these arguments.
+FIXED = {
+    dist.TransformedDistribution: "transforms",
+    dist.Pareto: "scale",
+    dist.Levy: "loc",
+    dist.BinomialProbs: "total_count",
+    dist.BinomialLogits: "total_count",
+}
 
 
 def _size_of_log_gamma(x: Array) -> Array:
@@ -188,9 +196,8 @@ def series_length(distribution: Distribution) -> int:
 
 
 def held_fixed(distribution: Distribution) -> list[PyTree]:
-    """The transforms, and the ends of the support, whose changes the formulas leave out."""
-    names = {dist.TransformedDistribution: "transforms", dist.Pareto: "scale", dist.Levy: "loc"}
-    return [getattr(part, names[type(part)]) for part in layers(distribution) if type(part) in names]
+    """Its transforms, and the arguments that are ends of its support."""
+    return [getattr(part, FIXED[type(part)]) for part in layers(distribution) if type(part) in FIXED]
 
 
 def untransformed(distribution: Distribution) -> Distribution:

@@ -432,6 +432,7 @@ class Halved(dist.Gumbel):
     [
         (lambda t: dist.Pareto(t, 2.0), "support moves"),
         (lambda t: dist.Levy(t, 2.0), "support moves"),
+        (lambda t: dist.ZeroInflatedDistribution(dist.Binomial(10 * t, 0.5), gate=0.3), "support moves"),
         (lambda t: transformed(dist.Normal(t), PowerTransform(0.5)), "integrate to 1"),
         (lambda t: Halved(t), "integrate to 1"),
     ],
