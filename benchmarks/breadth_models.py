@@ -96,9 +96,11 @@ def least_squares(y, x):
 
 
 def widest_gap(y):
+    """The published estimates. ML's, the ends themselves, are a whole standard error further out."""
     ends = np.sort(np.append(y, [0, 1]))
     first = np.diff(ends).argmax()
-    return {"a": ends[first], "b": ends[first + 1]}
+    inset = (1 - ends[first + 1] + ends[first]) / (len(y) - 2)
+    return {"a": ends[first] + inset, "b": ends[first + 1] - inset}
 
 
 def scipy_table(y, x):
