@@ -18,11 +18,11 @@ from mmljax.core.densities import HURDLES, LOG_ZEROS, NEGATIVE_BINOMIALS, ZERO_I
 from mmljax.core.distributions import elementwise
 from mmljax.core.fisher import counts, squares, vectors
 from mmljax.core.fisher.counts import logistic_variance, reciprocal
-from mmljax.core.fisher.squares import Square, log_scale
+from mmljax.core.fisher.squares import Square, Staged, as_staged, log_scale
 from mmljax.core.series.autoregression import Autoregression
 from mmljax.core.typing import PyTree
 
-Formula = Callable[..., list[Square]]
+Formula = Callable[..., list[Square] | Staged]
 
 
 def _of(formula: Formula, *names: str) -> Formula:
@@ -108,6 +108,14 @@ BIJECTIONS = {
     transforms.SigmoidTransform: (constraints.real, constraints.unit_interval),
     transforms.SoftplusTransform: (constraints.real, constraints.softplus_positive),
 }
+# The formulas leave out any change in these arguments.
+FIXED = {
+    dist.TransformedDistribution: "transforms",
+    dist.Pareto: "scale",
+    dist.Levy: "loc",
+    dist.BinomialProbs: "total_count",
+    dist.BinomialLogits: "total_count",
+}
 
 
 def _size_of_log_gamma(x: Array) -> Array:
@@ -188,9 +196,8 @@ def series_length(distribution: Distribution) -> int:
 
 
 def held_fixed(distribution: Distribution) -> list[PyTree]:
-    """The transforms, and the ends of the support, whose changes the formulas leave out."""
-    names = {dist.TransformedDistribution: "transforms", dist.Pareto: "scale", dist.Levy: "loc"}
-    return [getattr(part, names[type(part)]) for part in layers(distribution) if type(part) in names]
+    """Its transforms, and the arguments that are ends of its support."""
+    return [getattr(part, FIXED[type(part)]) for part in layers(distribution) if type(part) in FIXED]
 
 
 def untransformed(distribution: Distribution) -> Distribution:
@@ -198,13 +205,13 @@ def untransformed(distribution: Distribution) -> Distribution:
     return next(part for part in layers(distribution) if type(part) not in IMAGES)
 
 
-def squares_of(distribution: Distribution) -> list[Square]:
+def squares_of(distribution: Distribution) -> Staged:
     """The matrix of `untransformed(distribution)`."""
     inner = untransformed(distribution)
-    if type(inner) in FAMILIES:
-        return FAMILIES[type(inner)](inner)
-    about = counts.zero_inflated if type(inner) in ZERO_INFLATED else counts.hurdle
-    return about(inner, squares_of(inner.base_dist))
+    if type(inner) not in FAMILIES:
+        return counts.with_atom(inner, squares_of(inner.base_dist))
+    found = FAMILIES[type(inner)](inner)
+    return found if isinstance(found, Staged) else as_staged(found)
 
 
 def _is_outside(part: Distribution) -> Iterator[Array]:
