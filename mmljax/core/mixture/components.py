@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_batching import custom_vmap
 
 from mmljax.core.dataset import Data, tree_take
 from mmljax.core.linalg import Flag
@@ -104,19 +105,38 @@ class MixtureProblem(NamedTuple):
         return Data(y, x, weights), typical
 
 
-def over_components(function: Callable[[Array], Result], components: Components) -> Result:
-    """Stack `function(j)` for each component in use. The unused places hold zeros."""
+@custom_vmap
+def common(number: AnyArray) -> Array:
+    """A number that is the same for all the datasets of a batch, as that of the components is.
+
+    Under `vmap` it stays one number, so a loop up to it slices its arrays and does not gather them.
+    """
+    return jnp.asarray(number)
+
+
+@common.def_vmap
+def _common_of_batch(size: int, is_batched: list[bool], numbers: Array) -> tuple[Array, bool]:
+    return common(numbers.max()), False
+
+
+def over_components(
+    function: Callable[[Array], Result], components: Components, into: Result | None = None
+) -> Result:
+    """Stack `function(j)` for each component in use. The unused places hold zeros, or what `into` holds."""
     # Its shapes and its use share one trace.
     traced = jax.jit(function, inline=True)
-    first = jnp.zeros_like(components.k)
+    k = common(components.k)
+    first = jnp.zeros_like(k)
     room = components.max_components
-    blank = jax.tree.map(lambda leaf: jnp.zeros((room, *leaf.shape), leaf.dtype), traced.eval_shape(first))
+    if into is None:
+        into = jax.tree.map(lambda leaf: jnp.zeros((room, *leaf.shape), leaf.dtype), traced.eval_shape(first))
+    return jax.lax.fori_loop(first, k, lambda j, results: with_component(results, j, traced(j)), into)
 
-    def fill(j: Array, results: Result) -> Result:
-        put = partial(jax.lax.dynamic_update_index_in_dim, index=j, axis=0, allow_negative_indices=False)
-        return jax.tree.map(put, results, traced(j))
 
-    return jax.lax.fori_loop(first, components.k, fill, blank)
+def with_component(tree: Result, j: Array, part: Result) -> Result:
+    """The arrays with `part` at an index that is never negative."""
+    put = partial(jax.lax.dynamic_update_index_in_dim, index=j, axis=0, allow_negative_indices=False)
+    return jax.tree.map(put, tree, part)
 
 
 def component_at(tree: Result, j: Array) -> Result:
@@ -138,16 +158,19 @@ class Expectation(NamedTuple):
         return logs + offset - self.total
 
 
-def component_log_densities(task: MixtureProblem, components: Components) -> Array:
+def component_log_densities(task: MixtureProblem, components: Components, into: Array | None = None) -> Array:
     """The log-density of each row under each component."""
-    return over_components(lambda j: task.log_densities(component_at(components.chart.anchor, j)), components)
+    anchors = components.chart.anchor
+    return over_components(lambda j: task.log_densities(component_at(anchors, j)), components, into)
 
 
-def e_step(task: MixtureProblem, components: Components) -> Expectation:
-    logs = component_log_densities(task, components)
+def e_step(task: MixtureProblem, components: Components, into: Array | None = None) -> Expectation:
+    """It overwrites the logs `into`, if given. Clearing a large room can take longer than the step itself."""
+    logs = component_log_densities(task, components, into)
     offsets = jnp.subtract(components.log_weights, components.width_penalty)
     zeros = jnp.zeros(logs.shape[1])
     joint = Expectation(logs, offsets, zeros).log_responsibilities
-    top = jax.lax.fori_loop(0, components.k, lambda j, top: jnp.maximum(top, joint(j)), zeros - jnp.inf)
-    total = jax.lax.fori_loop(0, components.k, lambda j, total: total + jnp.exp(joint(j) - top), zeros)
+    k = common(components.k)
+    top = jax.lax.fori_loop(0, k, lambda j, top: jnp.maximum(top, joint(j)), zeros - jnp.inf)
+    total = jax.lax.fori_loop(0, k, lambda j, total: total + jnp.exp(joint(j) - top), zeros)
     return Expectation(logs, offsets, top + jnp.log(total))

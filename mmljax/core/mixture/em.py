@@ -91,13 +91,15 @@ class EMResult(NamedTuple):
     values: PyTree = None  # The flattened parameters of each component.
 
 
-def _iterate(task: MixtureProblem, old: Components, labels: Array, steps: Array, trust: Array) -> _Iteration:
+def _iterate(
+    task: MixtureProblem, old: Components, labels: Array, steps: Array, trust: Array, into: Array
+) -> _Iteration:
     """An E step and an M step. With no `steps` of the solver, it only measures the components.
 
-    If there are `labels`, each row belongs wholly to one component.
+    If there are `labels`, each row belongs wholly to one component. The E step overwrites `into`.
     """
     problem = task.problem
-    expectation = e_step(task, old)
+    expectation = e_step(task, old, into)
     is_labelled = labels[0] >= 0
 
     def m_step(j: Array) -> tuple[EMStep, Centre]:
@@ -283,14 +285,15 @@ def run_em(task: MixtureProblem, components: Components, labels: Array, rule: EM
     no = jnp.zeros((), bool)
     # Tracing an iteration is most of the cost of setting up, so its shapes and its use share one trace.
     iterate = jax.jit(partial(_iterate, task), inline=True)
-    blank = zeros_like(iterate.eval_shape(components, labels, zero, jnp.zeros(())))
+    logs = jnp.zeros((components.max_components, len(labels)))
+    blank = zeros_like(iterate.eval_shape(components, labels, zero, jnp.zeros(()), logs))
 
     def advance(carry: tuple[_EMState, _Iteration, Array]) -> tuple[_EMState, _Iteration, Array]:
-        state, _, _ = carry
+        state, (_, expectation, _), _ = carry
         is_first = state.iterations == 0
         steps = jnp.where(state.is_pausing, zero, jnp.where(is_first, FIRST_STEPS, STEPS))
         trusted = jnp.where(state.is_pausing | (state.zigzags >= ZIGZAGS), jnp.zeros(()), TRUSTED)
-        new = iterate(state.start, jnp.where(is_first, labels, -1), steps, trusted)
+        new = iterate(state.start, jnp.where(is_first, labels, -1), steps, trusted, expectation.logs)
         return select(state.is_pausing, state, _advanced(task, rule, state, new[0])), new, state.is_pausing
 
     def next_round(rounds: _Rounds) -> _Rounds:

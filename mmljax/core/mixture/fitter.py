@@ -21,7 +21,7 @@ from mmljax.core.length import cell_edge, detail
 from mmljax.core.mixture.components import LEAST_ROOM, Components, MixtureProblem
 from mmljax.core.mixture.em import FINE, EMResult, EMStoppingRule, run_em
 from mmljax.core.mixture.prior import Resolution, requirements, resolution_for, scales_for
-from mmljax.core.mixture.starts import STYLES, partition, resampled, spreads
+from mmljax.core.mixture.starts import STYLES, are_new, partitions, resampled, spreads
 from mmljax.core.mixture.uncertainty import summarise
 from mmljax.core.model import Model, Submodel
 from mmljax.core.optimise.objective import ANY_METHOD, Chart, Problem, plain_chart
@@ -48,6 +48,8 @@ SAMPLE = 2048
 ROUGH = EMStoppingRule(60, 1e-2, checks=False)
 # Every style of start is tried once, and once more for every so many components.
 COMPONENTS_PER_WAVE = 3
+# The datasets that step together on a CPU. More would wait longer for the slowest, and share little more.
+LANES = 16
 
 Kernel = Callable[..., PyTree]
 
@@ -141,7 +143,7 @@ class MixturePrograms(NamedTuple):
         """`kernel(task, *arguments)` for each dataset. With `ahead`, it only starts to compile."""
         call = runner.prepare if ahead else runner.run
         # A search on few rows takes less time than optimising its programs would.
-        how = {"lanes": 1, "any_method": True, "brief": self.row_count <= FEW_ROWS}
+        how = {"lanes": LANES, "any_method": True, "brief": self.row_count <= FEW_ROWS}
         static = (self.problem, kernel, self.by_cells)
         return call(_on_task, static, self.rows, self.resolution, *arguments, **how)
 
@@ -178,7 +180,7 @@ def copies(charts: Chart, k: int, room: int) -> Components:
 def prepare_search(programs: MixturePrograms, runner: Runner, start: Components, labels: np.ndarray) -> None:
     """Start to compile EM, which takes longest, and trace the starts' program meanwhile."""
     programs.run(runner, run_em, start, labels, for_each(programs.rows, FINE), ahead=True)
-    programs.run(runner, partition, start, programs.units, *for_each(programs.rows, (0, 0)), ahead=True)
+    programs.run(runner, partitions, start, programs.units, *for_each(programs.rows, (0, 0, 0)), ahead=True)
 
 
 def _best_start(programs: MixturePrograms, runner: Runner, k: int, room: int) -> Components:
@@ -191,13 +193,22 @@ def _best_start(programs: MixturePrograms, runner: Runner, k: int, room: int) ->
     pooled = programs.run(runner, run_em, one, together, rule).last.components
     start = copies(tree_take(pooled.chart, np.s_[:, 0]), k, room)
 
-    def from_start(number: int) -> tuple[Components, np.ndarray]:
-        numbers = for_each(rows, (number, _rounded_up(k)))
-        labels = programs.run(runner, partition, start, programs.units, *numbers)
-        result = programs.run(runner, run_em, start, labels, rule)
-        return result.last.components, result.check.length
+    def of_wave(wave: int) -> tuple[Components, np.ndarray]:
+        numbers = for_each(rows, (wave, len(STYLES), _rounded_up(k)))
+        found = programs.run(runner, partitions, start, programs.units, *numbers)
+        # Starts of one style take about as many iterations, so they step together.
+        styles, places = np.nonzero(are_new(found, k, len(STYLES)).T)
+        arguments = (
+            tree_take(start, places),
+            found.labels[places, styles].astype(int),
+            tree_take(rule, places),
+        )
+        result = programs.select(places).run(runner, run_em, *arguments)
+        order = np.lexsort((result.check.length, places))
+        winners = order[np.searchsorted(places[order], np.arange(len(rows)))]
+        return tree_take((result.last.components, result.check.length), winners)
 
-    results = map(from_start, range(len(STYLES), (2 + k // COMPONENTS_PER_WAVE) * len(STYLES)))
+    results = map(of_wave, range(1, 2 + k // COMPONENTS_PER_WAVE))
     best, shortest = next(results)
     for components, length in results:
         is_better = length < shortest

@@ -26,7 +26,7 @@ from jax.scipy.special import gammaln
 
 from mmljax.core.dataset import Data
 from mmljax.core.length import LOG_TAU, lattice_excess
-from mmljax.core.linalg import diagonal, may_hold, select
+from mmljax.core.linalg import diagonal, lazy_cond, may_hold, select
 from mmljax.core.mixture.components import (
     Components,
     EMStep,
@@ -115,8 +115,8 @@ def probe_for(task: MixtureProblem, anchor: Array, data: Data, logs: Array, row:
     if not continuous.any():
         return Probe(y[None], row.x, jnp.zeros((), bool))
     matters = resolution.matters.any()
-    centre, gathered = jax.lax.cond(
-        matters, lambda: _centre(space, data, logs, resolution), lambda: (y, jnp.zeros(y.shape))
+    centre, gathered = lazy_cond(
+        ~matters, (y, jnp.zeros(y.shape)), lambda: _centre(space, data, logs, resolution)
     )
     # A regression has no centre apart from its covariates.
     wanted = continuous.reshape(y.shape) & jnp.isfinite(centre) & (jnp.isnan(y) | (row.x is None))
@@ -169,7 +169,7 @@ class WidthPenalty(NamedTuple):
         return jnp.where(self.probe.by_cells, jnp.where(self.problem.terms.fisher, 0, LEAST_DROP), 1)
 
     def _if_any(self, applies: Array, compute: Callable[[], Result], zeros: Result) -> Result:
-        return zeros if len(self.probe.y) == 1 else jax.lax.cond(applies, compute, lambda: zeros)
+        return zeros if len(self.probe.y) == 1 else lazy_cond(~applies, zeros, compute)
 
     def per_row(self, theta: Theta) -> tuple[Array, Array]:
         """The nits that each row pays, and whether the resolution, and not the rows, sets the width."""

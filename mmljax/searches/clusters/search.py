@@ -6,7 +6,7 @@ first searched whole on a sample, so that few moves remain to be judged at full 
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from itertools import combinations, product
+from itertools import chain, combinations
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -28,7 +28,7 @@ from mmljax.core.mixture.fitter import (
     prepare_search,
     room_for,
 )
-from mmljax.core.mixture.starts import STYLES, partition, resampled
+from mmljax.core.mixture.starts import are_new, partitions, resampled
 from mmljax.core.rounding.cells import Coarseness, of_rows
 from mmljax.core.status import SUCCESSES, Status
 from mmljax.core.typing import PyTree
@@ -148,14 +148,25 @@ class Proposals(NamedTuple):
         prepare_search(self.programs, engine, start, np.zeros((1, len(self.data.weights)), int))
         self.programs.run(engine, component_log_densities, start, ahead=True)
 
-    def run_em(self, start: Components, rule: EMStoppingRule, number: int | None = None) -> FittedMixture:
+    def starts(self, pooled: Components, wave: int, count: int) -> dict[int, np.ndarray]:
+        """By their numbers, the labels of those of `count` partitions that differ from the ones before.
+
+        `pooled` are copies of one component that holds every row.
+        """
+        k = int(pooled.k)
+        found = self._run(partitions, pooled, self.programs.units[0], wave, count, self.room(k))
+        numbers = np.flatnonzero(are_new(tree_take(found, None), k, count))
+        return {int(number): found.labels[number].astype(int) for number in numbers}
+
+    def run_em(
+        self, start: Components, rule: EMStoppingRule, labels: np.ndarray | None = None
+    ) -> FittedMixture:
         """The goal of the `rule` includes the cost of stating the number of components.
 
-        With the `number` of a partition, EM begins from that, and `start` are copies of one pooled component.
+        With `labels`, EM begins from their groups, and `start` are copies of one pooled component.
         """
-        labels = np.full(len(self.data.weights), -1)
-        if number is not None:
-            labels = self._run(partition, start, self.programs.units[0], number, self.room(int(start.k)))
+        if labels is None:
+            labels = np.full(len(self.data.weights), -1)
         goal = rule.goal - start.k * PER_COMPONENT
         # Lengths on a sample serve only to propose.
         rule = rule._replace(goal=goal, checks=len(labels) == self.programs.row_count)
@@ -225,7 +236,7 @@ class Search:
         self.by_k = {1: pooled}  # The shortest mixture so far for each number of components.
         self.is_sampled = len(self.weights) > FEW_ROWS
         self._splits: list[_Split] = []
-        self._restarted: set[tuple[int, int]] = set()
+        self._restarted: dict[int, int] = {}  # The starts that each number of components has had.
 
     @property
     def best(self) -> FittedMixture:
@@ -258,8 +269,8 @@ class Search:
         whole = rows.run_em(_repeated(components, place, 1), PROPOSED)
         pooled = _repeated(whole.components, 0, 2)
         heats = []
-        for number in range(BRIEF if self.is_brief else SPLITS):
-            heats.append(rows.run_em(pooled, HEAT, number))
+        for labels in rows.starts(pooled, 0, BRIEF if self.is_brief else SPLITS).values():
+            heats.append(rows.run_em(pooled, HEAT, labels))
             # A split that plainly pays needs no rival, since later moves can mend it.
             if heats[-1].length < whole.length - PLAINLY:
                 break
@@ -317,17 +328,22 @@ class Search:
         room = self.proposals.room(best.k)
         leap = int(min(LEAP * (best.k + 1), self.max_components, supported, room))
         near = [k for k in range(max(best.k, 3), best.k + AHEAD + 1) if k <= self.max_components]
-        numbers = range(BRIEF if self.is_brief else RESTARTS)
-        starts = [(leap, 0)] * (leap > best.k + AHEAD) + list(product(near, numbers))
-        starts = [start for start in starts if start not in self._restarted]
-        self._restarted.update(starts)
+        counts = {leap: 1} if leap > best.k + AHEAD else {}
+        counts |= dict.fromkeys(near, BRIEF if self.is_brief else RESTARTS)
+        counts = {k: count for k, count in counts.items() if count > self._restarted.get(k, 0)}
+        rule = JUDGED._replace(goal=best.length)
 
-        def begin(start: tuple[int, int]) -> FittedMixture:
-            k, number = start
+        def untried(k: int) -> list[tuple[Components, np.ndarray]]:
             pooled = _repeated(self.pooled.components, 0, k)
-            rule = JUDGED._replace(goal=best.length)
-            return self.proposals.run_em(pooled, rule, k * len(STYLES) + number)
+            starts = self.proposals.starts(pooled, k, counts[k])
+            return [(pooled, starts[number]) for number in starts if number >= self._restarted.get(k, 0)]
 
+        def begin(start: tuple[Components, np.ndarray]) -> FittedMixture:
+            pooled, labels = start
+            return self.proposals.run_em(pooled, rule, labels)
+
+        starts = list(chain.from_iterable(_each(untried, counts)))
+        self._restarted |= counts
         for mixture in _each(begin, starts):
             # One start says little about so many components, unless it wins.
             if mixture.k in near or mixture.length < best.length:
