@@ -5,6 +5,7 @@ momentum, which is dropped whenever the iterations turn back. That is the gradie
 Candès (2015), "Adaptive restart for accelerated gradient schemes".
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from jax import Array
 from optax.tree import zeros_like
 
 from mmljax.core.length import lattice_excess
-from mmljax.core.linalg import lazy_cond, matmul, may_hold, select
+from mmljax.core.linalg import Flag, lazy_cond, matmul, may_hold, select
 from mmljax.core.mixture.components import (
     Components,
     EMStep,
@@ -217,8 +218,8 @@ def _advanced(task: MixtureProblem, rule: EMStoppingRule, state: _EMState, new: 
     return _EMState(kept, start, pace, iterations, streak, zigzags, is_pausing, is_finished, is_converged)
 
 
-class _Rounds(NamedTuple):
-    """`abandoned` is the shortest mixture that was given up for having an absurd component."""
+class Rounds(NamedTuple):
+    """All the state of EM. `abandoned` is the shortest mixture that was given up for an absurd component."""
 
     state: _EMState
     latest: EMResult
@@ -230,7 +231,7 @@ def _unchecked(length: AnyArray, components: Components) -> EMLength:
     return EMLength(length, jnp.zeros((), bool), Excess(zeros, zeros, zeros, width=zeros + 1))
 
 
-def _end_round(task: MixtureProblem, rule: EMStoppingRule, rounds: _Rounds, measured: _Iteration) -> _Rounds:
+def _end_round(task: MixtureProblem, rule: EMStoppingRule, rounds: Rounds, measured: _Iteration) -> Rounds:
     """Check the formula. If it is absurd for some component, EM goes on with that one at its mode."""
     state = rounds.state
     last = measured[0]
@@ -259,7 +260,7 @@ def _end_round(task: MixtureProblem, rule: EMStoppingRule, rounds: _Rounds, meas
     )
     is_shortest = again & (check.length < rounds.abandoned.check.length)
     abandoned = select(is_shortest, latest._replace(is_converged=jnp.ones((), bool)), rounds.abandoned)
-    return _Rounds(state, latest, abandoned)
+    return Rounds(state, latest, abandoned)
 
 
 def _status(ended: EMResult) -> Array:
@@ -276,13 +277,48 @@ def _status(ended: EMResult) -> Array:
     )
 
 
-def run_em(task: MixtureProblem, components: Components, labels: Array, rule: EMStoppingRule) -> EMResult:
-    """Fit from `components`; or, unless `labels` are negative, from the groups that they give the rows."""
-    task = task.with_several(components.k > 1)
-    components = components._replace(is_degenerate=jnp.zeros_like(components.is_degenerate))
+def _ended(task: MixtureProblem, rounds: Rounds) -> EMResult:
     layout = task.problem.layout
+    _, latest, abandoned = rounds
+    ended = select(abandoned.check.length < latest.check.length, abandoned, latest)
+    values = jax.vmap(lambda anchor: layout.flatten(layout.theta(anchor)))(ended.last.components.chart.anchor)
+    return ended._replace(status=_status(ended), values=values)
+
+
+def begin_em(task: MixtureProblem, components: Components) -> Rounds:
+    """The state before the first iteration."""
+    components = components._replace(is_degenerate=jnp.zeros_like(components.is_degenerate))
     zero = jnp.zeros((), int)
     no = jnp.zeros((), bool)
+    infinite = jnp.full((), jnp.inf, float)
+    zeros = jnp.zeros(components.max_components)
+    unfitted = EMStep(
+        components,
+        formula=infinite,
+        bare=infinite,
+        cost=infinite,
+        counts=zeros,
+        fault=zeros.astype(int),
+        error=zeros,
+        is_limited=zeros.astype(bool),
+    )
+    pace = jnp.zeros((components.max_components, task.problem.layout.size + 1))
+    state = _EMState(unfitted, components, pace, zero, zero, zero, no, no, no)
+    nothing = EMResult(unfitted, _unchecked(infinite, components), zero, no)
+    return Rounds(state, nothing, nothing)
+
+
+def _next_round(
+    task: MixtureProblem,
+    labels: Array,
+    rule: EMStoppingRule,
+    may_go_on: Callable[[_EMState], Flag],
+    rounds: Rounds,
+) -> Rounds:
+    """Iterate to the end of the round, and check the formula; or only for as long as it `may_go_on`."""
+    components = rounds.state.start
+    task = task.with_several(components.k > 1)
+    zero = jnp.zeros((), int)
     # Tracing an iteration is most of the cost of setting up, so its shapes and its use share one trace.
     iterate = jax.jit(partial(_iterate, task), inline=True)
     logs = jnp.zeros((components.max_components, len(labels)))
@@ -296,16 +332,37 @@ def run_em(task: MixtureProblem, components: Components, labels: Array, rule: EM
         new = iterate(state.start, jnp.where(is_first, labels, -1), steps, trusted, expectation.logs)
         return select(state.is_pausing, state, _advanced(task, rule, state, new[0])), new, state.is_pausing
 
-    def next_round(rounds: _Rounds) -> _Rounds:
-        state, measured, _ = jax.lax.while_loop(lambda carry: ~carry[-1], advance, (rounds.state, blank, no))
-        return _end_round(task, rule, rounds._replace(state=state), measured)
+    def is_running(carry: tuple[_EMState, _Iteration, Array]) -> Array:
+        state, _, is_measured = carry
+        return ~is_measured & may_go_on(state)
 
-    unfitted = blank[0]._replace(components=components, formula=jnp.full((), jnp.inf, float))
-    pace = jnp.zeros((components.max_components, layout.size + 1))
-    state = _EMState(unfitted, components, pace, zero, zero, zero, no, no, no)
-    nothing = EMResult(unfitted, _unchecked(unfitted.formula, components), zero, no)
-    first = _Rounds(state, nothing, nothing)
-    _, latest, abandoned = jax.lax.while_loop(lambda rounds: ~rounds.state.is_finished, next_round, first)
-    ended = select(abandoned.check.length < latest.check.length, abandoned, latest)
-    values = jax.vmap(lambda anchor: layout.flatten(layout.theta(anchor)))(ended.last.components.chart.anchor)
-    return ended._replace(status=_status(ended), values=values)
+    first = (rounds.state, blank, jnp.zeros((), bool))
+    state, measured, is_measured = jax.lax.while_loop(is_running, advance, first)
+    rounds = rounds._replace(state=state)
+    rule = rule._replace(checks=rule.checks & is_measured)
+    return select(is_measured, _end_round(task, rule, rounds, measured), rounds)
+
+
+def run_em(task: MixtureProblem, components: Components, labels: Array, rule: EMStoppingRule) -> EMResult:
+    """Fit from `components`; or, unless `labels` are negative, from the groups that they give the rows."""
+    next_round = partial(_next_round, task, labels, rule, lambda _: True)
+    rounds = jax.lax.while_loop(
+        lambda rounds: ~rounds.state.is_finished, next_round, begin_em(task, components)
+    )
+    return _ended(task, rounds)
+
+
+def continue_em(
+    task: MixtureProblem, rounds: Rounds, labels: Array, rule: EMStoppingRule, iterations: Array
+) -> tuple[Rounds, EMResult]:
+    """One stage of `run_em`, and the result if that was the last.
+
+    A stage either takes up to so many more `iterations`, or it ends a round whose iterations are over.
+    """
+    first = rounds.state
+
+    def may_go_on(state: _EMState) -> Array:
+        return first.is_pausing | (~state.is_pausing & (state.iterations < first.iterations + iterations))
+
+    rounds = _next_round(task, labels, rule, may_go_on, rounds)
+    return rounds, _ended(task, rounds)

@@ -19,7 +19,7 @@ from mmljax.core.dataset import Data, padded_size, tree_set, tree_take
 from mmljax.core.fitter import Estimates, Fitted, Fitter, Options, Prepared, Runner, refuse_counted_padding
 from mmljax.core.length import cell_edge, detail
 from mmljax.core.mixture.components import LEAST_ROOM, Components, MixtureProblem
-from mmljax.core.mixture.em import FINE, EMResult, EMStoppingRule, run_em
+from mmljax.core.mixture.em import FINE, EMResult, EMStoppingRule, begin_em, continue_em, run_em
 from mmljax.core.mixture.prior import Resolution, requirements, resolution_for, scales_for
 from mmljax.core.mixture.starts import STYLES, are_new, partitions, resampled, spreads
 from mmljax.core.mixture.uncertainty import summarise
@@ -50,6 +50,10 @@ ROUGH = EMStoppingRule(60, 1e-2, checks=False)
 COMPONENTS_PER_WAVE = 3
 # The datasets that step together on a CPU. More would wait longer for the slowest, and share little more.
 LANES = 16
+# Between stages of EM a batch regroups its unfinished datasets, which costs about an iteration. A stage has
+# at least this many, and otherwise this share of those so far, so that a long run has few stages.
+STAGE = 6
+STAGE_SHARE = 0.4
 
 Kernel = Callable[..., PyTree]
 
@@ -179,18 +183,43 @@ def copies(charts: Chart, k: int, room: int) -> Components:
 
 def prepare_search(programs: MixturePrograms, runner: Runner, start: Components, labels: np.ndarray) -> None:
     """Start to compile EM, which takes longest, and trace the starts' program meanwhile."""
-    programs.run(runner, run_em, start, labels, for_each(programs.rows, FINE), ahead=True)
-    programs.run(runner, partitions, start, programs.units, *for_each(programs.rows, (0, 0, 0)), ahead=True)
+    rows = programs.rows
+    rule = for_each(rows, FINE)
+    if runner.is_single:
+        programs.run(runner, run_em, start, labels, rule, ahead=True)
+    else:
+        rounds = programs.run(runner, begin_em, start, ahead=True)
+        programs.run(runner, continue_em, rounds, labels, rule, for_each(rows, STAGE), ahead=True)
+    programs.run(runner, partitions, start, programs.units, *for_each(rows, (0, 0, 0)), ahead=True)
+
+
+def _by_em(
+    programs: MixturePrograms, runner: Runner, start: Components, labels: np.ndarray, rule: EMStoppingRule
+) -> EMResult:
+    """`run_em` for each dataset. A batch runs it in stages, so that few datasets wait for a slow one."""
+    rules = for_each(programs.rows, rule)
+    if runner.is_single:
+        return programs.run(runner, run_em, start, labels, rules)
+    rounds = programs.run(runner, begin_em, start)
+    rounds, result = programs.run(runner, continue_em, rounds, labels, rules, for_each(programs.rows, STAGE))
+    state = rounds.state
+    while (state.is_pausing | ~state.is_finished).any():
+        # The check at the end of a round is costly, so it waits until every dataset needs it.
+        is_iterating = ~state.is_pausing & ~state.is_finished
+        places = np.flatnonzero(is_iterating if is_iterating.any() else state.is_pausing)
+        iterations = np.maximum(STAGE, STAGE_SHARE * state.iterations).astype(int)
+        arguments = tree_take((rounds, labels, rules, iterations), places)
+        tree_set((rounds, result), places, programs.select(places).run(runner, continue_em, *arguments))
+    return result
 
 
 def _best_start(programs: MixturePrograms, runner: Runner, k: int, room: int) -> Components:
     """For each dataset, the shortest mixture that a few iterations reach from any start."""
     rows = programs.rows
-    rule = for_each(rows, ROUGH)
     together = np.zeros((len(rows), min(programs.row_count, SAMPLE)), int)
     one = copies(programs.start, 1, room)
     prepare_search(programs, runner, one, together)
-    pooled = programs.run(runner, run_em, one, together, rule).last.components
+    pooled = _by_em(programs, runner, one, together, ROUGH).last.components
     start = copies(tree_take(pooled.chart, np.s_[:, 0]), k, room)
 
     def of_wave(wave: int) -> tuple[Components, np.ndarray]:
@@ -198,12 +227,8 @@ def _best_start(programs: MixturePrograms, runner: Runner, k: int, room: int) ->
         found = programs.run(runner, partitions, start, programs.units, *numbers)
         # Starts of one style take about as many iterations, so they step together.
         styles, places = np.nonzero(are_new(found, k, len(STYLES)).T)
-        arguments = (
-            tree_take(start, places),
-            found.labels[places, styles].astype(int),
-            tree_take(rule, places),
-        )
-        result = programs.select(places).run(runner, run_em, *arguments)
+        labels = found.labels[places, styles].astype(int)
+        result = _by_em(programs.select(places), runner, tree_take(start, places), labels, ROUGH)
         order = np.lexsort((result.check.length, places))
         winners = order[np.searchsorted(places[order], np.arange(len(rows)))]
         return tree_take((result.last.components, result.check.length), winners)
@@ -231,12 +256,11 @@ def _start(programs: MixturePrograms, runner: Runner, k: int, room: int) -> Comp
 def converged(programs: MixturePrograms, runner: Runner, components: Components) -> EMResult:
     """Run EM to the end, and again with adaptive quadrature where the Fisher information needs that."""
     unlabelled = np.full((len(programs.rows), programs.row_count), -1)
-    rule = for_each(programs.rows, FINE)
-    result = programs.run(runner, run_em, components, unlabelled, rule)
+    result = _by_em(programs, runner, components, unlabelled, FINE)
     again = np.flatnonzero(result.status == Status.INEXACT_FISHER)
     if len(again):
-        arguments = tree_take((result.last.components, unlabelled, rule), again)
-        tree_set(result, again, programs.select(again).carefully().run(runner, run_em, *arguments))
+        arguments = tree_take((result.last.components, unlabelled), again)
+        tree_set(result, again, _by_em(programs.select(again).carefully(), runner, *arguments, FINE))
     if programs.problem.has_length:
         # The formula's derivatives are known to exist now, so the other methods can share this program.
         programs.problem.model.cache[ANY_METHOD] = True
