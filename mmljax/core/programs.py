@@ -16,9 +16,16 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from mmljax.core.digest import Identity, combined, digest_of, identity_of_skeleton, split
 from mmljax.core.jaxpr.primitives import element_count
 from mmljax.core.jaxpr.recording import Constants, Recording, Trace, current_trace, given, within
-from mmljax.core.jaxpr.rewriting import FACTORISATION_RULES, FAST, deadlock_free, rewritten_jaxpr
+from mmljax.core.jaxpr.rewriting import (
+    FACTORISATION_RULES,
+    FAST,
+    FOR_CARD,
+    Rules,
+    deadlock_free,
+    rewritten_jaxpr,
+)
 from mmljax.core.pickling import Picklable
-from mmljax.core.settings import cached_property, standard_settings
+from mmljax.core.settings import cached_property, current_device, standard_settings
 from mmljax.core.typing import AnyArray, PyTree
 
 Kept = TypeVar("Kept")
@@ -38,6 +45,9 @@ CHEAP_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": ",".join(_LOOP_PASSES),
     "xla_cpu_parallel_codegen_split_count": 1,
 }
+# On a card, atomic additions and kernels that were chosen by timing would each round differently from one run
+# to the next.
+CARD_OPTIONS: dict[str, Any] = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
 # JAX's settings that change what a trace computes.
 SETTINGS = (
     "jax_enable_x64",
@@ -67,10 +77,11 @@ class Bound:
 
 
 class Program(NamedTuple):
-    """An executable of flat lists of arrays, and the structure of its result."""
+    """An executable of flat lists of arrays, the structure of its result, and the memory of a call."""
 
     executable: jax.stages.Compiled
     structure: jax.tree_util.PyTreeDef
+    working_bytes: int
 
 
 class _Pending(NamedTuple):
@@ -79,16 +90,23 @@ class _Pending(NamedTuple):
     program: Future[Program]
     shapes: PyTree
 
+    @classmethod
+    def of(cls, program: Program) -> "_Pending":
+        finished: Future[Program] = Future()
+        finished.set_result(program)
+        return cls(finished, jax.tree.unflatten(program.structure, program.executable.out_info))
+
     @property
     def has_failed(self) -> bool:
         return self.program.done() and self.program.exception() is not None
 
 
 class Store(NamedTuple):
-    """What the host adds: a place for programs that outlives the process, and a watch on its memory."""
+    """What the host adds: programs that outlive the process or serve another card, and a watch on memory."""
 
     load: Callable[[str, jax.Device], Program | None] = lambda key, device: None
     save: Callable[[str, jax.Device, Program], None] = lambda key, device, program: None
+    copy_to: Callable[[Program, jax.Device], Program | None] = lambda program, device: None
     make_room: Callable[[Callable[[], None]], None] = lambda drop: None
 
 
@@ -148,13 +166,20 @@ def _form_of(leaf: AnyArray) -> Hashable:
     return (leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else type(leaf).__name__
 
 
+def _recipe(device: jax.Device, thorough: bool) -> tuple[dict[str, Any], Rules]:
+    """XLA's options for a device, and the operations that are replaced on it."""
+    if device.platform != "cpu":
+        return CARD_OPTIONS if device.platform == "gpu" else {}, FOR_CARD
+    return (CPU_OPTIONS, FAST) if thorough else (CPU_OPTIONS | CHEAP_OPTIONS, FACTORISATION_RULES)
+
+
 class compiled:
     """`function(*static, *arguments)` as a compiled function of the arguments, which are pytrees of arrays.
 
     Args:
         function: One that reads nothing but its arguments and the library's own constants.
         static: Bound models, recordings, and plain values or records that may hold them.
-        device: Where it runs. By default, on the first device.
+        device: Where it runs. By default, where JAX would put a new array.
         thorough: Whether to optimise it fully, for a large job. By default, its size decides.
     """
 
@@ -167,7 +192,7 @@ class compiled:
     ) -> None:
         self.function = function
         self.static = static
-        self.device = device or jax.local_devices()[0]
+        self.device = device or current_device()
         self.thorough = thorough
         self._skeleton, leaves = split((function, static, thorough), _is_operand)
         self._floats = [leaf for leaf in leaves if isinstance(leaf, float)]
@@ -195,9 +220,11 @@ class compiled:
         static = identity_of_skeleton(self._skeleton, self._floats)
         return combined(self._sharing, [static, *(part.identity for part in self._operands)])
 
-    def _key(self, structure: Hashable, leaves: list[AnyArray]) -> Hashable:
+    def _keys(self, use: Hashable, structure: Hashable, leaves: list[AnyArray]) -> tuple[Hashable, Hashable]:
+        """The key of what any equal model may share, and that of what is kept for these models alone."""
         settings = (getattr(jax.config, name) for name in SETTINGS)
-        return self._identity.digest, self.device, structure, *settings, *map(_form_of, leaves)
+        shared = (use, self._identity.digest, structure, *settings, *map(_form_of, leaves))
+        return shared, (shared, *(part.serial_number for part in self._bound))
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(arguments)
@@ -207,7 +234,7 @@ class compiled:
             return self.function(*self.static, *arguments)
         if is_traced or self._holds_tracers:
             return self._within_trace()(*arguments)
-        executable, result = self._pending(structure, leaves).program.result()
+        executable, result, _ = self._pending(structure, leaves).program.result()
         arrays = [array for constants in self._constants for array in constants.on(self.device)]
         return jax.tree.unflatten(result, executable(arrays, leaves))
 
@@ -216,11 +243,15 @@ class compiled:
         leaves, structure = jax.tree.flatten(arguments)
         return self._pending(structure, leaves).shapes
 
+    def working_bytes(self, *arguments: PyTree) -> int:
+        """The memory that a call takes beside its arguments, by XLA's analysis of the compiled program."""
+        leaves, structure = jax.tree.flatten(arguments)
+        return self._pending(structure, leaves).program.result().working_bytes
+
     def answer(self, *arguments: PyTree) -> Any:
         """What the function returns when it is traced, if that depends only on the forms of the arguments."""
         leaves, structure = jax.tree.flatten(arguments)
-        shared = ("answer", self._key(structure, leaves))
-        private = (shared, *(part.serial_number for part in self._bound))
+        shared, private = self._keys("answer", structure, leaves)
         answers = cache.find(shared, private)
         if answers is None:
             answers = []
@@ -270,8 +301,7 @@ class compiled:
         return jaxpr, shapes, list(trace.unlisted.values())
 
     def _pending(self, structure: jax.tree_util.PyTreeDef, leaves: list[AnyArray]) -> _Pending:
-        shared = self._key(structure, leaves)
-        private = (shared, *(part.serial_number for part in self._bound))
+        shared, private = self._keys(self.device, structure, leaves)
         pending = cache.find(shared, private)
         if pending is not None and not pending.has_failed:
             return pending
@@ -280,14 +310,13 @@ class compiled:
             if pending is not None and not pending.has_failed:
                 return pending
             cache.store.make_room(cache.programs.clear)
+            program = self._from_like_device(structure, leaves)
+            if program:
+                return cache.keep(private, self._held, _Pending.of(program))
             stored = self._name_in_store(structure, leaves)
             program = stored and cache.store.load(stored, self.device)
             if program:
-                pending = _Pending(
-                    Future(), jax.tree.unflatten(program.structure, program.executable.out_info)
-                )
-                pending.program.set_result(program)
-                return cache.keep(shared, None, pending)
+                return cache.keep(shared, None, _Pending.of(program))
             jaxpr, shapes, unlisted = self._trace(self.function, structure, leaves)
             if not unlisted:
                 return cache.keep(shared, self._held, self._compile(jaxpr, shapes, stored))
@@ -297,6 +326,13 @@ class compiled:
             if not any(constants.identity.is_opaque for constants in unlisted):
                 cache.keep(exact, self._held, pending)
             return cache.keep(private, self._held, pending)
+
+    def _from_like_device(self, structure: jax.tree_util.PyTreeDef, leaves: list[AnyArray]) -> Program | None:
+        for other in self.device.client.local_devices():
+            pending = cache.find(*self._keys(other, structure, leaves))
+            if pending and other.device_kind == self.device.device_kind and not pending.program.exception():
+                return cache.store.copy_to(pending.program.result(), self.device)
+        return None
 
     def _name_in_store(self, structure: jax.tree_util.PyTreeDef, leaves: list[AnyArray]) -> str | None:
         """A key that means the same in any process. A program that could hold a user's data has none."""
@@ -308,11 +344,8 @@ class compiled:
 
     def _compile(self, jaxpr: ClosedJaxpr, shapes: PyTree, stored: str | None) -> _Pending:
         thorough = element_count(jaxpr) > CHEAP_ELEMENTS if self.thorough is None else self.thorough
-        on_cpu = self.device.platform == "cpu"
-        options = (CPU_OPTIONS if thorough else CPU_OPTIONS | CHEAP_OPTIONS) if on_cpu else {}
-        flat = jaxpr_as_fun(
-            rewritten_jaxpr(jaxpr, FAST if thorough else FACTORISATION_RULES) if on_cpu else jaxpr
-        )
+        options, rules = _recipe(self.device, thorough)
+        flat = jaxpr_as_fun(rewritten_jaxpr(jaxpr, rules))
 
         def program(constants: list[AnyArray], leaves: list[AnyArray]) -> list[jax.Array]:
             return flat(*constants, *leaves)
@@ -327,7 +360,10 @@ class compiled:
 
         def finish() -> Program:
             with standard_settings(), jax.enable_x64(is_float64):
-                finished = Program(lowered.compile(options), jax.tree.structure(shapes))
+                executable = lowered.compile(options)
+            memory = executable.memory_analysis()
+            needed = memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
+            finished = Program(executable, jax.tree.structure(shapes), needed)
             if stored:
                 cache.store.save(stored, device, finished)
             return finished

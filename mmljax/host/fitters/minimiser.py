@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple
+from functools import partial
+from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +13,25 @@ from jax import Array
 
 from mmljax.core.dataset import Data, tree_set, tree_take
 from mmljax.core.jaxpr.multimodality import may_have_narrow_modes
+from mmljax.core.linalg import matmul
 from mmljax.core.optimise.loop import MAX_ROUNDS, Plan, SolverResult, descend, is_sampled, step_limit
-from mmljax.core.optimise.objective import ANY_METHOD, Chart, Problem, Values
-from mmljax.core.optimise.starts import random_start
+from mmljax.core.optimise.objective import ANY_METHOD, Chart, Problem, Values, has_dear_fisher
+from mmljax.core.optimise.random_search import moves_of_problem, random_starts
+from mmljax.core.programs import compiled
 from mmljax.core.status import MODEL_FAULTS, Status
 from mmljax.core.typing import PyTree
 from mmljax.host.runtime.engine import Engine
 
 # The most steps in each round. Most fits end in the first, and the last is repeated.
 SCHEDULE = (12, 40, 150, 400)
+# The fields of a descent's result that the host seldom reads.
+MATRICES = ("basis", "inverse", "correlation")
 # Adaptive quadrature takes very different times for different datasets.
 CAREFUL_LANES = 4
 # A restart that has not come near a mode in this many steps is given up.
 APPROACH_STEPS = 200
+# The most steps of a scout, which are those of the first two rounds.
+SCOUT_STEPS = sum(SCHEDULE[:2])
 
 # Starts are made in waves. More waves follow the first only where it found several modes.
 STARTS = 8
@@ -33,6 +40,8 @@ WAVES = 4
 KEPT = 4
 # Two modes within this many squared standard errors of each other are one.
 SAME = 4.0
+# Scouts that have ended at one mode agree on its cost within this many nits.
+LEVEL = 0.05
 # A mode that costs this many nits more than the best, and one for each parameter, cannot matter.
 NEGLIGIBLE = 12.0
 
@@ -104,6 +113,15 @@ class Minimiser:
         plan = Plan(APPROACH_STEPS, finding_mode=True, stop_at_mode=True)
         return self._in_tiers(rows, self._charts(anchors), plan)
 
+    def scout(self, rows: np.ndarray, anchors: np.ndarray) -> SolverResult[np.ndarray]:
+        """Go as far towards the mode as a few steps will, without `F`. The end is only a start."""
+        scout = replace(self, problem=replace(self.problem, scouts=True))
+        return scout._in_rounds(rows, self._charts(anchors), Plan(SCOUT_STEPS, True, stop_at_mode=True))
+
+    @property
+    def has_dear_fisher(self) -> bool:
+        return self.engine.known(self.problem, has_dear_fisher)
+
     def curvature(self, rows: np.ndarray, anchors: np.ndarray) -> SolverResult[np.ndarray]:
         """Give a chart that whitens the curvature, without moving."""
         return self._in_rounds(rows, self._charts(anchors), Plan(0, finding_mode=True, stop_at_mode=True))
@@ -117,7 +135,7 @@ class Minimiser:
             tree_set(result, ill, again._replace(correlation=result.correlation[ill]))
         return result
 
-    def run(self, kernel: Callable[..., PyTree], rows: np.ndarray, *arguments: PyTree, **how: int) -> PyTree:
+    def run(self, kernel: Callable[..., PyTree], rows: np.ndarray, *arguments: PyTree, **how: Any) -> PyTree:
         """`Engine.run`, for a kernel whose only static argument is the problem."""
         return self.engine.run(kernel, (self.problem,), rows, *arguments, **how)
 
@@ -126,8 +144,7 @@ class Minimiser:
         return bool(self.engine.known(self.problem, is_sampled))
 
     def _charts(self, anchors: np.ndarray) -> Chart[np.ndarray]:
-        p = self.problem.layout.size
-        identity = np.broadcast_to(np.eye(p), (len(anchors), p, p))
+        identity = self.engine.repeated(np.eye(self.problem.layout.size), len(anchors))
         return Chart(anchors, identity, identity)
 
     def _in_tiers(self, rows: np.ndarray, chart: Chart, plan: Plan) -> SolverResult[np.ndarray]:
@@ -169,7 +186,8 @@ class Minimiser:
         lanes = 1 if self._is_sampled else CAREFUL_LANES if self.problem.adaptive_quadrature else self.lanes
         static = (self.problem, self.optimizer)
         is_scoring = self.optimizer is None
-        result = self.engine.run(descend, static, rows, chart, plans, lanes=lanes, any_method=is_scoring)
+        how = {"lanes": lanes, "any_method": is_scoring, "shelved": MATRICES}
+        result = self.engine.run(descend, static, rows, chart, plans, **how)
         if is_scoring and self.problem.has_length:
             self.problem.model.cache[ANY_METHOD] = True
         return result
@@ -182,13 +200,24 @@ class Modes(NamedTuple, Generic[Values]):
     cost: Values
 
 
-def _distinct(problem: Problem, data: Data, key: Array, modes: Modes) -> Modes:
-    def distance(chart: Chart, other: Array) -> Array:
-        return jnp.sum((chart.inverse @ problem.layout.difference(chart.anchor, other)) ** 2)
+def _distance(problem: Problem, chart: Chart, point: Array) -> Array:
+    """The squared standard errors from a chart's anchor to a point."""
+    return jnp.sum(matmul(chart.inverse, problem.layout.difference(chart.anchor, point)) ** 2)
 
+
+def distance_to(problem: Problem, data: Data, key: Array, chart: Chart, point: Array) -> Array:
+    return _distance(problem, chart, point)
+
+
+def _are_same(problem: Problem, charts: Chart) -> Array:
+    """For each pair of modes, whether they are one."""
+    distances = jax.vmap(jax.vmap(partial(_distance, problem), (None, 0)), (0, None))(charts, charts.anchor)
+    return jnp.maximum(distances, distances.T) < SAME + problem.layout.size
+
+
+def _distinct(problem: Problem, data: Data, key: Array, modes: Modes) -> Modes:
     modes = tree_take(modes, jnp.argsort(modes.cost))
-    distances = jax.vmap(jax.vmap(distance, (None, 0)), (0, None))(modes.chart, modes.chart.anchor)
-    repeated = jnp.tril(jnp.maximum(distances, distances.T) < SAME + problem.layout.size, -1).any(1)
+    repeated = jnp.tril(_are_same(problem, modes.chart), -1).any(1)
     negligible = modes.cost > modes.cost[0] + NEGLIGIBLE + problem.layout.size
     cost = jnp.where(repeated | negligible, jnp.inf, modes.cost)
     return tree_take(modes._replace(cost=cost), jnp.argsort(cost)[:KEPT])
@@ -196,20 +225,56 @@ def _distinct(problem: Problem, data: Data, key: Array, modes: Modes) -> Modes:
 
 def distinct(minimiser: Minimiser, rows: np.ndarray, modes: Modes) -> Modes:
     """For each dataset, the best of its modes that differ from one another."""
-    return minimiser.run(_distinct, rows, modes, lanes=1, any_method=True)
+    return minimiser.run(_distinct, rows, modes, lanes=STARTS, any_method=True, shelved=MATRICES)
+
+
+def _moves(minimiser: Minimiser, wave: int) -> PyTree:
+    """The random numbers of a wave's searches."""
+    engine = minimiser.engine
+    problem = engine.bound(minimiser.problem)
+    # Methods differ only in whether they keep to the prior's bounds.
+    problem = replace(problem, method="ml" if problem.method == "ml" else "mml")
+    program = compiled(moves_of_problem, problem, thorough=False)
+    return jax.device_get(program(engine.seed, np.arange(STARTS) + wave * STARTS))
+
+
+def _repeats(problem: Problem, data: Data, key: Array, ends: Modes) -> Array:
+    """Which of the scouts have ended where an earlier one did."""
+    is_level = jnp.abs(ends.cost - ends.cost[:, None]) < LEVEL
+    return jnp.tril(_are_same(problem, ends.chart) & is_level, -1).any(1)
+
+
+def _as_modes(descent: SolverResult[np.ndarray]) -> Modes:
+    return Modes(descent.chart, np.where(descent.status == Status.OK, descent.cost, np.inf))
+
+
+def _arrivals(minimiser: Minimiser, rows: np.ndarray, anchors: np.ndarray) -> Modes:
+    """The mode that each of a dataset's starts leads to. A dear `F` only confirms each mode, once."""
+    each = np.repeat(rows, STARTS)
+    anchors = anchors.reshape(len(each), -1)
+
+    def by_dataset(modes: Modes) -> Modes:
+        return jax.tree.map(lambda leaf: leaf.reshape(len(rows), STARTS, *leaf.shape[1:]), modes)
+
+    if not minimiser.has_dear_fisher:
+        return by_dataset(_as_modes(minimiser.approach(each, anchors)))
+    ends = _as_modes(minimiser.scout(each, anchors))
+    new = np.flatnonzero(~minimiser.run(_repeats, rows, by_dataset(ends), lanes=STARTS, any_method=True))
+    starts = np.where(np.isfinite(ends.cost)[:, None], ends.chart.anchor, anchors)
+    ends.cost[:] = np.inf
+    tree_set(ends, new, _as_modes(minimiser.approach(each[new], starts[new])))
+    return by_dataset(ends)
 
 
 def find_modes(minimiser: Minimiser, rows: np.ndarray, near: np.ndarray) -> Modes:
     """The best modes of the posterior, or of the objective of a method with no length. `near` is a start."""
 
     def wave(number: int, among: np.ndarray, known: Modes | None) -> Modes:
-        each = np.repeat(among, STARTS)
-        index = np.tile(np.arange(STARTS) + number * STARTS, len(among))
-        anchors = minimiser.run(random_start, rows[each], near[each], index, lanes=STARTS, any_method=True)
-        anchors[index == 0] = near[each[index == 0]]
-        descent = minimiser.approach(rows[each], anchors)
-        arrivals = Modes(descent.chart, np.where(descent.status == Status.OK, descent.cost, np.inf))
-        arrivals = jax.tree.map(lambda leaf: leaf.reshape(len(among), STARTS, *leaf.shape[1:]), arrivals)
+        how = {"common": (_moves(minimiser, number),), "lanes": STARTS, "any_method": True}
+        anchors = minimiser.run(random_starts, rows[among], near[among], **how)
+        if number == 0:
+            anchors[:, 0] = near
+        arrivals = _arrivals(minimiser, rows[among], anchors)
         both = jax.tree.map(lambda old, new: np.hstack([old[:, :KEPT], new]), known or arrivals, arrivals)
         return distinct(minimiser, rows[among], both)
 
