@@ -74,6 +74,10 @@ class Runner(Protocol):
     def is_single(self) -> bool:
         """Whether its programs are for one dataset at a time."""
 
+    @property
+    def repays_regrouping(self) -> bool:
+        """Whether finished datasets cost time by stepping with the others, as they do on a CPU."""
+
     def dataset(self, row: int) -> Data: ...
 
     def on_dataset(self, data: Data) -> "Runner":

@@ -164,6 +164,10 @@ class Engine:
     def is_single(self) -> bool:
         return self.shape.capacity == 1
 
+    @property
+    def repays_regrouping(self) -> bool:
+        return self.shape.lanes > 1 and not self._shelf
+
     def dataset(self, row: int) -> Data:
         return self.chunk.select(row).data
 
