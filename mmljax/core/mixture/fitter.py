@@ -185,7 +185,7 @@ def prepare_search(programs: MixturePrograms, runner: Runner, start: Components,
     """Start to compile EM, which takes longest, and trace the starts' program meanwhile."""
     rows = programs.rows
     rule = for_each(rows, FINE)
-    if runner.is_single:
+    if not runner.repays_regrouping:
         programs.run(runner, run_em, start, labels, rule, ahead=True)
     else:
         rounds = programs.run(runner, begin_em, start, ahead=True)
@@ -196,9 +196,9 @@ def prepare_search(programs: MixturePrograms, runner: Runner, start: Components,
 def _by_em(
     programs: MixturePrograms, runner: Runner, start: Components, labels: np.ndarray, rule: EMStoppingRule
 ) -> EMResult:
-    """`run_em` for each dataset. A batch runs it in stages, so that few datasets wait for a slow one."""
+    """`run_em` for each dataset. A CPU runs a batch in stages, so that few datasets wait for a slow one."""
     rules = for_each(programs.rows, rule)
-    if runner.is_single:
+    if not runner.repays_regrouping:
         return programs.run(runner, run_em, start, labels, rules)
     rounds = programs.run(runner, begin_em, start)
     rounds, result = programs.run(runner, continue_em, rounds, labels, rules, for_each(programs.rows, STAGE))
