@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import solve_triangular
 
 from mmljax.core.typing import AnyArray, PyTree
@@ -77,11 +78,25 @@ def is_definite(matrix: Array) -> Array:
     return jnp.all(invert(shifted(matrix))[1] > 0)
 
 
+@custom_vmap
+def largest_in_batch(value: AnyArray) -> Array:
+    """The value; or under `vmap`, the largest of all the datasets' values, as one number.
+
+    A branch on that stays a branch, and a loop up to it slices its arrays and does not gather them.
+    """
+    return jnp.asarray(value)
+
+
+@largest_in_batch.def_vmap
+def _largest_of(size: int, is_batched: list[bool], values: Array) -> tuple[Array, bool]:
+    return largest_in_batch(values.max(0)), False
+
+
 def lazy_cond(settled: Array, answer: Tree, otherwise: Callable[[], Tree]) -> Tree:
     """`lax.cond`, except that under `vmap` it still skips `otherwise` when no dataset needs it."""
-    return jax.lax.while_loop(
-        lambda state: ~state[0], lambda _: (jnp.array(True), otherwise()), (settled, answer)
-    )[1]
+    # A loop of at most one pass would not do, since XLA hoists the work out of it.
+    is_needed = largest_in_batch(jnp.logical_not(settled))
+    return jax.lax.cond(is_needed, lambda: select(settled, answer, otherwise()), lambda: answer)
 
 
 def shifted(matrix: Array) -> Array:
