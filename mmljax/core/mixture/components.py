@@ -1,7 +1,8 @@
 """A mixture's components while they are fitted, and the E step, which shares each row out among them.
 
 Arrays have room for more components than are in use, and loops run over those in use. One compilation
-therefore serves every number of components up to `max_components`.
+therefore serves every number of components up to `max_components`. The datasets of a batch all have the same
+number.
 """
 
 from collections.abc import Callable
@@ -13,10 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_batching import custom_vmap
 
 from mmljax.core.dataset import Data, tree_take
-from mmljax.core.linalg import Flag
+from mmljax.core.linalg import Flag, largest_in_batch
 from mmljax.core.mixture.prior import Resolution, with_several
 from mmljax.core.optimise.objective import Chart, Problem
 from mmljax.core.typing import AnyArray, PyTree
@@ -105,27 +105,13 @@ class MixtureProblem(NamedTuple):
         return Data(y, x, weights), typical
 
 
-@custom_vmap
-def common(number: AnyArray) -> Array:
-    """A number that is the same for all the datasets of a batch, as that of the components is.
-
-    Under `vmap` it stays one number, so a loop up to it slices its arrays and does not gather them.
-    """
-    return jnp.asarray(number)
-
-
-@common.def_vmap
-def _common_of_batch(size: int, is_batched: list[bool], numbers: Array) -> tuple[Array, bool]:
-    return common(numbers.max()), False
-
-
 def over_components(
     function: Callable[[Array], Result], components: Components, into: Result | None = None
 ) -> Result:
     """Stack `function(j)` for each component in use. The unused places hold zeros, or what `into` holds."""
     # Its shapes and its use share one trace.
     traced = jax.jit(function, inline=True)
-    k = common(components.k)
+    k = largest_in_batch(components.k)
     first = jnp.zeros_like(k)
     room = components.max_components
     if into is None:
@@ -170,7 +156,7 @@ def e_step(task: MixtureProblem, components: Components, into: Array | None = No
     offsets = jnp.subtract(components.log_weights, components.width_penalty)
     zeros = jnp.zeros(logs.shape[1])
     joint = Expectation(logs, offsets, zeros).log_responsibilities
-    k = common(components.k)
+    k = largest_in_batch(components.k)
     top = jax.lax.fori_loop(0, k, lambda j, top: jnp.maximum(top, joint(j)), zeros - jnp.inf)
     total = jax.lax.fori_loop(0, k, lambda j, total: total + jnp.exp(joint(j) - top), zeros)
     return Expectation(logs, offsets, top + jnp.log(total))

@@ -52,7 +52,7 @@ COMPONENTS_PER_WAVE = 3
 LANES = 16
 # Between stages of EM a batch regroups its unfinished datasets, which costs about an iteration. A stage has
 # at least this many, and otherwise this share of those so far, so that a long run has few stages.
-STAGE = 6
+STAGE = 10
 STAGE_SHARE = 0.4
 
 Kernel = Callable[..., PyTree]

@@ -16,12 +16,11 @@ import numpy as np
 from jax import Array
 
 from mmljax.core.dataset import Data, tree_take
-from mmljax.core.linalg import matmul, select
+from mmljax.core.linalg import largest_in_batch, matmul, select
 from mmljax.core.mixture.components import (
     LEAST_ROOM,
     Components,
     MixtureProblem,
-    common,
     component_at,
     with_component,
 )
@@ -165,7 +164,7 @@ def partitions(
         stride: The centres for which each try has random numbers, so that a start does not depend on the room
             in the arrays. It is at most `LEAST_ROOM` more than `pooled.max_components`.
     """
-    k, wave, count, stride = map(common, (pooled.k, wave, count, stride))
+    k, wave, count, stride = map(largest_in_batch, (pooled.k, wave, count, stride))
     weights = task.data.weights
     values, kinds = _features(task, tree_take(pooled.chart, 0), units)
     size = len(kinds) + pooled.max_components * CANDIDATES
