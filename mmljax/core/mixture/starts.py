@@ -40,8 +40,8 @@ COLUMNS, WHITENED, SCORES, DENSITY, ONE_SCORE = range(5)
 # The features that successive starts use.
 STYLES = (COLUMNS, WHITENED, SCORES, DENSITY, ONE_SCORE, COLUMNS, WHITENED, SCORES)
 # Two partitions are one start if no group of either has more than this share outside its match in the other.
-# The first E step moves more rows than that wherever the groups touch.
-ALIKE = 0.02
+# That overlooks only rows of hardly any weight, such as those of other components when one is split.
+ALIKE = 1e-3
 # The labels of every start are copied to the host, so they are kept small.
 LABEL = np.int32
 
