@@ -75,8 +75,11 @@ class Runner(Protocol):
         """Whether its programs are for one dataset at a time."""
 
     @property
-    def repays_regrouping(self) -> bool:
-        """Whether finished datasets cost time by stepping with the others, as they do on a CPU."""
+    def is_large(self) -> bool:
+        """Whether the job is large enough to repay optimising its programs."""
+
+    @property
+    def is_on_card(self) -> bool: ...
 
     def dataset(self, row: int) -> Data: ...
 

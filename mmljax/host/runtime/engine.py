@@ -165,8 +165,12 @@ class Engine:
         return self.shape.capacity == 1
 
     @property
-    def repays_regrouping(self) -> bool:
-        return self.shape.lanes > 1 and not self._shelf
+    def is_large(self) -> bool:
+        return self.shape.is_large
+
+    @property
+    def is_on_card(self) -> bool:
+        return self._shelf is not None
 
     def dataset(self, row: int) -> Data:
         return self.chunk.select(row).data
