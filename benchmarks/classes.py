@@ -103,7 +103,7 @@ def by_snob(y):
 
     with silenced():
         fit, seconds = timed(lambda: snob.SNOBClassifier({"a": "real", "b": "real"}, seed=1).fit(y))
-        return fit.predict().sort_values("item")["major_class"].to_numpy(), seconds
+        return fit.fetch_assignments(len(y)).sort_values("item")["major_class"].to_numpy(), seconds
 
 
 def few_rows():
@@ -121,7 +121,14 @@ def few_rows():
         totals += np.min([[seconds for _, seconds in pair] for pair in runs], axis=0)
     ours, peer = totals / len(FEW_CLASSES)
     work = f"`cluster`, {FEW_ROWS} rows and 2 columns, as a speed"
-    yield work, f"{ours * 1e3:.0f} ms", f"Snob: {peer * 1e3:.0f} ms", f"{peer / ours:.3g}", "≥ 1", ours <= peer
+    yield (
+        work,
+        f"{ours * 1e3:.0f} ms",
+        f"Snob: {peer * 1e3:.0f} ms",
+        f"{peer / ours:.3g}",
+        "≥ 1",
+        ours <= peer,
+    )
 
 
 BENCHMARKS = [clustering, few_rows]
