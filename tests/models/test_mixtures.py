@@ -9,7 +9,7 @@ from scipy import optimize, special, stats
 import mmljax as mml
 from mmljax.core.length import constant_terms
 from mmljax.core.mixture.fitter import STAGE
-from mmljax.host.runtime.engine import Engine
+from mmljax.host.runtime.shapes import LARGE_BATCH
 
 SHAPE, RATE = 1.5, 0.2
 POISSON = mml.Model.from_distributions({"rate": dist.Gamma(SHAPE, RATE)}, lambda t: dist.Poisson(t["rate"]))
@@ -113,15 +113,14 @@ def test_a_dataset_gets_the_same_fit_alone_as_in_a_batch():
         np.testing.assert_allclose(alone.stderr["rate"], fits.stderr["rate"][row], rtol=1e-4)
 
 
-def test_a_batch_that_is_regrouped_between_stages_takes_the_same_iterations(monkeypatch):
-    ys = np.random.default_rng(4).poisson(np.resize([3, 5], ROWS), (40, ROWS))
+def test_a_large_batch_that_is_regrouped_between_stages_takes_the_same_iterations():
+    ys = np.random.default_rng(4).poisson(np.resize([3, 5], ROWS), (LARGE_BATCH + 1, ROWS))
     staged = mml.fit_many(THREE, ys)
-    monkeypatch.setattr(Engine, "repays_regrouping", False)
-    whole = mml.fit_many(THREE, ys)
+    whole = mml.fit_many(THREE, ys[1:])
     assert staged.ok.all() and whole.steps.max() > 2 * STAGE
-    np.testing.assert_allclose(staged.length, whole.length, atol=1e-6)
+    np.testing.assert_allclose(staged.length[1:], whole.length, atol=1e-6)
     # Rounding can choose another of two starts that are equally short.
-    assert np.mean(staged.steps == whole.steps) > 0.9
+    assert np.mean(staged.steps[1:] == whole.steps) > 0.9
 
 
 @pytest.mark.slow

@@ -48,7 +48,8 @@ SAMPLE = 2048
 ROUGH = EMStoppingRule(60, 1e-2, checks=False)
 # Every style of start is tried once, and once more for every so many components.
 COMPONENTS_PER_WAVE = 3
-# The datasets that step together on a CPU. More would wait longer for the slowest, and share little more.
+# The datasets of a large batch that step together on a CPU. More would wait longer for the slowest. Those of
+# a small batch go one at a time, which compiles sooner.
 LANES = 16
 # Between stages of EM a batch regroups its unfinished datasets, which costs about an iteration. A stage has
 # at least this many, and otherwise this share of those so far, so that a long run has few stages.
@@ -147,7 +148,11 @@ class MixturePrograms(NamedTuple):
         """`kernel(task, *arguments)` for each dataset. With `ahead`, it only starts to compile."""
         call = runner.prepare if ahead else runner.run
         # A search on few rows takes less time than optimising its programs would.
-        how = {"lanes": LANES, "any_method": True, "brief": self.row_count <= FEW_ROWS}
+        how = {
+            "lanes": LANES if runner.is_large else 1,
+            "any_method": True,
+            "brief": self.row_count <= FEW_ROWS,
+        }
         static = (self.problem, kernel, self.by_cells)
         return call(_on_task, static, self.rows, self.resolution, *arguments, **how)
 
@@ -181,11 +186,16 @@ def copies(charts: Chart, k: int, room: int) -> Components:
     return Components(np.full(len(zeros), k), charts, zeros - np.log(k), zeros, zeros.astype(bool))
 
 
+def _has_stages(runner: Runner) -> bool:
+    """On a card a finished dataset's lane costs nothing, and copying the state between stages would."""
+    return runner.is_large and not runner.is_on_card
+
+
 def prepare_search(programs: MixturePrograms, runner: Runner, start: Components, labels: np.ndarray) -> None:
     """Start to compile EM, which takes longest, and trace the starts' program meanwhile."""
     rows = programs.rows
     rule = for_each(rows, FINE)
-    if not runner.repays_regrouping:
+    if not _has_stages(runner):
         programs.run(runner, run_em, start, labels, rule, ahead=True)
     else:
         rounds = programs.run(runner, begin_em, start, ahead=True)
@@ -196,9 +206,9 @@ def prepare_search(programs: MixturePrograms, runner: Runner, start: Components,
 def _by_em(
     programs: MixturePrograms, runner: Runner, start: Components, labels: np.ndarray, rule: EMStoppingRule
 ) -> EMResult:
-    """`run_em` for each dataset. A CPU runs a batch in stages, so that few datasets wait for a slow one."""
+    """`run_em` for each dataset. A CPU runs a large batch in stages, so that few wait for a slow one."""
     rules = for_each(programs.rows, rule)
-    if not runner.repays_regrouping:
+    if not _has_stages(runner):
         return programs.run(runner, run_em, start, labels, rules)
     rounds = programs.run(runner, begin_em, start)
     rounds, result = programs.run(runner, continue_em, rounds, labels, rules, for_each(programs.rows, STAGE))
@@ -259,8 +269,10 @@ def converged(programs: MixturePrograms, runner: Runner, components: Components)
     result = _by_em(programs, runner, components, unlabelled, FINE)
     again = np.flatnonzero(result.status == Status.INEXACT_FISHER)
     if len(again):
-        arguments = tree_take((result.last.components, unlabelled), again)
-        tree_set(result, again, _by_em(programs.select(again).carefully(), runner, *arguments, FINE))
+        start = tree_take(result.last.components, again)
+        tree_set(
+            result, again, _by_em(programs.select(again).carefully(), runner, start, unlabelled[again], FINE)
+        )
     if programs.problem.has_length:
         # The formula's derivatives are known to exist now, so the other methods can share this program.
         programs.problem.model.cache[ANY_METHOD] = True
