@@ -8,7 +8,7 @@ from scipy import optimize, special, stats
 
 import mmljax as mml
 from mmljax.core.length import constant_terms
-from mmljax.core.mixture.fitter import STAGE
+from mmljax.core.mixture import fitter
 from mmljax.host.runtime.shapes import LARGE_BATCH
 
 SHAPE, RATE = 1.5, 0.2
@@ -113,14 +113,14 @@ def test_a_dataset_gets_the_same_fit_alone_as_in_a_batch():
         np.testing.assert_allclose(alone.stderr["rate"], fits.stderr["rate"][row], rtol=1e-4)
 
 
-def test_a_large_batch_that_is_regrouped_between_stages_takes_the_same_iterations():
+def test_a_large_batch_that_is_regrouped_between_stages_takes_the_same_iterations(monkeypatch):
     ys = np.random.default_rng(4).poisson(np.resize([3, 5], ROWS), (LARGE_BATCH + 1, ROWS))
     staged = mml.fit_many(THREE, ys)
-    whole = mml.fit_many(THREE, ys[1:])
-    assert staged.ok.all() and whole.steps.max() > 2 * STAGE
-    np.testing.assert_allclose(staged.length[1:], whole.length, atol=1e-6)
-    # Rounding can choose another of two starts that are equally short.
-    assert np.mean(staged.steps[1:] == whole.steps) > 0.9
+    monkeypatch.setattr(fitter, "_has_stages", lambda runner: False)
+    whole = mml.fit_many(THREE, ys)
+    assert staged.ok.all() and whole.steps.max() > 2 * fitter.STAGE
+    np.testing.assert_allclose(staged.length, whole.length, atol=1e-6)
+    np.testing.assert_array_equal(staged.steps, whole.steps)
 
 
 @pytest.mark.slow
