@@ -74,6 +74,13 @@ class Runner(Protocol):
     def is_single(self) -> bool:
         """Whether its programs are for one dataset at a time."""
 
+    @property
+    def is_large(self) -> bool:
+        """Whether the job is large enough to repay optimising its programs."""
+
+    @property
+    def is_on_card(self) -> bool: ...
+
     def dataset(self, row: int) -> Data: ...
 
     def on_dataset(self, data: Data) -> "Runner":

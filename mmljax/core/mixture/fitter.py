@@ -19,9 +19,9 @@ from mmljax.core.dataset import Data, padded_size, tree_set, tree_take
 from mmljax.core.fitter import Estimates, Fitted, Fitter, Options, Prepared, Runner, refuse_counted_padding
 from mmljax.core.length import cell_edge, detail
 from mmljax.core.mixture.components import LEAST_ROOM, Components, MixtureProblem
-from mmljax.core.mixture.em import FINE, EMResult, EMStoppingRule, run_em
+from mmljax.core.mixture.em import FINE, EMResult, EMStoppingRule, begin_em, continue_em, run_em
 from mmljax.core.mixture.prior import Resolution, requirements, resolution_for, scales_for
-from mmljax.core.mixture.starts import STYLES, partition, resampled, spreads
+from mmljax.core.mixture.starts import STYLES, are_new, partitions, resampled, spreads
 from mmljax.core.mixture.uncertainty import summarise
 from mmljax.core.model import Model, Submodel
 from mmljax.core.optimise.objective import ANY_METHOD, Chart, Problem, plain_chart
@@ -48,6 +48,13 @@ SAMPLE = 2048
 ROUGH = EMStoppingRule(60, 1e-2, checks=False)
 # Every style of start is tried once, and once more for every so many components.
 COMPONENTS_PER_WAVE = 3
+# The datasets of a large batch that step together on a CPU. More would wait longer for the slowest. Those of
+# a small batch go one at a time, which compiles sooner.
+LANES = 16
+# Between stages of EM a batch regroups its unfinished datasets, which costs about an iteration. A stage has
+# at least this many, and otherwise this share of those so far, so that a long run has few stages.
+STAGE = 10
+STAGE_SHARE = 0.4
 
 Kernel = Callable[..., PyTree]
 
@@ -141,7 +148,11 @@ class MixturePrograms(NamedTuple):
         """`kernel(task, *arguments)` for each dataset. With `ahead`, it only starts to compile."""
         call = runner.prepare if ahead else runner.run
         # A search on few rows takes less time than optimising its programs would.
-        how = {"lanes": 1, "any_method": True, "brief": self.row_count <= FEW_ROWS}
+        how = {
+            "lanes": LANES if runner.is_large else 1,
+            "any_method": True,
+            "brief": self.row_count <= FEW_ROWS,
+        }
         static = (self.problem, kernel, self.by_cells)
         return call(_on_task, static, self.rows, self.resolution, *arguments, **how)
 
@@ -175,29 +186,64 @@ def copies(charts: Chart, k: int, room: int) -> Components:
     return Components(np.full(len(zeros), k), charts, zeros - np.log(k), zeros, zeros.astype(bool))
 
 
+def _has_stages(runner: Runner) -> bool:
+    """On a card a finished dataset's lane costs nothing, and copying the state between stages would."""
+    return runner.is_large and not runner.is_on_card
+
+
 def prepare_search(programs: MixturePrograms, runner: Runner, start: Components, labels: np.ndarray) -> None:
     """Start to compile EM, which takes longest, and trace the starts' program meanwhile."""
-    programs.run(runner, run_em, start, labels, for_each(programs.rows, FINE), ahead=True)
-    programs.run(runner, partition, start, programs.units, *for_each(programs.rows, (0, 0)), ahead=True)
+    rows = programs.rows
+    rule = for_each(rows, FINE)
+    if not _has_stages(runner):
+        programs.run(runner, run_em, start, labels, rule, ahead=True)
+    else:
+        rounds = programs.run(runner, begin_em, start, ahead=True)
+        programs.run(runner, continue_em, rounds, labels, rule, for_each(rows, STAGE), ahead=True)
+    programs.run(runner, partitions, start, programs.units, *for_each(rows, (0, 0, 0)), ahead=True)
+
+
+def _by_em(
+    programs: MixturePrograms, runner: Runner, start: Components, labels: np.ndarray, rule: EMStoppingRule
+) -> EMResult:
+    """`run_em` for each dataset. A CPU runs a large batch in stages, so that few wait for a slow one."""
+    rules = for_each(programs.rows, rule)
+    if not _has_stages(runner):
+        return programs.run(runner, run_em, start, labels, rules)
+    rounds = programs.run(runner, begin_em, start)
+    rounds, result = programs.run(runner, continue_em, rounds, labels, rules, for_each(programs.rows, STAGE))
+    state = rounds.state
+    while (state.is_pausing | ~state.is_finished).any():
+        # The check at the end of a round is costly, so it waits until every dataset needs it.
+        is_iterating = ~state.is_pausing & ~state.is_finished
+        places = np.flatnonzero(is_iterating if is_iterating.any() else state.is_pausing)
+        iterations = np.maximum(STAGE, STAGE_SHARE * state.iterations).astype(int)
+        arguments = tree_take((rounds, labels, rules, iterations), places)
+        tree_set((rounds, result), places, programs.select(places).run(runner, continue_em, *arguments))
+    return result
 
 
 def _best_start(programs: MixturePrograms, runner: Runner, k: int, room: int) -> Components:
     """For each dataset, the shortest mixture that a few iterations reach from any start."""
     rows = programs.rows
-    rule = for_each(rows, ROUGH)
     together = np.zeros((len(rows), min(programs.row_count, SAMPLE)), int)
     one = copies(programs.start, 1, room)
     prepare_search(programs, runner, one, together)
-    pooled = programs.run(runner, run_em, one, together, rule).last.components
+    pooled = _by_em(programs, runner, one, together, ROUGH).last.components
     start = copies(tree_take(pooled.chart, np.s_[:, 0]), k, room)
 
-    def from_start(number: int) -> tuple[Components, np.ndarray]:
-        numbers = for_each(rows, (number, _rounded_up(k)))
-        labels = programs.run(runner, partition, start, programs.units, *numbers)
-        result = programs.run(runner, run_em, start, labels, rule)
-        return result.last.components, result.check.length
+    def of_wave(wave: int) -> tuple[Components, np.ndarray]:
+        numbers = for_each(rows, (wave, len(STYLES), _rounded_up(k)))
+        found = programs.run(runner, partitions, start, programs.units, *numbers)
+        # Starts of one style take about as many iterations, so they step together.
+        styles, places = np.nonzero(are_new(found, k, len(STYLES)).T)
+        labels = found.labels[places, styles].astype(int)
+        result = _by_em(programs.select(places), runner, tree_take(start, places), labels, ROUGH)
+        order = np.lexsort((result.check.length, places))
+        winners = order[np.searchsorted(places[order], np.arange(len(rows)))]
+        return tree_take((result.last.components, result.check.length), winners)
 
-    results = map(from_start, range(len(STYLES), (2 + k // COMPONENTS_PER_WAVE) * len(STYLES)))
+    results = map(of_wave, range(1, 2 + k // COMPONENTS_PER_WAVE))
     best, shortest = next(results)
     for components, length in results:
         is_better = length < shortest
@@ -220,12 +266,13 @@ def _start(programs: MixturePrograms, runner: Runner, k: int, room: int) -> Comp
 def converged(programs: MixturePrograms, runner: Runner, components: Components) -> EMResult:
     """Run EM to the end, and again with adaptive quadrature where the Fisher information needs that."""
     unlabelled = np.full((len(programs.rows), programs.row_count), -1)
-    rule = for_each(programs.rows, FINE)
-    result = programs.run(runner, run_em, components, unlabelled, rule)
+    result = _by_em(programs, runner, components, unlabelled, FINE)
     again = np.flatnonzero(result.status == Status.INEXACT_FISHER)
     if len(again):
-        arguments = tree_take((result.last.components, unlabelled, rule), again)
-        tree_set(result, again, programs.select(again).carefully().run(runner, run_em, *arguments))
+        start = tree_take(result.last.components, again)
+        tree_set(
+            result, again, _by_em(programs.select(again).carefully(), runner, start, unlabelled[again], FINE)
+        )
     if programs.problem.has_length:
         # The formula's derivatives are known to exist now, so the other methods can share this program.
         programs.problem.model.cache[ANY_METHOD] = True

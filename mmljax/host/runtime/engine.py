@@ -164,6 +164,14 @@ class Engine:
     def is_single(self) -> bool:
         return self.shape.capacity == 1
 
+    @property
+    def is_large(self) -> bool:
+        return self.shape.is_large
+
+    @property
+    def is_on_card(self) -> bool:
+        return self._shelf is not None
+
     def dataset(self, row: int) -> Data:
         return self.chunk.select(row).data
 
