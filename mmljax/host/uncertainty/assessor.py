@@ -23,7 +23,8 @@ from mmljax.core.uncertainty.profile import marginals, off_the_edge
 from mmljax.host.fitters.minimiser import KEPT
 from mmljax.host.runtime.engine import Engine, Kernel, in_parallel
 from mmljax.host.sources import ChunkSource, Sources
-from mmljax.host.uncertainty.intervals import SIDES, ends_of, in_spaces, is_on_edge, normal_quantile, reaching
+from mmljax.host.uncertainty.intervals import SIDES, in_spaces, is_on_edge, normal_quantile, reaching
+from mmljax.host.uncertainty.profile_ends import ends_of, profile_ends
 
 # With this many values for each parameter, the estimates use up too little information to matter.
 AMPLE = 6
@@ -151,6 +152,9 @@ class Assessor:
 
     def _profiled(self, positions: np.ndarray, z: float) -> tuple[np.ndarray, np.ndarray]:
         """The unconstrained ends, with the axes (end, dataset, element); and which profiles closed."""
+        assert self.sources is not None
+        # The shape decides, and not the number of fits, so that no rounding depends on a study's chunks.
+        is_large = any(part.shape.is_large or part.shape.breadth > 1 for part in self.sources.parts)
 
         def work(run: Run, some: np.ndarray) -> PyTree:
             values = self.estimates.values[some]
@@ -158,6 +162,8 @@ class Assessor:
             edge = self.estimates.status[some] == Status.BOUNDARY
             if edge.any():
                 values[edge] = run(off_the_edge, some[edge], values[edge], zs[edge], brief=True)
+            if is_large:
+                return run(profile_ends, some, values, zs, lanes=PROFILE_LANES, brief=True)
             walks = run(marginals, some, values, zs, lanes=PROFILE_LANES, brief=True)
             return ends_of(walks, z), walks.closed
 

@@ -1,10 +1,9 @@
-"""The ends of intervals: read from profiles, moved out to rival minima, and put inside their spaces."""
+"""The ends of intervals: moved out to rival minima, and put inside their spaces."""
 
 from numbers import Real
 from statistics import NormalDist
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from scipy import special
 
@@ -14,15 +13,9 @@ from mmljax.core.region.promises import Summary
 from mmljax.core.spaces import Sphere, wrap
 from mmljax.core.spaces.layout import Layout, unit_of
 from mmljax.core.status import Status
-from mmljax.core.typing import AnyArray
-from mmljax.core.uncertainty.profile import STRETCH, Marginals, ProfileNodes
 from mmljax.host.fitters.minimiser import KEPT
 
 SIDES = np.array([-1.0, 1.0])[:, None, None]
-
-POINTS, WEIGHTS = np.polynomial.legendre.leggauss(5)
-
-Pair = tuple[AnyArray, AnyArray]
 
 # Minima whose log-likelihoods agree to this many nits are one, perhaps with its components relabelled.
 SAME_LIKELIHOOD = 1e-3
@@ -51,92 +44,30 @@ def in_spaces(layout: Layout, fits: Estimates, lines: np.ndarray, z: float, edge
     envelope = layout.envelope()
     angles = layout.angles()
     values = fits.values
-    ends = constrain(lines, np.asarray(envelope.low), np.asarray(envelope.high))[0]
-    ends = np.where(edge, values + z * SIDES * fits.stderr, ends)
-    middle = np.where(angles & np.isfinite(lines).all(0), lines, values).mean(0)
-    held = np.where(angles & ~edge, middle + wrap(np.where(angles, values - middle, 0)), values)
+    low = np.asarray(envelope.low)
+    high = np.asarray(envelope.high)
+    # A batch is large, so each step is taken only for the elements that need it.
+    bounded = np.isfinite(low) | np.isfinite(high)
+    ends = lines.copy()
+    ends[..., bounded] = constrain(lines[..., bounded], low[bounded], high[bounded])[0]
+    if edge.any():
+        ends = np.where(edge, values + z * SIDES * fits.stderr, ends)
+    turns = values[:, angles]
+    middle = np.where(np.isfinite(lines[..., angles]).all(0), lines[..., angles], turns).mean(0)
+    held = values.copy()
+    held[:, angles] = np.where(edge[:, angles], turns, middle + wrap(turns - middle))
     limit = np.full(len(angles), np.inf)
     for space, at in zip(layout.spaces.values(), layout.elements, strict=True):
         limit[at] = 1 if isinstance(unit_of(space), Sphere) else np.inf
-    ends = np.array([np.minimum(ends[0], held), np.maximum(ends[1], held)])
-    ends = np.clip(ends, np.maximum(envelope.low, -limit), np.minimum(envelope.high, limit))
+    np.minimum(ends[0], held, out=ends[0])
+    np.maximum(ends[1], held, out=ends[1])
+    np.clip(ends, np.maximum(low, -limit), np.minimum(high, limit), out=ends)
     arcs = ends[..., angles]
     is_whole = arcs[1] - arcs[0] >= 2 * np.pi
     whole = np.array([np.nextafter(-np.pi, 0), np.pi])[:, None, None]
     # Rounding can carry a wrapped angle one float past π.
     ends[..., angles] = np.where(is_whole, whole, np.minimum(wrap(np.where(is_whole, 0, arcs)), np.pi))
     return ends
-
-
-def _cubic(share: AnyArray, values: Pair, slopes: Pair) -> AnyArray:
-    """Hermite's cubic, with these values and slopes at the shares 0 and 1."""
-    rise = values[1] - values[0]
-    bend = (1 - share) * (slopes[0] - rise) - share * (slopes[1] - rise)
-    return values[0] + share * (rise + (1 - share) * bend)
-
-
-def _sides(array: AnyArray, cell: np.ndarray) -> Pair:
-    """The entries at the two nodes of each cell."""
-    cell = np.clip(cell, 0, array.shape[-1] - 2)[..., None]
-    return np.take_along_axis(array, cell, -1)[..., 0], np.take_along_axis(array, cell + 1, -1)[..., 0]
-
-
-def _quantiles(nodes: ProfileNodes, z: float) -> list[np.ndarray]:
-    """The `x` beyond which the density has the mass `Φ(-z)`, below and above."""
-    cost = nodes.cost - nodes.cost.min(-1, keepdims=True)
-    density = np.exp(-cost)
-    widths = np.diff(nodes.x)
-    values = cost[..., :-1], cost[..., 1:]
-    slopes = widths * nodes.slope[..., :-1], widths * nodes.slope[..., 1:]
-    inside = _cubic((1 + POINTS.reshape(-1, *[1] * widths.ndim)) / 2, values, slopes)
-    means = np.tensordot(WEIGHTS / 2, np.exp(-inside), 1)
-    tails = np.abs(density / nodes.slope)
-    below = np.cumsum(np.concatenate([tails[..., :1], widths * means, tails[..., -1:]], -1), -1)
-    total = below[..., -1]
-    shares = below[..., :-1] / total[..., None]
-
-    def quantile(score: float) -> np.ndarray:
-        # Within its cell, `x` is all but linear in the normal score.
-        cell = (shares <= special.ndtr(score)).sum(-1) - 1
-        scores = special.ndtri(_sides(shares, cell))
-        span = scores[1] - scores[0]
-        rates = span * total * np.exp(-(scores**2) / 2) / np.sqrt(2 * np.pi) / _sides(density, cell)
-        xs = _sides(nodes.x, cell)
-        return np.clip(_cubic((score - scores[0]) / span, xs, tuple(rates)), *xs)
-
-    return [quantile(-z), quantile(z)]
-
-
-def _crossings(nodes: ProfileNodes, z: float) -> list[np.ndarray]:
-    """The `x` at which the profile has risen by `z² / 2`, below and above. Infinite if it never does."""
-    places = np.arange(nodes.x.shape[-1])
-    side = np.sign(places - nodes.profile.argmin(-1)[..., None])
-    roots = side * np.sqrt(2 * (nodes.profile - nodes.profile.min(-1, keepdims=True)))
-
-    def crossing(root: float, cell: np.ndarray, reached: np.ndarray) -> np.ndarray:
-        low, high = _sides(roots, cell)
-        xs = _sides(nodes.x, cell)
-        return np.where(reached.any(-1), xs[0] + (root - low) / (high - low) * (xs[1] - xs[0]), root * np.inf)
-
-    below = roots <= -z
-    above = roots >= z
-    return [crossing(-z, (places * below).max(-1), below), crossing(z, above.argmax(-1) - 1, above)]
-
-
-def ends_of(marginals: Marginals, z: float) -> np.ndarray:
-    """Each element's unconstrained interval, with the ends on the last axis.
-
-    They are quantiles where the walks closed, and otherwise those of the likelihood-ratio interval. The two
-    sides are joined, so that the nodes lie on the last axis in increasing order of `x`.
-    """
-    nodes = jax.tree.map(lambda a: np.concatenate([a[..., 0, ::-1], a[..., 1, :]], -1), marginals.nodes)
-    # A walk that was lost has nodes that mean nothing.
-    with np.errstate(all="ignore"):
-        x = np.stack(_quantiles(nodes, z), -1)
-        unclosed = ~np.asarray(marginals.closed)
-        x[unclosed] = np.stack(_crossings(ProfileNodes(*(part[unclosed] for part in nodes)), z), -1)
-        distances = marginals.errors[..., None] * STRETCH * np.sinh(x)
-    return np.add(marginals.centres[..., None], np.where(marginals.errors[..., None] == 0, 0, distances))
 
 
 class Rivals(NamedTuple):

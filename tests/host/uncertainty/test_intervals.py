@@ -13,6 +13,7 @@ from scipy import stats
 
 import mmljax as mml
 from mmljax.host import sources
+from mmljax.host.runtime.engine import LARGE_BATCH
 
 WIDE = dist.HalfNormal(100)
 NORMAL = mml.models.normal()
@@ -198,6 +199,19 @@ def test_a_batch_gives_each_dataset_its_own_interval():
         assert [low[3 - place], high[3 - place]] == pytest.approx(
             exact[:, 1], abs=0.005 * np.ptp(exact[:, 1])
         )
+
+
+@pytest.mark.parametrize("closes", [True, False])
+def test_a_large_batch_finds_the_same_ends_on_the_device(closes):
+    random = np.random.default_rng(0)
+    if closes:
+        model, ys = OWN, random.normal(size=(LARGE_BATCH + 1, 5))
+    else:
+        model, ys = mml.models.poisson(), random.poisson(0.2, (LARGE_BATCH + 1, 5))
+    many, few = (mml.fit_many(model, part, method="ml") for part in (ys, ys[:8]))
+    assert closes or set(few.status) == {"ok", "boundary"}
+    for name, ends in few.interval().items():
+        np.testing.assert_allclose(np.array(many.interval()[name])[:, :8], ends, rtol=1e-9)
 
 
 def test_an_interval_is_that_of_the_model_and_the_data_as_they_were_fitted():
