@@ -14,7 +14,7 @@ from mmljax.core.settings import cached_property
 from mmljax.core.spaces.record import Record
 from mmljax.core.status import Status
 from mmljax.host.data.checks import valid_weights
-from mmljax.host.data.support import by_row, support_for
+from mmljax.host.data.support import all_by_dataset, support_for
 from mmljax.host.records import Chunk
 
 # Padding a batch to this many rows in all costs some milliseconds, and a compilation for its length seconds.
@@ -184,13 +184,14 @@ class Group:
     def _judged(self, data: Data, span: slice) -> Chunk:
         """Each check overrides those before it, so that the most basic fault is the one reported."""
         status = np.full(len(data.y), Status.OK, np.int8)
-        status[~self.support.contains(data.y, data.x, self.shared_x).all(1)] = Status.OUTSIDE_SUPPORT
-        status[~self.support.indexes_within(data.y, data.x, self.shared_x).all(1)] = Status.UNREADABLE
+        rows = data.y, data.x, self.shared_x
+        status[~all_by_dataset(self.support.contains(*rows))] = Status.OUTSIDE_SUPPORT
+        status[~all_by_dataset(self.support.indexes_within(*rows))] = Status.UNREADABLE
         record = self.support.record
         if record is not None:
             status[np.isinf(data.y).any((1, 2)) | np.isnan(data.y).all(1).any(1)] = Status.MISSING_DATA
         for leaf in jax.tree.leaves((None if record else data.y, None if self.shared_x else data.x)):
-            status[~by_row(np.isfinite(leaf)).all(1)] = Status.MISSING_DATA
+            status[~all_by_dataset(np.isfinite(leaf))] = Status.MISSING_DATA
         # Only fractions can total too few rows, and most data have none.
         if np.any(data.weights != np.floor(data.weights)):
             for _, _, needed in _parts(self.model, record, data):

@@ -40,6 +40,14 @@ def by_row(flags: np.ndarray) -> np.ndarray:
     return np.asarray(flags.all(tuple(range(2, flags.ndim)))) if flags.ndim > 2 else flags
 
 
+def all_by_dataset(flags: np.ndarray) -> np.ndarray:
+    """Whether all the flags of a dataset are set, for an array with the datasets on its first axis."""
+    # Most often all are set, and NumPy sees that many times faster than it reduces short rows.
+    if flags.all():
+        return np.ones(len(flags), bool)
+    return np.asarray(flags.reshape(len(flags), -1).all(1))
+
+
 def _in_blocks(function: Callable[..., Array], y: np.ndarray, x: Covariates, block: int) -> np.ndarray:
     """A compiled function of rows of `y` and `x`, in blocks of one size. A shorter `x` is repeated."""
     elements = sum(leaf[0].size for leaf in jax.tree.leaves((y, x)))
