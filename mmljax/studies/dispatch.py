@@ -5,7 +5,7 @@ import socket
 import threading
 import uuid
 from collections import OrderedDict
-from collections.abc import Generator, Hashable, Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from contextlib import closing
 from itertools import count, islice
@@ -19,8 +19,9 @@ from mmljax.core.settings import in_float64
 from mmljax.host.fitting import progress_bar
 from mmljax.host.runtime.engine import CPU_LANES, in_parallel, workers
 from mmljax.studies.fingerprint import difference, fingerprint, operations
+from mmljax.studies.formats.parquet_chunks import to_parquet
 from mmljax.studies.job import Job
-from mmljax.studies.table import Rows, Span, to_csv
+from mmljax.studies.table import Rows, Span
 from mmljax.studies.trial import FaultLog, run_trials
 
 # An executor does not say how many workers it has. This many chunks are in flight, and two more for each
@@ -37,13 +38,41 @@ _turns = count()
 # The process that gave out work. A fork of it inherits the number.
 _callers: set[int] = set()
 
-# A chunk's replicates; its rows, as CSV if they are to be stored; and the log of its first fits.
+# A chunk's replicates; its rows, as Parquet if they are to be stored; and the log of its first fits.
 Finished = tuple[Span, Rows | bytes, FaultLog]
+
+
+# A process that works on chunks, by its host and its id.
+Process = tuple[str, int]
+
+
+class _Task(NamedTuple):
+    """A chunk for an executor.
+
+    Attributes:
+        token: It names the job.
+        number: It tells a second attempt from the first, whose answer Dask would otherwise give again.
+        pickled: The job, if a worker is known to lack it.
+    """
+
+    token: str
+    number: int
+    span: Span
+    encoded: bool
+    pickled: bytes | None
+
+
+class _Answer(NamedTuple):
+    """Who got a task, and the chunk; or None in its place, if that process lacks the job."""
+
+    process: Process
+    thread: int
+    finished: Finished | None
 
 
 def _finish(job: Job, span: Span, device: jax.Device, encoded: bool) -> Finished:
     rows, log = run_trials(job, span, device)
-    return span, to_csv(job.schema, span, rows) if encoded else rows, log
+    return span, to_parquet(job.schema, span, rows) if encoded else rows, log
 
 
 def _on_devices(job: Job, spans: Iterator[Span], encoded: bool) -> Generator[Finished]:
@@ -65,48 +94,75 @@ def _loaded(pickled: bytes) -> Job:
     return job
 
 
-def _on_worker(token: str, pickled: bytes, span: Span, encoded: bool) -> tuple[Hashable, Finished]:
-    """Every task carries the job, so that a worker that joins late, or is restarted, needs no setting up."""
+def _job_for(task: _Task) -> Job | None:
+    with _loading:
+        if task.token not in _jobs:
+            if task.pickled is None:
+                return None
+            _jobs[task.token] = _loaded(task.pickled)
+        _jobs.move_to_end(task.token)
+        while len(_jobs) > JOBS_KEPT:
+            _jobs.popitem(last=False)
+        return _jobs[task.token]
+
+
+def _on_worker(task: _Task) -> _Answer:
+    """A worker asks for a job that it lacks, so one that joins late, or restarts, needs no setting up."""
     if _callers - {os.getpid()}:
         raise ValueError(
             "The executor forked its workers, and JAX hangs after a fork. Make it with "
             'mp_context=multiprocessing.get_context("spawn").'
         )
+    answer = _Answer((socket.gethostname(), os.getpid()), threading.get_ident(), None)
     with in_float64():
-        with _loading:
-            if token not in _jobs:
-                _jobs[token] = _loaded(pickled)
-            _jobs.move_to_end(token)
-            job = _jobs[token]
-            while len(_jobs) > JOBS_KEPT:
-                _jobs.popitem(last=False)
+        job = _job_for(task)
+        if job is None:
+            return answer
         devices = workers()
-        finished = _finish(job, span, devices[next(_turns) % len(devices)], encoded)
-    return (socket.gethostname(), os.getpid(), threading.get_ident()), finished
+        finished = _finish(job, task.span, devices[next(_turns) % len(devices)], task.encoded)
+    return answer._replace(finished=finished)
 
 
 def _on_executor(executor: Executor, job: Job, spans: Iterator[Span], encoded: bool) -> Generator[Finished]:
-    """Chunks in the order in which they finish."""
+    """Chunks in the order in which they finish.
+
+    A task cannot be aimed at a worker. But one that lacks the job is idle, so it is likely to get the next
+    task, which carries it. If another does, the chunk is still done, and the first worker asks again.
+    """
     token = uuid.uuid4().hex
     pickled = cloudpickle.dumps((job, fingerprint(job, probed=False), operations(job)))
     _callers.add(os.getpid())
-    pending: set[Future[tuple[Hashable, Finished]]] = set()
-    seen: set[Hashable] = set()
+    # Each task's chunk, and the process for which it carries the job, if any.
+    pending: dict[Future[_Answer], tuple[Span, Process | None]] = {}
+    # The chunks that are to be sent, each with the process that returned it for lack of the job, if any.
+    waiting: list[tuple[Span, Process | None]] = []
+    numbers = count()
+    seen: set[tuple[Process, int]] = set()
     # Threads of this process share the job itself, and so its recordings.
     with _loading:
         _jobs[token] = job
     try:
         while True:
-            for span in islice(spans, IN_FLIGHT + 2 * len(seen) - len(pending)):
-                pending.add(executor.submit(_on_worker, token, pickled, span, encoded))
+            room = IN_FLIGHT + 2 * len(seen) - len(pending) - len(waiting)
+            waiting += [(span, None) for span in islice(spans, room)]
+            for span, lacking in waiting:
+                # A process may return many tasks while the job is on its way, and needs only one copy.
+                is_carried = lacking is not None and all(lacking != other for _, other in pending.values())
+                task = _Task(token, next(numbers), span, encoded, pickled if is_carried else None)
+                pending[executor.submit(_on_worker, task)] = span, lacking if is_carried else None
+            waiting.clear()
             if not pending:
                 return
-            done, pending = wait(pending, return_when=FIRST_COMPLETED)
+            done, _ = wait(pending, return_when=FIRST_COMPLETED)
             # What has been finished is kept before a failure is raised.
             for future in sorted(done, key=lambda task: task.cancelled() or task.exception() is not None):
-                worker, finished = future.result()
-                seen.add(worker)
-                yield finished
+                span, _ = pending.pop(future)
+                process, thread, finished = future.result()
+                if finished is None:
+                    waiting.append((span, process))
+                else:
+                    seen.add((process, thread))
+                    yield finished
     finally:
         for future in pending:
             future.cancel()

@@ -9,7 +9,7 @@ from mmljax.studies import divergence
 from mmljax.studies.dispatch import Dispatcher
 from mmljax.studies.fingerprint import difference, without_defaults
 from mmljax.studies.store import Directory, Manifest
-from mmljax.studies.table import Rows, Span, joined
+from mmljax.studies.table import Rows, Span, as_one
 
 # Other hardware rounds differently, and a solver then stops at a slightly different point. A change this
 # small, relative to a column's values, is far below any study's Monte Carlo error.
@@ -35,13 +35,18 @@ def _has_only_defaults(model: Model) -> bool:
 
 def _changes(stored: Rows, fresh: Rows, names: list[str]) -> Changes:
     # A value that happens to be near zero is judged by the upper quartile of its column.
-    typical = np.quantile(np.where(np.isfinite(stored.numbers), np.abs(stored.numbers), 0), 0.75, axis=0)
+    sizes = np.where(np.isfinite(stored.numbers), np.abs(stored.numbers), 0)
+    margins = ROW_TOLERANCE * np.quantile(sizes, 0.75, axis=1, keepdims=True)
     # The divergence of the truth from itself is rounding error alone.
-    margins = ROW_TOLERANCE * typical + divergence.ABSOLUTE * (np.array(names) == "_kl")
+    margins[np.array(names) == "_kl"] += divergence.ABSOLUTE
     differ = ~np.isclose(fresh.numbers, stored.numbers, ROW_TOLERANCE, margins, equal_nan=True)
-    changes = {name: getattr(stored, name) != getattr(fresh, name) for name in ("status", "choice", "code")}
-    changes["_failed"] = stored.failed != fresh.failed
-    return changes | dict(zip(names, np.moveaxis(differ, -1, 0), strict=True))
+    changes = {
+        "status": stored.status.spelt() != fresh.status.spelt(),
+        "choice": stored.choice != fresh.choice,
+        "code": stored.code.spelt() != fresh.code.spelt(),
+        "_failed": stored.failed != fresh.failed,
+    }
+    return changes | dict(zip(names, differ, strict=True))
 
 
 class Reuse:
@@ -87,8 +92,9 @@ class Reuse:
         """Each chunk's changes, and its irregular fits, which depend on the library's methods too."""
         for span, fresh, _ in self._dispatcher.run(spans, title="Checking the stored rows") if spans else ():
             assert isinstance(fresh, Rows)
-            stored = joined(list(self._store.read(span)))
-            irregular = (stored.status != "ok") | (stored.code == "region") | (fresh.code == "region")
+            stored = as_one(list(self._store.read(span)))
+            by_region = (stored.code.spelt() == "region") | (fresh.code.spelt() == "region")
+            irregular = (stored.status.spelt() != "ok") | by_region
             yield span, _changes(stored, fresh, self._job.schema.numbers), irregular
 
     def _described(self, span: Span, changes: Changes) -> str | None:

@@ -156,7 +156,7 @@ def _fill(dispatcher: Dispatcher, store: ChunkStore) -> None:
     gaps = store.missing(*job.spans)
     left = sum(span.size for span in job.spans)
     first: FaultLog = {}
-    with closing(dispatcher.run(gaps, encoded=isinstance(store, Directory))) as results:
+    with closing(dispatcher.run(gaps, encoded=store.takes_encoded)) as results:
         for span, content, log in results:
             for key, (status, mass) in log.items():
                 before = first.get(key, (status[:0], mass[:0]))

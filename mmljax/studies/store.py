@@ -14,21 +14,39 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmljax.studies.table import Rows, Span, StudySchema, from_csv, joined, to_csv
+from mmljax.studies.formats.csv_chunks import from_csv, to_csv
+from mmljax.studies.formats.parquet_chunks import from_parquet, to_parquet
+from mmljax.studies.table import Rows, Span, StudySchema, as_one
+
+
+class Format(NamedTuple):
+    """How one version of the format holds a chunk."""
+
+    suffix: str
+    encode: Callable[[StudySchema, Span, Rows], bytes]
+    decode: Callable[[StudySchema, bytes], Rows]
+
 
 FORMAT = "mmljax study"
-VERSION = 1
+FORMATS = {1: Format("csv", to_csv, from_csv), 2: Format("parquet", to_parquet, from_parquet)}
+# New studies have this version. An older one keeps its own, so that whatever reads its files misses no row.
+VERSION = 2
 # The argument of `simulate` that decides a field of the schema, where their names differ.
 _ARGUMENTS = {"settings": "truth", "sizes": "n", "angles": "parameters", "absent": "parameters"}
 
 MANIFEST = "study.json"
 LOCK = ".mmljax-lock"
 PARTIAL = ".mmljax-partial"
-_CHUNK = re.compile(r"chunk-s([0-9]+)-n([0-9]+)-([0-9]{10})-([0-9]{10})-[0-9a-f]{16}\.csv")
+_CHUNK = re.compile(r"chunk-s([0-9]+)-n([0-9]+)-([0-9]{10})-([0-9]{10})-[0-9a-f]{16}\.(?:csv|parquet)")
+
+
+def _version_of(name: str) -> int:
+    """The version of the format that a chunk's file is in."""
+    return next(version for version, each in FORMATS.items() if name.endswith(each.suffix))
 
 
 def _written(label: object) -> object:
@@ -73,12 +91,14 @@ class Manifest:
     Attributes:
         fingerprint: The fingerprint of the call which began the study.
         verified: The `code` of a later call that gave all the stored rows again, and then added to them.
+        version: The version of the format in which chunks are written.
     """
 
     schema: StudySchema
     fingerprint: dict[str, Any]
     replicates: int
     verified: dict[str, Any] | None = None
+    version: int = VERSION
 
     @property
     def code(self) -> dict[str, Any]:
@@ -102,7 +122,7 @@ class Manifest:
         return None
 
     def encode(self) -> bytes:
-        head = {"format": FORMAT, "version": VERSION, "id": self.id, "replicates": self.replicates}
+        head = {"format": FORMAT, "version": self.version, "id": self.id, "replicates": self.replicates}
         body = head | self._columns | {"fingerprint": self.fingerprint}
         if self.verified is not None:
             body["verified"] = self.verified
@@ -118,16 +138,16 @@ class Manifest:
             raise _Damaged(str(error)) from None
         if not isinstance(body, dict) or body.get("format") != FORMAT:
             raise _Damaged("It does not describe a study.")
-        if body.get("version") != VERSION:
+        if body.get("version") not in list(FORMATS):
             raise ValueError(
-                f"The study is stored in format version {body.get('version')}, but this mmljax reads version "
-                f"{VERSION}. Upgrade mmljax."
+                f"The study is stored in format version {body.get('version')}, but this mmljax reads "
+                f"versions up to {VERSION}. Upgrade mmljax."
             )
         if body.pop("checksum", None) != _digest(body):
             raise _Damaged("Its checksum is wrong.")
         columns = {name: body[name] for name in StudySchema.__dataclass_fields__}
         schema = StudySchema(**_with_labels(columns, _read))
-        return cls(schema, body["fingerprint"], body["replicates"], body.get("verified"))
+        return cls(schema, body["fingerprint"], body["replicates"], body.get("verified"), body["version"])
 
 
 class ChunkStore:
@@ -135,6 +155,11 @@ class ChunkStore:
 
     def __init__(self) -> None:
         self._cells: dict[tuple[int, int], dict[Span, Any]] = defaultdict(dict)
+
+    @property
+    def takes_encoded(self) -> bool:
+        """Whether `add` takes a chunk that is already in the current format, as well as its rows."""
+        return False
 
     def add(self, span: Span, content: Any) -> None:
         self._cells[span[:2]][span] = content
@@ -233,16 +258,27 @@ class Directory(ChunkStore):
         for name in self._files:
             if match := _CHUNK.fullmatch(name):
                 span = Span(*map(int, match.groups()))
-                if self._name(span, (path / name).read_bytes()) == name:
+                if self._is_named(name, span, (path / name).read_bytes()):
                     super().add(span, name)
                 else:
                     self.strays[name] = span
+        if not self.has_manifest:
+            versions = [_version_of(name) for cell in self._cells.values() for name in cell.values()]
+            self.manifest = replace(self.manifest, version=min(versions, default=self.manifest.version))
 
-    def _name(self, span: Span, content: bytes) -> str:
+    @property
+    def takes_encoded(self) -> bool:
+        return self.manifest.version == VERSION
+
+    def _name(self, span: Span, content: bytes, version: int) -> str:
         stem = f"chunk-s{span.setting}-n{span.n}-{span.start:010}-{span.stop:010}"
         checksum = hashlib.sha256((self.manifest.id + stem).encode())
         checksum.update(content)
-        return f"{stem}-{checksum.hexdigest()[:16]}.csv"
+        return f"{stem}-{checksum.hexdigest()[:16]}.{FORMATS[version].suffix}"
+
+    def _is_named(self, name: str, span: Span, content: bytes) -> bool:
+        """Whether this content has the checksum in a file's name."""
+        return self._name(span, content, _version_of(name)) == name
 
     def _write(self, name: str, content: bytes) -> None:
         """Write a file whole or not at all. If a power cut undoes the rename, the chunk is redone."""
@@ -273,10 +309,13 @@ class Directory(ChunkStore):
         self.has_manifest = True
         self._is_recorded = True
 
-    def add(self, span: Span, content: bytes) -> None:
+    def add(self, span: Span, content: Rows | bytes) -> None:
+        version = self.manifest.version
+        if isinstance(content, Rows):
+            content = FORMATS[version].encode(self.manifest.schema, span, content)
         if not self._is_recorded:
             self._record()
-        name = self._name(span, content)
+        name = self._name(span, content, version)
         if (self.path / name).exists():
             self._set_aside(name)
         self._write(name, content)
@@ -285,16 +324,17 @@ class Directory(ChunkStore):
     def _load(self, span: Span) -> Rows:
         file = self.path / self._cells[span[:2]][span]
         content = file.read_bytes() if file.exists() else b""
-        if self._name(span, content) != file.name:
+        if not self._is_named(file.name, span, content):
             raise ValueError(f"{file} is missing or damaged. Repeat the call of `simulate` to redo it.")
-        return from_csv(self.manifest.schema, content)
+        return FORMATS[_version_of(file.name)].decode(self.manifest.schema, content)
 
     def _set_aside_redone(self) -> None:
         """A stray is known to be this study's if the rows that were redone give the checksum in its name."""
         for name, span in list(self.strays.items()):
             if span.size > 0 and not self.missing(span):
-                content = to_csv(self.manifest.schema, span, joined(list(self.read(span))))
-                if self._name(span, content) == name:
+                rows = as_one(list(self.read(span)))
+                content = FORMATS[_version_of(name)].encode(self.manifest.schema, span, rows)
+                if self._is_named(name, span, content):
                     self._set_aside(name)
 
     @classmethod

@@ -1,8 +1,7 @@
 """The result of `simulate`, and its summary: means with their Monte Carlo errors, from one pass."""
 
-import itertools
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,7 +23,7 @@ from mmljax.host.runtime.engine import workers
 from mmljax.host.sampling import Sample, as_held
 from mmljax.studies.job import Job
 from mmljax.studies.store import ChunkStore, Directory
-from mmljax.studies.table import Rows, Setting, Span, StudySchema, evened, label_column, objects
+from mmljax.studies.table import Rows, Setting, Span, StudySchema, Words, evened, label_column, objects
 
 ERRORS = ("bias", "mae", "mse", "coverage")
 # A user's metric may not take these names, nor those of the errors.
@@ -32,8 +31,8 @@ _TAKEN = ("parameter", "replicates", "failures", "failure_rate", "mean", "sd", "
 
 Line = dict[str, object]
 
-# The numbers that are read at a time.
-BLOCK_NUMBERS = 2**21
+# The most numbers that are read at a time. A block's columns then stay in cache while they are summed.
+BLOCK_NUMBERS = 2**19
 
 
 class RunningMoments:
@@ -54,7 +53,8 @@ class RunningMoments:
         if count and self.count:
             between = (total / count - self.mean) ** 2 * count * self.count / (count + self.count)
             self._squares = self._squares + between
-        self._squares = self._squares + ((block - total[:, None] / count) ** 2).sum(1)
+        deviations = block - total[:, None] / count
+        self._squares = self._squares + np.square(deviations, out=deviations).sum(1)
         self._total = self._total + total
         self.count += count
 
@@ -67,10 +67,10 @@ class RunningMoments:
         """Ask for it only once every block has been added."""
         return np.sqrt(self._squares / (self.count - 1 if self.count > 1 else np.nan))
 
-    def columns(self, names: Iterable[str], first: int, step: int = 1) -> Line:
-        """The means at every `step` places from the `first`, and their Monte Carlo errors, by these names."""
+    def columns(self, names: Iterable[str], first: int = 0) -> Line:
+        """The means from the `first` on, and their Monte Carlo errors, by these names."""
         columns: Line = {}
-        for name, place in zip(names, itertools.count(first, step)):
+        for place, name in enumerate(names, first):
             columns[name] = float(self._total[place] / self.count)
             columns[f"{name}_mcse"] = float(self.sd[place] / np.sqrt(self.count))
         return columns
@@ -83,29 +83,44 @@ class _Tally:
         self.schema = schema
         self.column = column
         self.rates = RunningMoments()
-        # Over the sound replicates: each statistic of each parameter, and then the scores.
-        self.means = RunningMoments()
+        # Over the sound replicates: the scores, and each statistic of the parameters.
+        self.scores = RunningMoments()
+        self.statistics: dict[str, RunningMoments] = defaultdict(RunningMoments)
         self.failures: Counter[tuple[str, int]] = Counter()
         # A parameter has a meaning only within its model, so estimates are not averaged across choices.
         absent = set(schema.absent[schema.sizes.index(n)])
         self.parameters = [] if schema.candidates else [p for p in schema.parameters if p not in absent]
 
+    def _count_failures(self, status: Words, failed: np.ndarray) -> None:
+        # One integer stands for each pair of a status and a candidate's place, which may be -1.
+        width = len(self.schema.candidates or []) + 1
+        counts = np.bincount(status.places.astype(int) * width + failed + 1)
+        for pair in np.flatnonzero(counts).tolist():
+            self.failures[status.names[pair // width], pair % width - 1] += int(counts[pair])
+
     def add(self, rows: Rows) -> None:
         schema = self.schema
         names = self.parameters
-        ok, status, _, choice, failed, numbers = (column[:, self.column] for column in rows)
-        self.failures.update(zip(status[~ok], failed[~ok].tolist(), strict=True))
-        self.rates.add(np.vstack([~ok, choice == np.arange(len(schema.candidates or []))[:, None]]))
-        numbers = numbers[ok].T
-        angles = np.isin(names, schema.angles)[:, None]
+        ok = rows.ok[:, self.column]
+        numbers = rows.numbers[..., self.column]
+        if not ok.all():
+            self._count_failures(rows.status[~ok, self.column], rows.failed[~ok, self.column])
+            numbers = numbers.compress(ok, axis=1)
+        is_chosen = rows.choice[:, self.column] == np.arange(len(schema.candidates or []))[:, None]
+        self.rates.add(np.vstack([~ok, is_chosen]))
+        self.scores.add(numbers[schema.places(["length", *["_kl"] * schema.has_truth, *schema.metrics])])
+        angles = np.isin(names, schema.angles)
         estimates = numbers[schema.places(names)]
-        parts = [np.where(angles, np.nan, estimates), numbers[schema.places(names, "stderr_")]]
         if schema.has_truth:
             errors = estimates - numbers[schema.places(names, "true_")]
-            errors = np.where(angles, wrap(errors), errors)
-            parts += [errors, abs(errors), errors**2, numbers[schema.places(names, "_covered_")]]
-        scores = numbers[schema.places(["length", *["_kl"] * schema.has_truth, *schema.metrics])]
-        self.means.add(np.vstack([*parts, scores]))
+            errors[angles] = wrap(errors[angles])
+            self.statistics["bias"].add(errors)
+            self.statistics["mae"].add(abs(errors))
+            self.statistics["mse"].add(errors**2)
+            self.statistics["coverage"].add(numbers[schema.places(names, "_covered_")])
+        estimates[angles] = np.nan
+        self.statistics["mean"].add(estimates)
+        self.statistics["stderr"].add(numbers[schema.places(names, "stderr_")])
 
     def records(self) -> list[Line]:
         """A record for each parameter, or just one if there are none."""
@@ -123,12 +138,13 @@ class _Tally:
             taken.add(name)
             scores.append(name)
         counts: Line = {"replicates": self.rates.count, "failures": self.failures.total()}
-        shared = self.means.columns(scores, -len(scores)) | self.rates.columns(rates, 0)
+        shared = self.scores.columns(scores) | self.rates.columns(rates)
         records = []
-        size = len(self.parameters)
+        estimates = self.statistics["mean"]
         for place, name in enumerate(self.parameters):
-            record = self.means.columns(["mean"], place) | {"sd": self.means.sd[place]}
-            record |= self.means.columns(["stderr", *ERRORS * schema.has_truth], place + size, size)
+            record = estimates.columns(["mean"], place) | {"sd": estimates.sd[place]}
+            for statistic in ("stderr", *ERRORS * schema.has_truth):
+                record |= self.statistics[statistic].columns([statistic], place)
             records.append({"parameter": name} | counts | record | shared)
         return records or [counts | shared]
 
@@ -180,7 +196,9 @@ class Study(Presented):
 
     def _blocks(self, *spans: Span) -> Iterator[tuple[Span, Rows]]:
         """The rows of these spans, or by default all of them, in blocks of an even size."""
-        size = max(1, BLOCK_NUMBERS // (len(self.schema.methods) * (len(self.schema.numbers) + 8)))
+        most = max(1, BLOCK_NUMBERS // (len(self.schema.methods) * (len(self.schema.numbers) + 8)))
+        # Most chunks hold a power of two, and a block that lies within one needs no copy.
+        size = 1 << (most.bit_length() - 1)
         for span in spans or self.schema.first(self.replicates):
             yield from zip(span.split(size), evened(self._store.read(span), size), strict=True)
 

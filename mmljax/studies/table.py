@@ -1,15 +1,11 @@
-"""A study's columns, and blocks of its rows: as arrays, as a frame and as CSV."""
+"""A study's columns, and blocks of its rows: as arrays, and as a frame."""
 
-import io
-import re
-import sys
-import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,19 +19,8 @@ KEYS = ("setting", "n", "replicate", "method", "ok", "status", "code", "choice")
 # A setting is the true parameters by name, as numbers or nested lists; or else "prior" or "generate".
 Setting = dict[str, float | list] | str
 
-_MONTHS = (
-    "jan|january|feb|february|mar|march|apr|april|may|jun|june|jul|july|aug|august|sep|sept|september|"
-    "oct|october|nov|november|dec|december"
-)
-# A spreadsheet would not leave these as text. A leading apostrophe counts, so that the mark can be undone.
-_NOT_TEXT = re.compile(
-    rf"""
-    [=+\-@\#'].*                                                  # a formula, or an error such as #N/A
-    | true | false
-    | (?=.*\d) (?: [\d\W] | (?<=\d)[et] | [ap]m | (?:{_MONTHS})(?![a-z]) )+  # a number, a date or a time
-    """,
-    re.IGNORECASE | re.VERBOSE,
-)
+# The type of a word's place in a list of statuses or of codes.
+PLACE = np.int16
 
 
 class Span(NamedTuple):
@@ -55,45 +40,90 @@ class Span(NamedTuple):
         return (self._replace(start=at, stop=min(at + size, self.stop)) for at in starts)
 
 
+@dataclass(frozen=True)
+class Words:
+    """An array of text with few different values, held as each one's place in `names`."""
+
+    names: tuple[str, ...]
+    places: np.ndarray
+
+    @classmethod
+    def of(cls, texts: np.ndarray) -> "Words":
+        places, names = pd.factorize(texts.ravel())
+        return cls(tuple(names), places.astype(PLACE).reshape(texts.shape))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Words"], axis: int = 0) -> "Words":
+        """The parts end to end. Their names may differ, as when other versions wrote them."""
+        names = tuple(dict.fromkeys(chain.from_iterable(part.names for part in parts)))
+        return cls(names, np.concatenate([part._places_in(names) for part in parts], axis))
+
+    def _places_in(self, names: tuple[str, ...]) -> np.ndarray:
+        if names[: len(self.names)] == self.names:
+            return self.places
+        return np.array([names.index(name) for name in self.names], PLACE).take(self.places)
+
+    def __getitem__(self, index: Any) -> "Words":
+        return Words(self.names, self.places[index])
+
+    def spelt(self) -> np.ndarray:
+        """The strings, as objects."""
+        return objects(self.names)[self.places]
+
+
 class Rows(NamedTuple):
-    """Consecutive replicates. Each array has the axes (replicates, methods, ...).
+    """Consecutive replicates. The last two axes of each array are (replicates, methods).
 
     Attributes:
-        status, code: Strings, as objects.
         choice, failed: The places of the candidate chosen, and of the first that failed; or -1.
-        numbers: The values of `StudySchema.numbers`.
+        numbers: It has a first axis for `StudySchema.numbers`, so that a column lies together in memory.
     """
 
     ok: np.ndarray
-    status: np.ndarray
-    code: np.ndarray
+    status: Words
+    code: Words
     choice: np.ndarray
     failed: np.ndarray
     numbers: np.ndarray
 
     def between(self, start: int, stop: int | None) -> "Rows":
-        return Rows(*(column[start:stop] for column in self))
+        columns: Iterable[Any] = self
+        return Rows(*(column[..., start:stop, :] for column in columns))
 
 
 def joined(blocks: Sequence[Rows]) -> Rows:
-    return Rows(*map(np.concatenate, zip(*blocks, strict=True)))
+    """The blocks end to end, in new arrays."""
+    ok, status, code, choice, failed, numbers = zip(*blocks, strict=True)
+    return Rows(
+        ok=np.concatenate(ok),
+        status=Words.joined(status),
+        code=Words.joined(code),
+        choice=np.concatenate(choice),
+        failed=np.concatenate(failed),
+        numbers=np.concatenate(numbers, 1),
+    )
+
+
+def as_one(blocks: Sequence[Rows]) -> Rows:
+    """As `joined`, but a single block is not copied."""
+    return blocks[0] if len(blocks) == 1 else joined(blocks)
 
 
 def evened(blocks: Iterable[Rows], size: int) -> Iterator[Rows]:
     """The same rows in blocks of `size` replicates, so that no sum's rounding depends on the chunks."""
-    held = []
-    count = 0
+    held: list[Rows] = []
+    room = size
     for block in blocks:
-        held.append(block)
-        count += len(block.ok)
-        if count >= size:
-            whole = joined(held)
-            end = count - count % size
-            yield from (whole.between(start, start + size) for start in range(0, end, size))
-            held = [whole.between(end, None)]
-            count -= end
-    if count:
-        yield joined(held)
+        while len(block.ok) >= room:
+            yield as_one([*held, block.between(0, room)])
+            block = block.between(room, None)
+            held = []
+            room = size
+        if len(block.ok):
+            held.append(block)
+            room -= len(block.ok)
+    if held:
+        yield as_one(held)
 
 
 def objects(labels: Sequence[object]) -> np.ndarray:
@@ -104,7 +134,8 @@ def objects(labels: Sequence[object]) -> np.ndarray:
 def label_column(labels: Sequence[object], places: np.ndarray) -> pd.Series:
     """The labels at these places. Pandas alone would turn None into NaN, and integers into floats."""
     is_text = all(isinstance(label, str) for label in labels)
-    return pd.Series(objects(labels)[places], dtype=None if is_text else object)
+    each = pd.Series(objects(labels)[:-1], dtype=None if is_text else object)
+    return each.take(places).reset_index(drop=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,94 +198,31 @@ class StudySchema:
         shape = (count, len(self.methods))
         return Rows(
             ok=np.zeros(shape, bool),
-            status=np.empty(shape, object),
-            code=objects(["none"])[np.zeros(shape, int)],
+            status=Words(("ok",), np.zeros(shape, PLACE)),
+            code=Words(("none",), np.zeros(shape, PLACE)),
             choice=np.full(shape, -1, np.int32),
             failed=np.full(shape, -1, np.int32),
-            numbers=np.full((*shape, len(self.numbers)), np.nan),
+            numbers=np.full((len(self.numbers), *shape), np.nan),
         )
 
     def frame(self, blocks: Sequence[tuple[Span, Rows]], *, extras: bool) -> pd.DataFrame:
         spans = [span for span, _ in blocks]
-        rows = joined([block for _, block in blocks])
+        names = self.numbers if extras else self.shown
+        rows = joined([block._replace(numbers=block.numbers[: len(names)]) for _, block in blocks])
         width = len(self.methods)
         lengths = [width * span.size for span in spans]
         labels = objects(self.candidates or [])
-        names = self.numbers if extras else self.shown
-        numbers = {name: rows.numbers[..., place].ravel() for place, name in enumerate(names)}
+        numbers = {name: rows.numbers[place].ravel() for place, name in enumerate(names)}
         columns = {
             "setting": np.repeat([span.setting for span in spans], lengths),
             "n": np.repeat([span.n for span in spans], lengths),
             "replicate": np.concatenate([np.arange(span.start, span.stop) for span in spans]).repeat(width),
             "method": label_column(self.methods, np.tile(np.arange(width), len(rows.ok))),
             "ok": rows.ok.ravel(),
-            "status": rows.status.ravel(),
-            "code": rows.code.ravel(),
+            "status": label_column(rows.status.names, rows.status.places.ravel()),
+            "code": label_column(rows.code.names, rows.code.places.ravel()),
             "length": numbers.pop("length"),
             "choice": pd.Series(labels[rows.choice.ravel()], dtype=object),
         }
         failed = {"_failed": pd.Series(labels[rows.failed.ravel()], dtype=object)} if extras else {}
         return pd.DataFrame(columns | numbers | failed, copy=False)
-
-
-def _field(label: object) -> str:
-    """A label as one line of text, for people and their tools. mmljax reads labels from `study.json`."""
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(label))
-    # Spreadsheets skip leading spaces, and some take full-width signs for the usual ones.
-    if isinstance(label, str) and _NOT_TEXT.fullmatch(unicodedata.normalize("NFKC", text).strip()):
-        text = "'" + text
-    # A semicolon is the separator in many countries.
-    return '"' + text.replace('"', '""') + '"' if {",", ";", '"'} & set(text) else text
-
-
-def _floats(values: np.ndarray) -> Iterable[str]:
-    """Exact text for each float. Formatting is slow, so a column of one or two values does it only twice."""
-    bits = values.view(np.int64)
-    same = bits == bits[0]
-    other = np.argmin(same)
-    if np.all(same | (bits == bits[other])):
-        return objects([repr(values[other].item()), repr(values[0].item())])[same.astype(int)]
-    return map(repr, values.tolist())
-
-
-def to_csv(schema: StudySchema, span: Span, rows: Rows) -> bytes:
-    """A chunk's rows as CSV, with every float exact."""
-    candidates = schema.candidates or []
-    names = objects([*map(_field, candidates), ""])[:-1]
-    places = objects([*map(str, range(len(candidates))), "-1"])[:-1]
-    lines = []
-    for method, label in enumerate(schema.methods):
-        ok, status, code, choice, failed, numbers = (column[:, method] for column in rows)
-        keys = map(f"{span.setting},{span.n},{{}}".format, range(span.start, span.stop))
-        columns = [
-            keys,
-            [_field(label)] * span.size,
-            objects(["False", "True"])[ok.astype(int)],
-            status,
-            code,
-        ]
-        columns += [names[choice], places[choice], places[failed], *map(_floats, numbers.T)]
-        lines.append(map(",".join, zip(*columns, strict=True)))
-    header = ",".join(map(_field, schema.header))
-    return "\n".join([header, *chain.from_iterable(zip(*lines, strict=True)), ""]).encode()
-
-
-def from_csv(schema: StudySchema, content: bytes) -> Rows:
-    header = schema.header
-    width = len(schema.numbers)
-    kinds = [("ok", "U5"), ("status", object), ("code", object), ("_choice", np.int32), ("_failed", np.int32)]
-    places = [*(header.index(name) for name, _ in kinds), *range(len(header) - width, len(header))]
-    # NumPy's parser rounds correctly. Whether that of pandas does depends on its version.
-    table = np.loadtxt(
-        io.BytesIO(content),
-        np.dtype([*kinds, ("numbers", float, (width,))]),
-        comments=None,
-        delimiter=",",
-        quotechar='"',
-        skiprows=1,
-        usecols=places,
-        encoding="utf-8",
-    ).reshape(-1, len(schema.methods))
-    # Equal texts share one string, as they do in a study that is kept in memory.
-    status, code = (np.frompyfunc(sys.intern, 1, 1)(table[name]) for name in ("status", "code"))
-    return Rows(table["ok"] == "True", status, code, table["_choice"], table["_failed"], table["numbers"])

@@ -1,6 +1,6 @@
 """The work on one chunk: fit, choose and score."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from functools import partial
 
 import jax
@@ -17,10 +17,11 @@ from mmljax.core.settings import cached_property
 from mmljax.core.spaces import wrap
 from mmljax.core.status import SUCCESSES, Status
 from mmljax.core.typing import PyTree
+from mmljax.host.data.support import all_by_dataset
 from mmljax.host.fitters.pipeline import run_stages
 from mmljax.host.fitting import MIN_FAILURES, options_for
 from mmljax.host.names import column_names
-from mmljax.host.records import blank_estimates, code_names
+from mmljax.host.records import blank_estimates
 from mmljax.host.results import STATUS_NAMES
 from mmljax.host.runtime.engine import Engine, Kernel
 from mmljax.host.sources import ChunkSource, Sources
@@ -28,11 +29,11 @@ from mmljax.host.uncertainty.assessor import Assessor
 from mmljax.studies import divergence
 from mmljax.studies.design import LENGTHS, PENALTIES, Drawn
 from mmljax.studies.job import Job, without_fitting
-from mmljax.studies.table import LEVEL, Rows, Span, joined, objects
+from mmljax.studies.table import LEVEL, PLACE, Rows, Span, Words, as_one
 
 # More ways to fail follow the fits' own: an estimator's NaN, criteria that rank no candidate, and a draw from
 # the prior that is outside the parameters' spaces.
-_STATUSES = objects([*STATUS_NAMES, "not_finite", "no_score", "invalid_truth"])
+_STATUSES = (*STATUS_NAMES, "not_finite", "no_score", "invalid_truth")
 NOT_FINITE, NO_SCORE, INVALID_TRUTH = range(len(Status), len(Status) + 3)
 
 # A value within this many standard errors of an edge is on it. A smaller rise than `RISE` may be rounding.
@@ -47,6 +48,27 @@ def _user_rule(_: Problem, rule: Recording, data: Data, key: Array, values: Arra
     return rule(values, Drawn(truth, data.y, data.x))
 
 
+def _succeeded(status: np.ndarray) -> np.ndarray:
+    # For so few values this kind compares with each, which is many times faster than the default's table.
+    return np.isin(status, np.array(SUCCESSES, status.dtype), kind="sort")
+
+
+def _codes(model: Model, fit: Estimates) -> Words:
+    """The code of each fit, whether or not it succeeded."""
+    names = ("none", "mml87" if model.code is None else model.code.name, "region")
+    return Words(names, ~np.isnan(fit.length) * (1 + fit.region.astype(PLACE)))
+
+
+def _assignments(distances: np.ndarray) -> np.ndarray:
+    """For each square matrix, a different column for each row, such that their total is least."""
+    columns = distances.argmin(-1)
+    # Where no two rows are nearest to the same column, nothing can do better.
+    is_contested = (np.sort(columns) != np.arange(columns.shape[1])).any(1)
+    for at in np.flatnonzero(is_contested):
+        columns[at] = linear_sum_assignment(distances[at])[1]
+    return columns
+
+
 def relabelled(model: Model, fit: Estimates, source: Model, truth: np.ndarray) -> Estimates:
     """Each fit with its components in the order that is nearest the truth, in typical standard errors.
 
@@ -57,11 +79,17 @@ def relabelled(model: Model, fit: Estimates, source: Model, truth: np.ndarray) -
         return fit
     angles = model.layout.angles()[places[0]]
     columns = np.tile(np.arange(places.size), (len(truth), 1))
-    for row in np.flatnonzero(np.isfinite(fit.values + fit.stderr + truth).all(1)):
-        errors = fit.values[row, places] - truth[row, places][:, None]
-        scale = np.median(fit.stderr[row, places], axis=0)
-        distances = (np.where(angles, wrap(errors), errors) / np.where(scale > 0, scale, 1)) ** 2
-        columns[row, places] = places[linear_sum_assignment(distances.sum(-1))[1]]
+    rows = np.flatnonzero(np.isfinite(fit.values + fit.stderr + truth).all(1))
+    # These have the axes (replicates, components, parameters).
+    values, stderr, true = (part[rows][:, places] for part in (fit.values, fit.stderr, truth))
+    scale = np.median(stderr, axis=1, keepdims=True)
+    scale = np.where(scale > 0, scale, 1)
+    distances = np.empty((len(rows), len(places), len(places)))
+    for component in range(len(places)):
+        errors = values - true[:, [component]]
+        errors[..., angles] = wrap(errors[..., angles])
+        distances[:, component] = ((errors / scale) ** 2).sum(-1)
+    columns[rows[:, None, None], places] = places[_assignments(distances)]
     names = ("values", "stderr", "centre", "spread", "precision")
     return fit._replace(**{name: np.take_along_axis(getattr(fit, name), columns, 1) for name in names})
 
@@ -94,8 +122,11 @@ class _Replicates:
         source = self.design.source
         self.faults = np.full(self.count, Status.OK, np.int8)
         if source:
-            self.faults = np.where(np.isnan(self._true_values).any(1), INVALID_TRUTH, chunks[source].status)
+            is_valid = all_by_dataset(~np.isnan(self._true_values))
+            self.faults = np.where(is_valid, chunks[source].status, INVALID_TRUTH)
         self.rows = job.schema.blank(self.count)
+        self.rows = self.rows._replace(status=Words(_STATUSES, self.rows.status.places))
+        self.codes: list[Words] = []
         self.engines = {}
         for model, chunk in chunks.items():
             status = np.where(self.faults != Status.OK, self.faults, chunk.status)
@@ -104,16 +135,21 @@ class _Replicates:
     @cached_property
     def _true_values(self) -> np.ndarray:
         assert self.design.source is not None and self.drawn.truth is not None
-        parts = [self.drawn.truth[name].reshape(self.count, -1) for name in self.design.source.params]
-        values = np.hstack([np.zeros((self.count, 0)), *parts])
+        parts = [self.drawn.truth[name].reshape(self.count, -1).T for name in self.design.source.params]
+        # Each parameter's values lie together, as they will in the rows.
+        values = np.vstack([np.zeros((0, self.count)), *parts]).T
         angles = self.design.source.layout.angles()
         values[:, angles] = wrap(values[:, angles])
         return values
 
+    def _index(self, rows: np.ndarray) -> np.ndarray | slice:
+        """What picks the replicates `rows`, which are in order. It copies nothing if all are wanted."""
+        return slice(None) if len(rows) == self.count else rows
+
     def _run(self, kernel: Kernel, model: Model, static: tuple, rows: np.ndarray, *given: PyTree) -> PyTree:
         """A kernel that fits nothing, on the replicates `rows`. Each argument covers every replicate."""
         static = (without_fitting(model), *static)
-        return self.engines[model].run(kernel, static, rows, *tree_take(given, rows))
+        return self.engines[model].run(kernel, static, rows, *tree_take(given, self._index(rows)))
 
     def _apply(self, rule: Recording, model: Model, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return self._run(_user_rule, model, (rule,), rows, values, self.drawn.truth)
@@ -128,10 +164,12 @@ class _Replicates:
 
     def _estimate(self, column: int, label: Hashable) -> Estimates:
         model = self.design.models[0]
-        blank = blank_estimates(self.count, model)
+        blank = jax.tree.map(
+            lambda leaf: np.broadcast_to(leaf, (self.count, *leaf.shape[1:])), blank_estimates(1, model)
+        )
         values = self._apply(self.rules[0].methods[label], model, blank.values, self.everyone)
         status = self.engines[model].chunk.status
-        status = np.where((status == Status.OK) & ~np.isfinite(values).all(1), NOT_FINITE, status)
+        status = np.where((status == Status.OK) & ~all_by_dataset(np.isfinite(values)), NOT_FINITE, status)
         self.fits[0, column] = blank._replace(values=values, status=status)
         return self.fits[0, column]
 
@@ -149,14 +187,15 @@ class _Replicates:
             if penalty == np.inf:
                 return np.full(self.count, np.inf), self.faults
             scores = penalty - 2 * fit.log_likelihood
-        return scores, np.where(np.isin(fit.status, SUCCESSES) & np.isnan(scores), NO_SCORE, fit.status)
+        return scores, np.where(_succeeded(fit.status) & np.isnan(scores), NO_SCORE, fit.status)
 
-    def _record(self, column: int, status: np.ndarray, length: np.ndarray | float, code: np.ndarray) -> None:
-        ok = np.isin(status, SUCCESSES)
+    def _record(self, column: int, status: np.ndarray, length: np.ndarray | float, code: Words) -> None:
+        """The methods are recorded in order. The first name of a `code` is "none"."""
+        ok = _succeeded(status)
         self.rows.ok[:, column] = ok
-        self.rows.status[:, column] = _STATUSES[status]
-        self.rows.code[:, column] = np.where(ok, code, "none")
-        self.rows.numbers[:, column, 0] = np.where(ok, length, np.nan)
+        self.rows.status.places[:, column] = status
+        self.codes.append(Words(code.names, ok * code.places)[:, None])
+        np.copyto(self.rows.numbers[0, :, column], length, where=ok)
 
     def _choose(self, column: int, label: Hashable, fitted_by: str) -> None:
         models = self.design.models
@@ -164,12 +203,13 @@ class _Replicates:
         pairs = [self._scores(label, place, fit) for place, fit in enumerate(fits)]
         scores, statuses = map(np.array, zip(*pairs, strict=True))
         # A candidate that failed might have won, so there is no choice without it.
-        failed = ~np.isin(statuses, SUCCESSES)
+        failed = ~_succeeded(statuses)
         place = np.where(failed.any(0), failed.argmax(0), scores.argmin(0))
         chosen = place, self.everyone
         status = np.where(~failed.any(0) & (scores.min(0) == np.inf), NO_SCORE, statuses[chosen])
         length = scores[chosen] if fitted_by in LENGTHS else np.nan
-        self._record(column, status, length, np.array(list(map(code_names, models, fits)))[chosen])
+        codes = Words.joined([_codes(model, fit)[None] for model, fit in zip(models, fits, strict=True)])
+        self._record(column, status, length, codes[chosen])
         self.rows.choice[:, column] = np.where(self.rows.ok[:, column], place, -1)
         self.rows.failed[:, column] = np.where(failed.any(0) & (self.faults == Status.OK), place, -1)
 
@@ -194,7 +234,10 @@ class _Replicates:
             return np.full(len(rows), np.nan)
         if rule is None:
             at_fit = partial(self._run, divergence.log_likelihood, model, (), rows, values)
-            return np.mean([at_truth[rows] - at_fit(y) for y, at_truth in self._tests], 0) / self.span.n
+            return (
+                np.mean([at_truth[self._index(rows)] - at_fit(y) for y, at_truth in self._tests], 0)
+                / self.span.n
+            )
 
         def run(rule: divergence.Rule, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             static = (rule, source, self.job.fixed_truth(self.span))
@@ -209,7 +252,7 @@ class _Replicates:
     def _divergence_at_limit(self, place: int, fit: Estimates, rows: np.ndarray) -> np.ndarray:
         """A fit on the boundary stops just short of it, where a divergence that is infinite looks finite."""
         divergences = self._divergence(place, fit.values, rows)
-        on_edge = np.flatnonzero(fit.status[rows] == Status.BOUNDARY)
+        on_edge = np.flatnonzero(fit.status[self._index(rows)] == Status.BOUNDARY)
         if not len(on_edge):
             return divergences
         envelope = self.design.models[place].layout.envelope()
@@ -227,32 +270,49 @@ class _Replicates:
             divergences[on_edge[divergences[on_edge] - near > np.maximum(RISE, (near - far) / 2)]] = np.inf
         return divergences
 
-    def _numbers(self, place: int, method: Hashable, rows: np.ndarray) -> np.ndarray:
-        """The columns of numbers for one model's fits, in the replicates `rows`."""
+    def _numbers(
+        self, place: int, method: Hashable, rows: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For one model's fits in the replicates `rows`, the places of some columns and their numbers."""
         design = self.design
         schema = self.job.schema
         fit = self.fits[place, method]
         model = design.models[place]
         metrics = self.rules[place].metrics
         names = column_names(model)
-        numbers = np.full((len(rows), len(schema.numbers)), np.nan)
-        numbers[:, schema.places(names)] = fit.values[rows]
+        index = self._index(rows)
+        yield schema.places(names), fit.values[index]
         if metrics is not None:
-            numbers[:, schema.places(design.metrics)] = self._apply(metrics, model, fit.values, rows)
+            yield schema.places(design.metrics), self._apply(metrics, model, fit.values, rows)
         if design.source is not None:
-            numbers[:, schema.places(["_kl"])[0]] = self._divergence_at_limit(place, fit, rows)
+            yield schema.places(["_kl"]), self._divergence_at_limit(place, fit, rows)[:, None]
         # A user's estimator has no standard errors.
         if not isinstance(method, str):
-            return numbers
+            return
         engine = self.engines[model]
         sizes = np.full(self.count, self.span.n)
-        sources = Sources.of(ChunkSource(model, engine.chunk, sizes, engine.shape))[rows]
-        assessor = Assessor(model, method, tree_take(fit, rows), sources, sizes[rows], self.device)
-        numbers[:, schema.places(names, "stderr_")] = assessor.stderr
+        sources = Sources.of(ChunkSource(model, engine.chunk, sizes, engine.shape))[index]
+        assessor = Assessor(model, method, tree_take(fit, index), sources, sizes[index], self.device)
+        yield schema.places(names, "stderr_"), assessor.stderr
         if design.source is not None and design.labels is None and names:
             low, high = assessor.ends(LEVEL)
-            numbers[:, schema.places(names, "_covered_")] = _covered(self._true_values[rows], low, high)
-        return numbers
+            yield schema.places(names, "_covered_"), _covered(self._true_values[index], low, high)
+
+    def _fill_numbers(self, place: int, method: Hashable, columns: list[int]) -> None:
+        """Put the numbers of one model's fits wherever the methods in these `columns` used them."""
+        rows = self.rows
+        uses = np.array(
+            [rows.ok[:, at] & (np.maximum(rows.choice[:, at], 0) == place) for at in columns], bool
+        )
+        needed = np.flatnonzero(uses.any(0))
+        if not len(needed):
+            return
+        for places, numbers in self._numbers(place, method, needed):
+            for column, is_used in zip(columns, uses, strict=True):
+                if is_used.all():
+                    rows.numbers[places, :, column] = numbers.T
+                else:
+                    rows.numbers[places, np.flatnonzero(is_used)[:, None], column] = numbers[is_used[needed]]
 
     def finished(self) -> Rows:
         design = self.design
@@ -263,19 +323,14 @@ class _Replicates:
                 self._choose(column, label, fitted_by)
             else:
                 fit = self._estimate(column, label) if fitted_by is None else self._fit(0, fitted_by)
-                self._record(column, fit.status, fit.length, code_names(design.models[0], fit))
+                self._record(column, fit.status, fit.length, _codes(design.models[0], fit))
         methods = [design.fitted_by(label) or column for column, label in enumerate(design.methods)]
         for place, method in self.fits:
-            uses_fit = rows.ok & (np.maximum(rows.choice, 0) == place) & [name == method for name in methods]
-            needed = np.flatnonzero(uses_fit.any(1))
-            if len(needed):
-                replicates, columns = np.nonzero(uses_fit)
-                numbers = self._numbers(place, method, needed)[np.searchsorted(needed, replicates)]
-                rows.numbers[replicates, columns, 1:] = numbers[:, 1:]
+            self._fill_numbers(place, method, [at for at, name in enumerate(methods) if name == method])
         if design.source is not None:
             places = self.job.schema.places(column_names(design.source), "true_")
-            rows.numbers[:, :, places] = self._true_values[:, None]
-        return rows
+            rows.numbers[places] = self._true_values.T[..., None]
+        return rows._replace(code=Words.joined(self.codes, 1))
 
 
 def run_trials(job: Job, span: Span, device: jax.Device) -> tuple[Rows, FaultLog]:
@@ -288,4 +343,4 @@ def run_trials(job: Job, span: Span, device: jax.Device) -> tuple[Rows, FaultLog
         for key, fit in replicates.fits.items():
             fitted = np.flatnonzero(fit.status < Status.MISSING_DATA)[:MIN_FAILURES]
             log.setdefault(key, (fit.status[fitted], fit.mass[fitted]))
-    return joined(blocks), log
+    return as_one(blocks), log

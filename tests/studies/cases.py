@@ -26,6 +26,11 @@ def guarded(y):
     return {"mu": jnp.where(y.max() > 100, EXTREME(y), y.mean()), "sd": y.std()}
 
 
+def rooted(y):
+    """It fails where the mean is under 1."""
+    return {"mu": jnp.sqrt(y.mean() - 1), "sd": y.std()}
+
+
 def quick(model=NORMAL, **options):
     """A study that compiles no solver."""
     defaults = {"truth": TRUTH, "n": 10, "replicates": 100, "methods": {"moments": moments}}

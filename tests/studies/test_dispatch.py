@@ -1,8 +1,14 @@
 import multiprocessing
 import os
+import re
+import shlex
+import subprocess
 import sys
+from collections import OrderedDict
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack
+from pathlib import Path
 
 import jax.numpy as jnp
 import pytest
@@ -62,6 +68,41 @@ def test_a_forked_worker_raises_where_it_would_hang(monkeypatch):
         quick(executor=executor)
 
 
+class Pool(Executor):
+    """It stands for several processes, each with its own jobs. `pick` says which gets each task."""
+
+    def __init__(self, monkeypatch, pick):
+        self.monkeypatch = monkeypatch
+        self.pick = pick
+        self.jobs = {}
+        self.sent = []
+        self.tasks = []
+
+    def submit(self, function, task):
+        name = self.pick(task)
+        self.tasks.append(task)
+        self.sent += [name] * (task.pickled is not None)
+        future = Future()
+        with self.monkeypatch.context() as patch:
+            patch.setattr(dispatch, "_jobs", self.jobs.setdefault(name, OrderedDict()))
+            patch.setattr(dispatch.socket, "gethostname", lambda: name)
+            future.set_result(function(task))
+        return future
+
+
+def test_the_job_is_sent_once_and_again_to_a_worker_that_restarts(monkeypatch):
+    pool = Pool(monkeypatch, lambda task: "first" if task.span.start < 50 else "restarted")
+    assert_same(quick(executor=pool, chunk_size=2), quick())
+    assert pool.sent == ["first", "restarted"]
+    # Dask takes equal tasks for one.
+    assert len(set(pool.tasks)) == len(pool.tasks)
+
+
+def test_a_study_ends_even_if_the_job_never_reaches_the_worker_that_asks(monkeypatch):
+    pool = Pool(monkeypatch, lambda task: "asks" if task.pickled is None else "has it")
+    assert_same(quick(executor=pool, chunk_size=10), quick())
+
+
 def test_few_tasks_are_in_flight_and_a_failure_keeps_what_was_done(tmp_path):
     class Counting(Executor):
         submitted, most = 0, 0
@@ -112,6 +153,25 @@ def test_dask_with_a_worker_killed_midway(tmp_path, monkeypatch, unbroken):
     assert_same(study, unbroken)
 
 
+@pytest.mark.slow
+def test_the_manuals_commands_give_each_worker_its_own_card(tmp_path, unbroken):
+    manual = (Path(__file__).parents[2] / "docs" / "simulation.md").read_text("utf-8")
+    *servers, caller = re.search(r"```sh\n(dask scheduler.*?)\n```", manual, re.DOTALL)[1].splitlines()
+    assert caller.startswith("JAX_PLATFORMS=cpu python")
+    with ExitStack() as stack:
+        for line in servers:
+            before, command = line.removesuffix("&").replace(":8787", ":0").split("dask ")
+            environment = os.environ | dict(setting.split("=") for setting in before.split())
+            arguments = [sys.executable, "-m", "dask", *shlex.split(command)]
+            server = stack.enter_context(subprocess.Popen(arguments, cwd=tmp_path, env=environment))
+            stack.callback(server.terminate)
+        client = stack.enter_context(Client(scheduler_file=tmp_path / "scheduler.json", timeout=120))
+        client.wait_for_workers(2, timeout=120)
+        assert sorted(client.run(os.getenv, "CUDA_VISIBLE_DEVICES").values()) == ["0", "1"]
+        assert all(address.startswith("tcp://127.0.0.1:") for address in client.nthreads())
+        assert_same(quick(**closures(), executor=client.get_executor(), chunk_size=10), unbroken)
+
+
 # Starting a process costs seconds, so one with two devices serves the tests below. The last of them kills it.
 START = """
 import sys
@@ -157,8 +217,12 @@ def process():
         yield pool
 
 
-def test_a_process_gets_closures_and_compiles_once_for_each_device(process, unbroken):
-    assert_same(quick(**closures(), executor=process, chunk_size=50), unbroken)
+def test_a_process_gets_closures_once_and_compiles_once_for_each_device(process, unbroken, monkeypatch):
+    submit, tasks = process.submit, []
+    with monkeypatch.context() as patch:
+        patch.setattr(process, "submit", lambda function, task: tasks.append(task) or submit(function, task))
+        assert_same(quick(**closures(), executor=process, chunk_size=50), unbroken)
+    assert sum(task.pickled is not None for task in tasks) == 1
     # The generator, the estimator and the log-likelihood.
     assert process.submit(eval, COMPILED).result() == [0, 0, 0, 1, 1, 1]
 

@@ -4,18 +4,21 @@ import json
 import os
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mmljax as mml
-from mmljax.studies import fingerprint, store, table
+from mmljax.studies import fingerprint, simulation, store
+from mmljax.studies.formats import csv_chunks
 from tests.studies.cases import (
     DOSES,
     LINE,
@@ -26,13 +29,14 @@ from tests.studies.cases import (
     mean,
     moments,
     quick,
+    rooted,
     slope,
     snapshot,
 )
 
 
 def chunks(path):
-    return sorted(path.glob("chunk-*.csv"))
+    return sorted(path.glob("chunk-*"))
 
 
 @pytest.fixture(scope="module")
@@ -40,10 +44,21 @@ def unbroken():
     return quick()
 
 
+def begun_in(version, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(simulation, "Manifest", partial(store.Manifest, version=version))
+        return quick(**options)
+
+
+@pytest.fixture(scope="module", params=[1, 2])
+def version(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def original(tmp_path_factory):
+def original(tmp_path_factory, version):
     path = tmp_path_factory.mktemp("original")
-    quick(path=path, chunk_size=25)
+    begun_in(version, path=path, chunk_size=25)
     return path
 
 
@@ -52,8 +67,9 @@ def path(original, tmp_path):
     return shutil.copytree(original, tmp_path / "study")
 
 
-def test_pandas_reads_the_files_and_the_study_opens_without_its_model(path, unbroken):
-    files = pd.concat([pd.read_csv(file) for file in chunks(path)], ignore_index=True)
+def test_pandas_reads_the_files_and_the_study_opens_without_its_model(path, version, unbroken):
+    read = pd.read_csv if version == 1 else pd.read_parquet
+    files = pd.concat([read(file) for file in chunks(path)], ignore_index=True)
     expected = unbroken.to_frame().drop(columns="choice")
     pd.testing.assert_frame_equal(files[list(expected)], expected, rtol=1e-12)
     opened = mml.Study.open(str(path))
@@ -73,6 +89,42 @@ def test_format_version_1_still_opens():
     assert list(study.summary()["failures"]) == [0, 0, 1, 1]
 
 
+def test_format_version_2_still_opens():
+    # It holds the same rows as the study of version 1, in one chunk.
+    assert_same(*(mml.Study.open(Path(__file__).parent / f"version_{number}") for number in (1, 2)))
+
+
+def test_another_implementation_of_parquet_reads_every_digit(tmp_path):
+    study = quick(path=tmp_path, chunk_size=30, methods={"007": moments, "=1+1": rooted})
+    files = pl.read_parquet(tmp_path / "chunk-*.parquet")
+    expected = study.to_frame(extras=True).drop(columns="_failed")
+    assert set(files.columns) == {*expected, "_choice", "_failed"}
+    for name in expected:
+        assert repr(files[name].to_list()) == repr(expected[name].tolist())
+
+
+def test_an_unfinished_study_of_version_1_is_resumed_and_extended_as_csv(tmp_path):
+    # Release 0.1.0 wrote this call's first 30 replicates, in chunks of 10. The last chunk was then removed.
+    options = {"n": [5, 10], "methods": {"moments": moments, ("root", 2): rooted}}
+    path = shutil.copytree(Path(__file__).parent / "version_1_unfinished", tmp_path / "study")
+    before = {file.name: snapshot(path)[file.name] for file in chunks(path)}
+    with pytest.raises(ValueError, match="only the first 20 of 30"):
+        mml.Study.open(path)
+    released = pd.concat(pd.read_csv(file, dtype=str, keep_default_na=False) for file in chunks(path))
+    for replicates in (30, 45):
+        quick(path=path, replicates=replicates, **options)
+        frame = mml.Study.open(path).to_frame(extras=True)
+        pd.testing.assert_frame_equal(frame, quick(replicates=replicates, **options).to_frame(extras=True))
+        assert sum(len(pd.read_csv(file)) for file in path.glob("chunk-*.csv")) == len(frame)
+    assert before.items() <= snapshot(path).items()
+    assert json.loads((path / "study.json").read_text())["version"] == 1
+    kept = frame.query("n == 5 and replicate < 30 or replicate < 20")
+    released = released.sort_values(["n", "replicate"], key=pd.to_numeric, kind="stable")
+    assert set(released["status"]) == {"ok", "not_finite"}
+    for name in set(frame) - {"method", "choice", "_failed"}:
+        assert list(map(str, kept[name])) == list(released[name])
+
+
 def test_fewer_replicates_write_nothing_and_more_extend(path):
     before = snapshot(path)
     assert_same(quick(path=path, replicates=30), quick(replicates=30))
@@ -84,7 +136,7 @@ def test_fewer_replicates_write_nothing_and_more_extend(path):
 
 def test_damaged_chunks_are_redone_and_other_files_kept(path, unbroken):
     opened, (cut, flipped, gone, intact) = mml.Study.open(path), chunks(path)
-    cut.write_bytes(b"".join(cut.read_bytes().splitlines(keepends=True)[:-1]))
+    cut.write_bytes(cut.read_bytes().rsplit(b"\n", 2)[0] + b"\n")
     content = bytearray(flipped.read_bytes())
     content[-20] ^= 1
     flipped.write_bytes(content)
@@ -129,8 +181,8 @@ def test_a_damaged_manifest_is_restored_only_by_its_own_study(path, unbroken):
     assert_same(quick(path=path), unbroken)
     assert file.read_text() == content
     assert '"replicates": 10,' in (path / "damaged-1-study.json").read_text()
-    file.write_text(json.dumps(json.loads(content) | {"version": 2}))
-    with pytest.raises(ValueError, match="format version 2"):
+    file.write_text(json.dumps(json.loads(content) | {"version": 3}))
+    with pytest.raises(ValueError, match="format version 3"):
         quick(path=path)
 
 
@@ -194,7 +246,8 @@ def test_users_text_stays_text_in_a_spreadsheet(tmp_path):
         sample=lambda key, theta: theta["=mu"] + jax.random.normal(key),
     )
     options = {"model": model, "truth": {"=mu": 1}, "replicates": 1}
-    study = quick(
+    study = begun_in(
+        1,
         **options,
         methods={"-m": lambda y: {"=mu": y.mean()}},
         metrics={"@error": lambda model, params, truth: jnp.zeros(())},
@@ -204,14 +257,14 @@ def test_users_text_stays_text_in_a_spreadsheet(tmp_path):
     assert {"'=mu", "true_=mu", "'@error"} < set(header) and row[3] == "'-m"
     assert_same(mml.Study.open(tmp_path), study)
     assert {"=mu", "@error"} < set(study.to_frame()) and study.to_frame()["method"][0] == "-m"
-    (cells,) = csv.reader([",".join(map(table._field, labels))])
+    (cells,) = csv.reader([",".join(map(csv_chunks._field, labels))])
     assert cells == [*(f"'{text}" for text in FORMULAS + VALUES), *WORDS, "-1", "('=a', 1)"]
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.text("=+-@'\",; 1a\\", min_size=1))
 def test_any_text_is_no_formula_and_can_be_read_back(text):
-    ((cell,),) = csv.reader([table._field(text)])
+    ((cell,),) = csv.reader([csv_chunks._field(text)])
     assert not cell.strip().startswith(tuple("=+-@")) and cell.removeprefix("'") == text
 
 

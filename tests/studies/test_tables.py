@@ -4,13 +4,14 @@ import io
 
 import numpy as np
 import pandas as pd
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from mmljax.studies.store import ChunkStore, Manifest
+from mmljax.studies.store import FORMATS, ChunkStore, Manifest
 from mmljax.studies.study import RunningMoments
-from mmljax.studies.table import Span, StudySchema, evened, from_csv, joined, to_csv
+from mmljax.studies.table import Span, StudySchema, Words, evened, joined
 
 QUICK = settings(max_examples=40, derandomize=True, deadline=None)
 ATOMS = st.text(st.characters(), max_size=5) | st.sampled_from(
@@ -32,18 +33,32 @@ def schema_with(methods, candidates=None, name="a"):
     )
 
 
+@pytest.mark.parametrize("version", FORMATS)
 @QUICK
-@given(LABELS, LABELS, st.text(max_size=3), arrays(float, (4, 2, 5), elements=st.floats()))
-def test_labels_and_floats_survive_exactly(methods, candidates, name, numbers):
+@given(LABELS, LABELS, st.text(max_size=3), arrays(float, (5, 4, 2), elements=st.floats()))
+def test_labels_and_floats_survive_exactly(version, methods, candidates, name, numbers):
     schema = schema_with(methods, candidates, f"p{name}")
     rows = schema.blank(4)._replace(numbers=numbers)
-    rows.status[:], rows.choice[1], rows.ok[1], rows.failed[2] = "ok", [0, 1], True, 1
-    content = to_csv(schema, Span(0, 3, 5, 9), rows)
+    rows = rows._replace(status=Words(("stalled", "unused", "ok"), np.array([[2, 0]] * 4)))
+    rows.choice[1], rows.ok[1], rows.failed[2] = [0, 1], True, 1
+    _, encode, decode = FORMATS[version]
+    content = encode(schema, Span(0, 3, 5, 9), rows)
     stored = Manifest.decode(Manifest(schema, {}, 9).encode()).schema
     assert repr(stored) == repr(schema)
-    for before, after in zip(rows, from_csv(stored, content), strict=True):
+    read = decode(stored, content)
+    for pair in zip(rows, read, strict=True):
+        before, after = (part.spelt() if isinstance(part, Words) else part for part in pair)
         assert repr(before.tolist()) == repr(after.tolist())
-    assert list(pd.read_csv(io.BytesIO(content))["replicate"]) == [5, 5, 6, 6, 7, 7, 8, 8]
+    assert encode(stored, Span(0, 3, 5, 9), read) == content
+    frame = (pd.read_csv if version == 1 else pd.read_parquet)(io.BytesIO(content))
+    assert list(frame["replicate"]) == [5, 5, 6, 6, 7, 7, 8, 8]
+
+
+@QUICK
+@given(st.lists(st.lists(st.sampled_from(["ok", "stalled", "retired"]), min_size=1), min_size=1))
+def test_words_keep_their_meanings_when_their_lists_of_names_differ(parts):
+    words = Words.joined([Words.of(np.array(part, object)) for part in parts])
+    assert list(words.spelt()) == [word for part in parts for word in part]
 
 
 @QUICK

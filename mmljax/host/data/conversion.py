@@ -58,7 +58,7 @@ def _from_records(records: np.ndarray, name: str) -> pd.DataFrame:
 
 
 def _from_polars(column: nw.Series) -> np.ndarray | ExtensionArray:
-    """One column, converted without pyarrow, which polars' own `to_pandas` needs."""
+    """One column, in a form that pandas holds."""
     dtype = column.dtype
     if isinstance(dtype, nw.Enum | nw.Categorical):
         # The order of a polars Categorical is that of a pool shared by the process, so it is not used.

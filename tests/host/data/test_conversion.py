@@ -1,8 +1,6 @@
 """Numbers and frames are read as users hold them, in any library."""
 
 import re
-import subprocess
-import sys
 from datetime import date, timedelta
 
 import dask.dataframe as dd
@@ -222,16 +220,3 @@ def test_a_traceable_call_reads_by_name_under_grad():
     others = {"age.sd": 10.0, "dose.mean": 2.0, "dose.sd": 1.0}
     slope = jax.grad(lambda mean: mml.message_length(model, others | {"age.mean": mean}, polars(TABLE)))
     assert slope(50.0) == pytest.approx((50 - TABLE["age"]).sum() / 100, abs=1e-4)
-
-
-@pytest.mark.slow
-def test_polars_needs_no_pyarrow():
-    code = """
-import sys
-sys.modules["pyarrow"] = None
-import polars as pl, mmljax as mml
-table = pl.DataFrame({"g": list("abab"), "n": [1, None, 2, 4]}).with_columns(pl.col("g").cast(pl.Categorical))
-model = mml.models.independent({"n": mml.models.poisson(), "g": mml.models.categorical()})
-assert mml.fit(model, table.lazy()).missing == {"n": 1, "g": 0}
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)
