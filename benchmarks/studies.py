@@ -1,6 +1,6 @@
 """What a study costs the host for each replicate, which limits it however fast the device is.
 
-It uses only `simulate` and the call of a compiled program, so it also runs against earlier versions.
+It asks nothing of the modules of `studies`, so it also runs against earlier versions.
 """
 
 import tempfile
@@ -15,10 +15,13 @@ import numpy as np
 import mmljax as mml
 from benchmarks import problems
 from mmljax.core.programs import compiled
+from mmljax.host.runtime import engine
 
 # The cost is the difference between two studies, which leaves out what any call costs.
 FEW, MANY = 2**17, 2**19
 REPEATS = 3
+# A CPU is given chunks as large as a card's. In its own, each call of a program outweighs the replicates.
+CARD_CHUNKS = {"CPU_CHUNK": FEW, "CPU_CHUNK_BYTES": 2**30}
 TRUTH = {"mu": 0.5, "sigma": 2.0}
 
 
@@ -89,7 +92,8 @@ def host_cost():
         ("`mml` with its intervals, stored", "mml", True, None),
     ]
     for name, method, is_stored, target in cases:
-        cost = microseconds(model, method, is_stored)
+        with mock.patch.multiple(engine, **CARD_CHUNKS):
+            cost = microseconds(model, method, is_stored)
         yield (
             f"the host's share of a replicate (n=20), with the summary: {name}",
             f"{cost:.2f} µs",
