@@ -15,11 +15,13 @@ os.environ["MMLJAX_CACHE"] = "off"
 
 import jax
 
-from benchmarks import breadth, classes, cold, gpu, hierarchy, scale, speed
+from benchmarks import breadth, classes, cold, gpu, hierarchy, scale, speed, studies
 
 if __name__ == "__main__":
     cases = {
-        case.__name__: case for part in (speed, cold, scale, classes, hierarchy) for case in part.BENCHMARKS
+        case.__name__: case
+        for part in (speed, cold, scale, classes, hierarchy, studies)
+        for case in part.BENCHMARKS
     }
     names = sys.argv[1:] or [*cases, "samples"]
     cases |= breadth.BENCHMARKS | {"gpu": gpu.gpu}
