@@ -127,7 +127,7 @@ def check_code(code: object) -> None:
         return
     if not (isinstance(code, Code) and all(map(callable, (code.estimate, *code.retries)))):
         raise ModelError(f"`code` must be an mml.Code(name, function), not {code!r}.")
-    # The name is a field of a stored study's CSV files.
+    # The name is a field of a stored study's files.
     if not (isinstance(code.name, str) and code.name.isidentifier()) or code.name in {"none", "region"}:
         raise ModelError(
             f'A code\'s name must be one word, other than "none" and "region", not {code.name!r}.'

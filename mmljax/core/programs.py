@@ -314,7 +314,7 @@ class compiled:
             if program:
                 return cache.keep(private, self._held, _Pending.of(program))
             stored = self._name_in_store(structure, leaves)
-            program = stored and cache.store.load(stored, self.device)
+            program = cache.store.load(stored, self.device) if stored else None
             if program:
                 return cache.keep(shared, None, _Pending.of(program))
             jaxpr, shapes, unlisted = self._trace(self.function, structure, leaves)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mmljax.core.linalg import select
 from mmljax.core.quadrature.integrand import Integrand
 from mmljax.core.quadrature.lines import Bulk, Line, locate
 from mmljax.core.spaces import Box
@@ -59,8 +60,7 @@ def away_from_edge(space: Box, integrand: Integrand) -> Integrand:
         beyond = jnp.maximum(u - deepest, 0)
         near_edge = (edge - span * jnp.exp(beyond - u), jnp.log(jnp.abs(span)) - u - power * beyond, beyond)
         plain = (bulk.centre + bulk.width * u, jnp.log(bulk.width), 0)
-        t, log_factor, log_growth = (jnp.where(is_used, *pair) for pair in zip(near_edge, plain, strict=True))
-        return t, log_factor, log_growth
+        return select(is_used, near_edge, plain)
 
     def log_information(u: Array) -> Array:
         t, log_factor, _ = place(u, *jax.lax.stop_gradient((edge, power)))

@@ -125,7 +125,7 @@ class _Call(NamedTuple):
     how: _How
 
     @property
-    def count(self) -> int:
+    def datasets(self) -> int:
         return len(self.items[0])
 
     def part(self, start: int, size: int) -> "_Call":
@@ -233,12 +233,12 @@ class Engine:
         static = (call.kernel, call.static, self.shared, lanes)
         program = compiled(_over_datasets, *static, device=self.device, thorough=thorough)
         items = jax.tree.map(argument, (rows, *rest))
-        return program, (data, self.seed, np.int64(call.count), items, call.how.common)
+        return program, (data, self.seed, np.int64(call.datasets), items, call.how.common)
 
     def _received(self, results: PyTree, call: _Call) -> PyTree:
         """A program's results in NumPy, less the spare lanes'."""
         if not self._shelf:
-            return jax.tree.map(lambda leaf: np.asarray(leaf)[: call.count], results)
+            return jax.tree.map(lambda leaf: np.asarray(leaf)[: call.datasets], results)
         named, structure = jax.tree.flatten_with_path(results)
         stays = [bool(path) and getattr(path[-1], "name", None) in call.how.shelved for path, _ in named]
         copies = jax.device_get(
@@ -246,7 +246,7 @@ class Engine:
         )
         pairs = zip(named, copies, strict=True)
         leaves = [self._shelf.put(leaf) if copy is None else copy for (_, leaf), copy in pairs]
-        return jax.tree.unflatten(structure, [leaf[: call.count] for leaf in leaves])
+        return jax.tree.unflatten(structure, [leaf[: call.datasets] for leaf in leaves])
 
     def _on_card(self, call: _Call, usual: int) -> tuple[PyTree, int]:
         """The results for the first few datasets, and their number: as many as there is memory for.
@@ -269,7 +269,7 @@ class Engine:
                     widths[name] = (power_of_two(lanes * room / needed, lanes), is_crowded)
                     continue
                 with queue_for(self.device):
-                    return self._received(jax.block_until_ready(program(*inputs)), first), first.count
+                    return self._received(jax.block_until_ready(program(*inputs)), first), first.datasets
             except (jax.errors.JaxRuntimeError, ValueError) as error:
                 if not is_out_of_memory(error) or (lanes == 1 and is_crowded):
                     raise
@@ -299,14 +299,14 @@ class Engine:
         size, lanes = self.shape.for_kernel(call.how.lanes, on_card=bool(self._shelf))
         parts = []
         done = 0
-        while done < call.count:
+        while done < call.datasets:
             part = call.part(done, size)
             if self._shelf:
                 results, count = self._on_card(part, lanes)
             else:
                 program, inputs = self._program(part, size, lanes)
                 results = self._received(program(*inputs), part)
-                count = part.count
+                count = part.datasets
             parts.append(results)
             done += count
         return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
