@@ -300,3 +300,17 @@ class Dataflow(Graph):
         while len(further := super().downstream(reached, through)) > len(reached):
             reached = further
         return reached
+
+
+def hoisted(function: Callable[[Array], Array], example: Array) -> Callable[[Array], Array]:
+    """The same function, whose operations that do not depend on its argument are done once, now.
+
+    In a loop XLA would repeat them, and a count's `log y!` takes longer than the rest of its density.
+    """
+    graph = Graph(function, example)
+    ((argument,),) = graph.arguments
+    moving = graph.downstream([argument])
+    late = [operation for operation in graph.operations if not moving.isdisjoint(operation.inputs)]
+    early = [operation for operation in graph.operations if moving.isdisjoint(operation.inputs)]
+    known = run(early, dict(graph.constants))
+    return lambda value: run(late, known | {argument: value})[graph.results[0]]

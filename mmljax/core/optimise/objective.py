@@ -74,6 +74,8 @@ class Problem:
     careful: bool = False  # Whether this is a second attempt, with `adaptive_quadrature` and `handles_kinks`.
     # Whether the spread of the rows' scores stands in for `F`. That can lead to a mode, and no further.
     scouts: bool = field(default=False, kw_only=True)
+    # Whether every descent ends at the mode, so that the program can leave out the slope of `F`.
+    seeks_mode: bool = field(default=False, kw_only=True)
     scales: PyTree = field(default=None, compare=False)  # One dataset's in a program, and else a chunk's.
     # Inside a program for `ANY_METHOD`, the terms of the method that it was called for.
     traced_terms: MethodTerms | None = field(default=None, compare=False, kw_only=True)
@@ -311,7 +313,7 @@ def evaluate(
         log_det, pivots = half_log_det(fisher.matrix)
         return log_det, (fisher, pivots)
 
-    if may_hold(terms.fisher) and not problem.scouts:
+    if may_hold(terms.fisher) and not problem.seeks_mode:
         (log_det, (fisher, pivots)), fisher_slope = jax.value_and_grad(fisher_term, has_aux=True)(step)
         fisher_slope += jax.grad(layout.log_jacobian, 1)(chart.anchor, step)
         slope += jnp.where(~finding_mode & terms.fisher, fisher_slope, 0)

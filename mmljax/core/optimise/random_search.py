@@ -29,6 +29,11 @@ from mmljax.core.user_code import call
 MOST_TRIALS = 384
 # Uniform draws stay above this, so that their normal scores and logits are finite.
 LEAST_UNIFORM = 1e-9
+# A search only has to end on some slope of a peak. So where the peaks are broad, each search judges its trials
+# on its own sample of the rows, as the starts of robust regression do: at least this many, and this many for
+# each parameter. Different samples also favour different peaks.
+LEAST_ROWS = 32
+ROWS_PER_PARAMETER = 8
 
 
 class _Draws(NamedTuple):
@@ -51,6 +56,7 @@ class Moves(NamedTuple):
     places: Array  # The coordinates that a jump changes.
     is_nudge: Array  # Whether the trial is a small step, and not a jump.
     nudges: Array  # That step, relative to the size of each coordinate.
+    sample: Array  # Uniform numbers that pick a sample of the rows.
 
 
 def _jumps(data: Data, moments: Moments, space: Space, near: Array, draws: _Draws) -> Array:
@@ -113,13 +119,18 @@ def random_moves(layout: Layout, key: Array, index: Array, draw: Callable[[Array
     places = _changed_places(layout, style, pick, included)
     nudges = jnp.where(places, draws.normal * 10 ** (-7 * nudge), 0)
     steps = nudges[:, np.concatenate([at.start + np.arange(space.size) for _, space, at, _ in layout])]
-    return Moves(index % 4 == 0, draws, from_prior, places, nudge < 0.3, steps)
+    size = max(LEAST_ROWS, 1 << (ROWS_PER_PARAMETER * layout.size - 1).bit_length())
+    sample = (np.arange(size) + jax.random.uniform(jax.random.fold_in(move_key, 3), (size,))) / size
+    return Moves(index % 4 == 0, draws, from_prior, places, nudge < 0.3, steps, sample)
+
+
+def _rows_by_weight(data: Data, uniform: Array) -> Array:
+    """Rows are drawn by weight, so that padding and repeated rows change nothing."""
+    return jnp.searchsorted(jnp.cumsum(data.weights), uniform * data.weights.sum())
 
 
 def _search(layout: Layout, merit: Merit, data: Data, near: Array, moves: Moves) -> Array:
-    # Rows are drawn by weight, so that padding and repeated rows change nothing.
-    row = jnp.searchsorted(jnp.cumsum(data.weights), moves.draws.row * data.weights.sum())
-    draws = moves.draws._replace(row=row)
+    draws = moves.draws._replace(row=_rows_by_weight(data, moves.draws.row))
     jumps = partial(_jumps, data, moments_of(data))
     points = jnp.hstack(
         [jumps(space, near[at], tree_take(draws, np.s_[:, at])) for _, space, at, _ in layout]
@@ -161,6 +172,24 @@ def moves_of_problem(problem: Problem, seed: Array, indexes: Array) -> Moves:
     return jax.vmap(moves)(indexes)
 
 
-def random_starts(problem: Problem, data: Data, key: Array, near: Array, moves: Moves) -> Array:
-    """The ends of several searches for a low cost, one to a row."""
-    return jax.vmap(partial(_search, problem.layout, partial(merit_at, problem, data), data, near))(moves)
+def random_starts(
+    problem: Problem, by_samples: bool, data: Data, key: Array, near: Array, moves: Moves
+) -> tuple[Array, Array]:
+    """The ends of several searches for a low cost, one to a row; and whether each needs all the rows.
+
+    One does if it ends where a row that it has not seen is impossible.
+    """
+    size = moves.sample.shape[1]
+    by_samples = by_samples and problem.model.independent and len(data.weights) > size
+
+    def search(moves: Moves) -> Array:
+        seen = data
+        if by_samples:
+            weights = jnp.full(size, data.weights.sum() / size)
+            seen = tree_take(data, _rows_by_weight(data, moves.sample))._replace(weights=weights)
+        return _search(problem.layout, partial(merit_at, problem, seen), data, near, moves)
+
+    ends = jax.vmap(search)(moves)
+    if not by_samples:
+        return ends, jnp.zeros(len(ends), bool)
+    return ends, jnp.isinf(jax.vmap(partial(merit_at, problem, data))(ends))

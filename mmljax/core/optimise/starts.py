@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from mmljax.core.dataset import Data
+from mmljax.core.jaxpr.graph import hoisted
 from mmljax.core.linalg import select
 from mmljax.core.optimise.objective import Problem
 from mmljax.core.quadrature.integrand import is_summed_whole
@@ -88,6 +89,7 @@ def guessed_points(space: Space, moments: Moments) -> Array:
 
 def descend_greedily(merit: Merit, propose: Callable[..., Array], start: Array, trials: int) -> Array:
     """The best of some trials, each made by `propose(number, best point, its merit)`."""
+    merit = hoisted(merit, start)
 
     def attempt(number: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
         trial = propose(number, *best)

@@ -91,11 +91,13 @@ class Minimiser:
     def approach(self, rows: np.ndarray, anchors: np.ndarray) -> SolverResult[np.ndarray]:
         """Go to the mode, and give a chart that whitens the curvature there."""
         plan = Plan(APPROACH_STEPS, finding_mode=True, stop_at_mode=True)
-        return self._in_tiers(rows, self._charts(anchors), plan)
+        # A large batch repays a leaner program, which takes the same steps.
+        problem = replace(self.problem, seeks_mode=self.engine.is_large and self.problem.has_length)
+        return replace(self, problem=problem)._in_tiers(rows, self._charts(anchors), plan)
 
     def scout(self, rows: np.ndarray, anchors: np.ndarray) -> SolverResult[np.ndarray]:
         """Go as far towards the mode as a few steps will, without `F`. The end is only a start."""
-        scout = replace(self, problem=replace(self.problem, scouts=True))
+        scout = replace(self, problem=replace(self.problem, scouts=True, seeks_mode=True))
         return scout._in_rounds(rows, self._charts(anchors), Plan(SCOUT_STEPS, True, stop_at_mode=True))
 
     @property
@@ -141,7 +143,9 @@ class Minimiser:
         near = np.isin(first.status, [Status.OK, Status.KINKED])
         start = chart._replace(anchor=np.where(near[:, None], first.chart.anchor, chart.anchor))
         onwards = plan._replace(finding_mode=np.where(near, first.finding_mode, plan.finding_mode))
-        again = replace(self, problem=replace(self.problem, careful=True))._in_rounds(rows, start, onwards)
+        again = replace(self, problem=replace(self.problem, careful=True, seeks_mode=False))._in_rounds(
+            rows, start, onwards
+        )
         # A start that passed the checks of `F` stays cleared, wherever the second attempt began.
         first_fault = np.where(first.first_fault == Status.OK, Status.OK, again.first_fault)
         return again._replace(steps=again.steps + near * first.steps, first_fault=first_fault)

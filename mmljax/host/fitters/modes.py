@@ -81,6 +81,19 @@ def _moves(minimiser: Minimiser, wave: int) -> PyTree:
     return jax.device_get(program(engine.seed, np.arange(STARTS) + wave * STARTS))
 
 
+def _starts(
+    minimiser: Minimiser, rows: np.ndarray, near: np.ndarray, wave: int, *, by_samples: bool
+) -> np.ndarray:
+    """For each dataset, the ends of a wave's searches."""
+    how = {"common": (_moves(minimiser, wave),), "lanes": STARTS, "any_method": True}
+    ends, is_lost = minimiser.engine.run(random_starts, (minimiser.problem, by_samples), rows, near, **how)
+    again = np.flatnonzero(is_lost.any(1))
+    if len(again):
+        by_all = _starts(minimiser, rows[again], near[again], wave, by_samples=False)
+        ends[again] = np.where(is_lost[again, :, None], by_all, ends[again])
+    return ends
+
+
 def _repeats(problem: Problem, data: Data, key: Array, ends: Modes) -> Array:
     """Which of the scouts have ended where an earlier one did."""
     is_level = jnp.abs(ends.cost - ends.cost[:, None]) < LEVEL
@@ -113,16 +126,15 @@ def find_modes(minimiser: Minimiser, rows: np.ndarray, near: np.ndarray) -> Mode
     """The best modes of the posterior, or of the objective of a method with no length. `near` is a start."""
 
     def wave(number: int, among: np.ndarray, known: Modes | None) -> Modes:
-        how = {"common": (_moves(minimiser, number),), "lanes": STARTS, "any_method": True}
-        anchors = minimiser.run(random_starts, rows[among], near[among], **how)
+        anchors = _starts(minimiser, rows[among], near[among], number, by_samples=not may_be_narrow)
         if number == 0:
             anchors[:, 0] = near
         arrivals = _arrivals(minimiser, rows[among], anchors)
         both = jax.tree.map(lambda old, new: np.hstack([old[:, :KEPT], new]), known or arrivals, arrivals)
         return distinct(minimiser, rows[among], both)
 
-    modes = wave(0, np.arange(len(rows)), None)
     may_be_narrow = minimiser.engine.known(minimiser.problem, may_have_narrow_modes)
+    modes = wave(0, np.arange(len(rows)), None)
     several = np.flatnonzero(np.isfinite(modes.cost[:, 1]) | may_be_narrow)
     for number in range(1, WAVES if len(several) else 1):
         tree_set(modes, several, wave(number, several, tree_take(modes, several)))

@@ -258,7 +258,7 @@ class Engine:
         problem = call.static[0]
         widths = problem.model.cache
         room = PROGRAM_SHARE * memory_of(self.device) / PROGRAMS_AT_ONCE
-        name = (call.kernel, problem.method, problem.careful, problem.scouts, self.signature, usual, room)
+        name = (call.kernel, problem.method, problem.careful, problem.seeks_mode, self.signature, usual, room)
         while True:
             lanes, is_crowded = widths.get(name, (usual, False))
             first = call.part(0, lanes)
