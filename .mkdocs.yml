@@ -41,6 +41,7 @@ nav:
       - data.md
       - fitting.md
       - compilation.md
+      - devices.md
       - results.md
       - uncertainty.md
       - reports.md
