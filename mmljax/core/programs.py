@@ -45,9 +45,11 @@ CHEAP_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": ",".join(_LOOP_PASSES),
     "xla_cpu_parallel_codegen_split_count": 1,
 }
-# On a card, atomic additions and kernels that were chosen by timing would each round differently from one run
-# to the next.
-CARD_OPTIONS: dict[str, Any] = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
+# LLVM would leave half of each AVX-512 register empty.
+THOROUGH_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+# Kernels that a card chose by timing them would round differently from one process to the next. Scatters are
+# left to add in any order, since XLA's ordered ones take a whole batch's elements one at a time.
+CARD_OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 # JAX's settings that change what a trace computes.
 SETTINGS = (
     "jax_enable_x64",
@@ -170,7 +172,9 @@ def _recipe(device: jax.Device, thorough: bool) -> tuple[dict[str, Any], Rules]:
     """XLA's options for a device, and the operations that are replaced on it."""
     if device.platform != "cpu":
         return CARD_OPTIONS if device.platform == "gpu" else {}, FOR_CARD
-    return (CPU_OPTIONS, FAST) if thorough else (CPU_OPTIONS | CHEAP_OPTIONS, FACTORISATION_RULES)
+    if thorough:
+        return CPU_OPTIONS | THOROUGH_OPTIONS, FAST
+    return CPU_OPTIONS | CHEAP_OPTIONS, FACTORISATION_RULES
 
 
 class compiled:

@@ -18,6 +18,7 @@ from mmljax.core.errors import ModelError
 from mmljax.core.jaxpr.integers import Inputs
 from mmljax.core.jaxpr.recording import Recording, current_trace
 from mmljax.core.programs import Bound
+from mmljax.core.settings import standard_settings
 from mmljax.core.typing import AnyArray, PyTree, UserFunction
 from mmljax.core.user_code import StandIn, checked_call, functions_called
 
@@ -137,7 +138,7 @@ class Call(NamedTuple):
             tree = jax.tree.unflatten(treedef, [v if isinstance(v, _STATIC) else next(given) for v in leaves])
             return checked_call(self.name, function, *_in_order(self.inputs, tree), has_x=self.has_x)
 
-        with jax.enable_x64(self.is_float64):
+        with standard_settings(), jax.enable_x64(self.is_float64):
             # The numbers in the catalogue's formulas are never data.
             return Recording(traced, _arrays(leaves), lifts_scalars=not _is_catalogue(function))
 

@@ -74,7 +74,13 @@ def blank_estimates(count: int, model: Model) -> Estimates:
     return blank._replace(precision=nan(elements), quantiles=quantiles or None)
 
 
+def codes_of(model: Model, estimates: Estimates) -> tuple[tuple[str, ...], np.ndarray]:
+    """The names of a model's codes, and the place among them of each fit's, whether or not it succeeded."""
+    names = ("none", "mml87" if model.code is None else model.code.name, "region")
+    return names, ~np.isnan(estimates.length) * (1 + estimates.region.astype(np.int8))
+
+
 def code_names(model: Model, estimates: Estimates) -> np.ndarray:
-    """The code of each fit, as objects, whether or not it succeeded."""
-    names = np.array(["none", "mml87" if model.code is None else model.code.name, "region"], object)
-    return names[~np.isnan(estimates.length) * (1 + estimates.region)]
+    """The code of each fit, as objects."""
+    names, places = codes_of(model, estimates)
+    return np.array(names, object)[places]

@@ -21,7 +21,7 @@ from mmljax.host.data.support import all_by_dataset
 from mmljax.host.fitters.pipeline import run_stages
 from mmljax.host.fitting import MIN_FAILURES, options_for
 from mmljax.host.names import column_names
-from mmljax.host.records import blank_estimates
+from mmljax.host.records import blank_estimates, codes_of
 from mmljax.host.results import STATUS_NAMES
 from mmljax.host.runtime.engine import Engine, Kernel
 from mmljax.host.sources import ChunkSource, Sources
@@ -55,8 +55,8 @@ def _succeeded(status: np.ndarray) -> np.ndarray:
 
 def _codes(model: Model, fit: Estimates) -> Words:
     """The code of each fit, whether or not it succeeded."""
-    names = ("none", "mml87" if model.code is None else model.code.name, "region")
-    return Words(names, ~np.isnan(fit.length) * (1 + fit.region.astype(PLACE)))
+    names, places = codes_of(model, fit)
+    return Words(names, places.astype(PLACE))
 
 
 def _assignments(distances: np.ndarray) -> np.ndarray:

@@ -172,7 +172,7 @@ def test_the_manuals_commands_give_each_worker_its_own_card(tmp_path, unbroken):
         assert_same(quick(**closures(), executor=client.get_executor(), chunk_size=10), unbroken)
 
 
-# Starting a process costs seconds, so one with two devices serves the tests below. The last of them kills it.
+# Starting a process costs seconds, so one with two cards serves the tests below. The last of them kills it.
 START = """
 import sys
 # Another installed package may be called `tests`.
@@ -180,19 +180,22 @@ sys.path.append(folder)
 import jax
 jax.config.update("jax_num_cpu_devices", 2)
 from mmljax.core import programs
+from mmljax.host.runtime import devices, shapes
+devices.cards = shapes.cards = jax.local_devices
+shapes.CARD_JOB, shapes.CARD_LANES = 0, 64
 programs.used, original = [], programs.compiled._compile
-programs.cache.store = programs.Store()
+programs.cache.store = programs.Store(copy_to=programs.cache.store.copy_to)
 programs.compiled._compile = lambda self, *given: programs.used.append(self) or original(self, *given)
 """
 COMPILED = (
-    "sorted(program.device.id for program in __import__('mmljax').core.programs.used"
-    " if program.function.__name__ == '_over_datasets')"
+    "sum(program.function.__name__ == '_over_datasets'"
+    " for program in __import__('mmljax').core.programs.used)"
 )
 DEVICES = """
-from mmljax.studies import dispatch
+from mmljax.host.runtime.engine import Engine
 from cases import quick
-used, run = set(), dispatch.run_trials
-dispatch.run_trials = lambda job, span, device: used.add(device) or run(job, span, device)
+used, run = set(), Engine.run
+Engine.run = lambda engine, *given, **how: used.add(engine.device) or run(engine, *given, **how)
 quick(path=path, chunk_size=20)
 assert len(used) == 2
 """
@@ -217,14 +220,14 @@ def process():
         yield pool
 
 
-def test_a_process_gets_closures_once_and_compiles_once_for_each_device(process, unbroken, monkeypatch):
+def test_a_process_gets_closures_once_and_compiles_once_for_all_its_devices(process, unbroken, monkeypatch):
     submit, tasks = process.submit, []
     with monkeypatch.context() as patch:
         patch.setattr(process, "submit", lambda function, task: tasks.append(task) or submit(function, task))
         assert_same(quick(**closures(), executor=process, chunk_size=50), unbroken)
     assert sum(task.pickled is not None for task in tasks) == 1
     # The generator, the estimator and the log-likelihood.
-    assert process.submit(eval, COMPILED).result() == [0, 0, 0, 1, 1, 1]
+    assert process.submit(eval, COMPILED).result() == 3
 
 
 def test_every_device_is_used(process, tmp_path):

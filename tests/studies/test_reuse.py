@@ -39,9 +39,9 @@ def computed(monkeypatch):
     """The number of replicates in each chunk that is computed."""
     counts, run = [], dispatch.run_trials
 
-    def counting(job, span, device):
+    def counting(job, span):
         counts.append(span.stop - span.start)
-        return run(job, span, device)
+        return run(job, span)
 
     monkeypatch.setattr(dispatch, "run_trials", counting)
     return counts

@@ -29,9 +29,9 @@ from mmljax.core.user_code import call
 MOST_TRIALS = 384
 # Uniform draws stay above this, so that their normal scores and logits are finite.
 LEAST_UNIFORM = 1e-9
-# A search only has to end on some slope of a peak. So where the peaks are broad, each search judges its trials
-# on its own sample of the rows, as the starts of robust regression do: at least this many, and this many for
-# each parameter. Different samples also favour different peaks.
+# A search only has to end on some slope of a peak. So where the peaks are broad, each search judges its
+# trials on its own sample of the rows, as the starts of robust regression do: at least this many, and this
+# many for each parameter. Different samples also favour different peaks.
 LEAST_ROWS = 32
 ROWS_PER_PARAMETER = 8
 

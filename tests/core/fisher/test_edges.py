@@ -99,7 +99,11 @@ def test_the_fixed_rule_gives_the_closed_form_and_its_slope(name, data, loc, log
 
 @pytest.mark.parametrize(
     ("name", "shapes"),
-    [("extreme value", [-0.5, -0.7, -1, -2]), ("Pareto", [-0.5, -0.7, -1]), ("shifted gamma", [0.5, 1, 1.5, 2])],
+    [
+        ("extreme value", [-0.5, -0.7, -1, -2]),
+        ("Pareto", [-0.5, -0.7, -1]),
+        ("shifted gamma", [0.5, 1, 1.5, 2]),
+    ],
 )
 def test_infinite_information_is_never_vouched_for(name, shapes):
     for shape in shapes:

@@ -51,7 +51,9 @@ def test_a_costly_information_only_confirms_the_modes_that_scouts_find(kernels):
         return -log_prior - stats.t.logpdf(y, 1 + np.exp(point[1] * x), point[0], 0.3).sum()
 
     ends = [optimize.minimize(cost, [loc, slope]) for loc in (-6, 0, 7) for slope in (-1, 0, 1)]
-    assert [fit.params["loc"], fit.params["slope"]] == pytest.approx(min(ends, key=lambda end: end.fun).x, abs=1e-3)
+    assert [fit.params["loc"], fit.params["slope"]] == pytest.approx(
+        min(ends, key=lambda end: end.fun).x, abs=1e-3
+    )
 
 
 GROUPS = np.repeat(np.arange(14), 5)

@@ -13,7 +13,7 @@ from scipy import stats
 
 import mmljax as mml
 from mmljax.host import sources
-from mmljax.host.runtime.engine import LARGE_BATCH
+from mmljax.host.runtime.shapes import LARGE_BATCH
 
 WIDE = dist.HalfNormal(100)
 NORMAL = mml.models.normal()
