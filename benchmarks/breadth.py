@@ -19,7 +19,7 @@ from benchmarks.speed import REPEATS, rates, row
 # A batch grows until one run takes about this many seconds.
 BUDGET = 1.0
 # A batch of under `FULL` datasets may be mostly padding, so it grows until it takes `LONG_BUDGET`.
-FULL, LONG_BUDGET = 256, 10.0
+FULL, LONG_BUDGET = 1024, 10.0
 # The first batch is small enough for the slowest case, and none is more than `GROWTH` times the one before.
 FIRST_BATCH, GROWTH = 4, 16
 # A batch has at most this many datasets, and this many rows in all.

@@ -33,8 +33,8 @@ ILL_CONDITIONED_EPS = 1e4
 CANCELLED_EPS = 200
 ROUNDED_EPS = 4e3
 # A scout takes more steps than scoring does, and needs its own program. It repays both where `F` makes this
-# many times the numbers that the rows' scores do.
-DEAR = 16
+# many times the numbers that the rows' scores do, since the slope of `F` costs twice as much again.
+DEAR = 4
 
 
 class MethodTerms(NamedTuple):

@@ -11,6 +11,9 @@ from jax import Array
 from jax.scipy.special import logit, ndtri
 
 from mmljax.core.dataset import Data, tree_take
+from mmljax.core.fisher.information import Query
+from mmljax.core.fisher.routes import from_scores
+from mmljax.core.linalg import invert
 from mmljax.core.optimise.objective import Problem
 from mmljax.core.optimise.starts import (
     Merit,
@@ -34,6 +37,9 @@ LEAST_UNIFORM = 1e-9
 # many for each parameter. Different samples also favour different peaks.
 LEAST_ROWS = 32
 ROWS_PER_PARAMETER = 8
+# A fair sample has about the information of all the rows. One with under this share, in some direction, has
+# missed the rows that decide it.
+LEAST_SHARE = 0.01
 
 
 class _Draws(NamedTuple):
@@ -177,19 +183,23 @@ def random_starts(
 ) -> tuple[Array, Array]:
     """The ends of several searches for a low cost, one to a row; and whether each needs all the rows.
 
-    One does if it ends where a row that it has not seen is impossible.
+    One does if it ends where a row that it has not seen is impossible, or if its sample says next to nothing
+    of some parameter, as when it lacks a small group.
     """
+    layout = problem.layout
     size = moves.sample.shape[1]
     by_samples = by_samples and problem.model.independent and len(data.weights) > size
 
-    def search(moves: Moves) -> Array:
-        seen = data
-        if by_samples:
-            weights = jnp.full(size, data.weights.sum() / size)
-            seen = tree_take(data, _rows_by_weight(data, moves.sample))._replace(weights=weights)
-        return _search(problem.layout, partial(merit_at, problem, seen), data, near, moves)
+    def search(moves: Moves) -> tuple[Array, Array]:
+        if not by_samples:
+            return _search(layout, partial(merit_at, problem, data), data, near, moves), jnp.zeros((), bool)
+        weights = jnp.full(size, data.weights.sum() / size)
+        seen = tree_take(data, _rows_by_weight(data, moves.sample))._replace(weights=weights)
+        end = _search(layout, partial(merit_at, problem, seen), data, near, moves)
+        theta = layout.theta(end)
+        query = Query(theta, layout.embedding(theta), False, key, theta)
+        part, whole = (from_scores(problem.model.likelihood, query, rows).matrix for rows in (seen, data))
+        is_informed = jnp.all(invert(part - LEAST_SHARE * whole)[1] > 0)
+        return end, ~is_informed | jnp.isinf(merit_at(problem, data, end))
 
-    ends = jax.vmap(search)(moves)
-    if not by_samples:
-        return ends, jnp.zeros(len(ends), bool)
-    return ends, jnp.isinf(jax.vmap(partial(merit_at, problem, data))(ends))
+    return jax.vmap(search)(moves)

@@ -88,9 +88,11 @@ class Minimiser:
             tree_set(result, done, final._replace(steps=result.steps[done]))
         return result
 
-    def approach(self, rows: np.ndarray, anchors: np.ndarray) -> SolverResult[np.ndarray]:
+    def approach(
+        self, rows: np.ndarray, anchors: np.ndarray, steps: int = APPROACH_STEPS
+    ) -> SolverResult[np.ndarray]:
         """Go to the mode, and give a chart that whitens the curvature there."""
-        plan = Plan(APPROACH_STEPS, finding_mode=True, stop_at_mode=True)
+        plan = Plan(steps, finding_mode=True, stop_at_mode=True)
         # A large batch repays a leaner program, which takes the same steps.
         problem = replace(self.problem, seeks_mode=self.engine.is_large and self.problem.has_length)
         return replace(self, problem=problem)._in_tiers(rows, self._charts(anchors), plan)

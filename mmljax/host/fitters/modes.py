@@ -16,7 +16,7 @@ from mmljax.core.optimise.loop import SolverResult
 from mmljax.core.optimise.objective import Chart, Problem, Values
 from mmljax.core.optimise.random_search import moves_of_problem, random_starts
 from mmljax.core.programs import compiled
-from mmljax.core.spaces.layout import Theta
+from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.status import Status
 from mmljax.core.typing import PyTree
 from mmljax.host.fitters.minimiser import MATRICES, Minimiser
@@ -34,6 +34,11 @@ LEVEL = 0.05
 NEGLIGIBLE = 12.0
 # A mirror image is stretched by this share, and moved by up to this much along each axis.
 OFFSET = 0.1
+# A scale is tried at this distance in its logarithm, a factor of 55, and so are the first few of them.
+SHIFT = 4.0
+MOST_SCALES = 8
+# A variant that is still descending after so many steps is in a funnel.
+VARIANT_STEPS = 50
 
 
 class Modes(NamedTuple, Generic[Values]):
@@ -126,7 +131,9 @@ def find_modes(minimiser: Minimiser, rows: np.ndarray, near: np.ndarray) -> Mode
     """The best modes of the posterior, or of the objective of a method with no length. `near` is a start."""
 
     def wave(number: int, among: np.ndarray, known: Modes | None) -> Modes:
-        anchors = _starts(minimiser, rows[among], near[among], number, by_samples=not may_be_narrow)
+        # Samples of the rows show whether there are several modes. It takes all the rows to rank those.
+        by_samples = number == 0 and not may_be_narrow
+        anchors = _starts(minimiser, rows[among], near[among], number, by_samples=by_samples)
         if number == 0:
             anchors[:, 0] = near
         arrivals = _arrivals(minimiser, rows[among], anchors)
@@ -154,44 +161,59 @@ def _may_have_one_mode(problem: Problem, data: Data) -> bool:
     def log_prior(free: Theta, bounded: Theta) -> Array:
         return given.log_prior({name: (free | bounded)[name] for name in layout.spaces})
 
-    is_plain = layout.is_flat() and not may_be_multimodal(problem, data)
-    return is_plain and not may_be_multimodal_prior(log_prior, theta, bounded)
+    return not (may_be_multimodal(problem, data) or may_be_multimodal_prior(log_prior, theta, bounded))
 
 
-def _from_both_sides(minimiser: Minimiser, rows: np.ndarray, reached: np.ndarray) -> tuple[Modes, np.ndarray]:
-    """The modes that a point and its mirror image lead to, and whether they are one.
+def _variants(layout: Layout, points: np.ndarray) -> np.ndarray:
+    """On a second axis: each point, its mirror image, and the point with each scale far larger and smaller.
 
-    The image is moved off any plane of symmetry, so that a saddle or a mode with a twin fails the test.
+    The image is moved off any plane of symmetry, so that it leaves a saddle and finds a mode's twin.
     """
-    layout = minimiser.problem.layout
-    image = np.where(layout.curved(), reached, -reached) * (1 + OFFSET) + OFFSET * np.sin(
-        np.arange(layout.size) + 1
-    )
-    anchors = np.stack([reached, image], 1).reshape(-1, layout.size)
-    arrivals = _as_modes(minimiser.approach(np.repeat(rows, 2), anchors))
-    first, second = (tree_take(arrivals, slice(side, None, 2)) for side in (0, 1))
-    distances = minimiser.run(distance_to, rows, first.chart, second.chart.anchor, any_method=True)
-    is_one = np.isfinite(first.cost + second.cost) & (distances < SAME)
-    modes = jax.tree.map(lambda leaf: np.repeat(leaf[:, None], KEPT, 1), first)
-    modes.cost[:, 1:] = np.inf
-    return modes, is_one
+    curved = layout.curved()
+    places = np.arange(layout.size)
+    image = np.where(curved, points, -points) * (1 + OFFSET) + OFFSET * np.sin(places + 1)
+    scales = [curved & (by.start <= places) & (places < by.stop) for by in layout.steps if curved[by].any()]
+    shifted = [points + sign * SHIFT * scale for scale in scales[:MOST_SCALES] for sign in (1, -1)]
+    return np.stack([points, image, *shifted], 1)
+
+
+def _from_variants(minimiser: Minimiser, rows: np.ndarray, reached: np.ndarray) -> tuple[Modes, np.ndarray]:
+    """The modes that a point's `_variants` lead to, and whether they agree.
+
+    A small scale may lead down a funnel, and so to no mode at all.
+    """
+    anchors = _variants(minimiser.problem.layout, reached)
+    count = anchors.shape[1]
+    each = np.repeat(rows, count)
+    arrivals = _as_modes(minimiser.approach(each, anchors.reshape(len(each), -1), VARIANT_STEPS))
+    firsts = np.repeat(arrivals.chart.anchor[::count], count, 0)
+    distances = minimiser.run(distance_to, each, arrivals.chart, firsts, any_method=True).reshape(-1, count)
+    has_arrived = np.isfinite(arrivals.cost).reshape(-1, count)
+    agree = has_arrived[:, :2].all(1) & ((distances < SAME) | ~has_arrived).all(1)
+    places = np.arange(len(each)).reshape(-1, count)[:, np.arange(max(count, KEPT)) % count]
+    return distinct(minimiser, rows, tree_take(arrivals, places)), agree
 
 
 def modes_after(minimiser: Minimiser, rows: np.ndarray, first: SolverResult, start: np.ndarray) -> Modes:
     """`find_modes`, given a `first` descent from `start`.
 
     A hierarchy that states its effects has a singular `F` by construction, so its first descent always fails,
-    and that is no sign of another peak. With many parameters, it is searched only if two starts disagree.
+    and that is no sign of another peak. Such peaks as it has differ in a sign, or in which scale explains the
+    data, so those are tried. With many parameters, it is searched at random only if the trials disagree.
     """
     problem = minimiser.problem
-    is_hierarchy = (first.status == Status.UNIDENTIFIED) & problem.has_length & (problem.layout.size > SMALL)
-    if not (is_hierarchy.any() and minimiser.engine.known(problem, _may_have_one_mode)):
+    layout = problem.layout
+    singular = np.flatnonzero((first.status == Status.UNIDENTIFIED) & problem.has_length & layout.is_flat())
+    if not len(singular):
         return find_modes(minimiser, rows, start)
-    some = np.flatnonzero(is_hierarchy)
-    found, is_one = _from_both_sides(minimiser, rows[some], first.chart.anchor[some])
+    found, agree = _from_variants(minimiser, rows[singular], first.chart.anchor[singular])
     modes = tree_take(found, np.zeros(len(rows), int))
-    tree_set(modes, some, found)
-    others = np.setdiff1d(np.arange(len(rows)), some[is_one])
+    modes.cost[:] = np.inf
+    tree_set(modes, singular, found)
+    agree &= layout.size > SMALL and minimiser.engine.known(problem, _may_have_one_mode)
+    others = np.setdiff1d(np.arange(len(rows)), singular[agree])
     if len(others):
-        tree_set(modes, others, find_modes(minimiser, rows[others], start[others]))
+        searched = find_modes(minimiser, rows[others], start[others])
+        both = jax.tree.map(lambda *parts: np.hstack(parts), searched, tree_take(modes, others))
+        tree_set(modes, others, distinct(minimiser, rows[others], both))
     return modes

@@ -35,7 +35,11 @@ def copy_to(program: Program, device: jax.Device) -> Program | None:
         if jax.config.values["jax_compilation_cache_dir"]:
             return None
         serialised, arguments, results = serialize_executable.serialize(program.executable)
-        unloaded, leaves, no_kwargs = _Reader(serialised, device).load()
-        copy = jax.stages.Compiled(unloaded.load(), [], arguments.unflatten(leaves), results, no_kwargs)
+        parts = _Reader(serialised, device).load()
+        # Newer versions of JAX put a number before these parts, and the program's constants after them.
+        unloaded, leaves, no_kwargs, constants = parts[1:] if isinstance(parts[0], int) else (*parts, [])
+        copy = jax.stages.Compiled(
+            unloaded.load(), constants, arguments.unflatten(leaves), results, no_kwargs
+        )
         return program._replace(executable=copy)
     return None

@@ -5,7 +5,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from jax.scipy import stats as jax_stats
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 import mmljax as mml
 from mmljax.host.runtime.engine import Engine
@@ -32,6 +32,19 @@ def test_searches_on_samples_of_the_rows_find_the_highest_peak():
     grid = np.linspace(-12, 14, 5201)
     best = [stats.cauchy.logpdf(y, grid[:, None], 0.3).sum(1).max() for y in ys]
     assert mml.fit_many(model, ys, method="ml").log_likelihood == pytest.approx(best, abs=0.01)
+
+
+@pytest.mark.parametrize("sizes", [[590, 5, 5], [100] * 8])
+def test_each_group_gets_its_highest_peak(sizes):
+    """A sample may lack a small group, and can rank the peaks of a large one wrongly."""
+    priors = {"loc": dist.Normal(0, 30).expand([len(sizes)])}
+    model = mml.Model.from_distributions(priors, lambda t, x: dist.Cauchy(t["loc"][x], 1))
+    random = np.random.default_rng(0)
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    peaks = 20.0 * (-1) ** np.arange(len(sizes))
+    is_near = np.concatenate([np.arange(size) < 0.56 * size for size in sizes])
+    y = random.normal(np.where(is_near, peaks[groups], -peaks[groups] / 5), 0.2)
+    assert mml.fit(model, y, groups, method="map").params["loc"] == pytest.approx(peaks, abs=0.5)
 
 
 def test_a_costly_information_only_confirms_the_modes_that_scouts_find(kernels):
@@ -78,3 +91,22 @@ def test_a_hierarchy_with_mirrored_modes_is_searched(kernels):
     model = mml.Model.from_distributions(priors, lambda t, x: dist.Normal(t["loading"] * t["effects"][x], 1))
     fit = mml.fit(model, Y, GROUPS)
     assert "random_starts" in dict(kernels) and abs(fit.params["loading"]) > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_a_hierarchy_finds_which_scale_explains_the_data(seed):
+    """The prior favours a peak at which all is noise, and the data another, about 20 nits better."""
+    priors = {"tau": dist.LogNormal(-2, 1), "sd": dist.LogNormal(0, 1), "z": dist.Normal(0, 1).expand([16])}
+    model = mml.Model.from_distributions(priors, lambda t, x: dist.Normal(t["tau"] * t["z"][x], t["sd"]))
+    random = np.random.default_rng(seed)
+    pairs = random.normal(0, 7, (16, 1)) + random.normal(size=(16, 2))
+    fit = mml.fit(model, pairs.ravel(), np.repeat(np.arange(16), 2))
+
+    # A pair's sum and difference are independent normals.
+    log_tau, log_sd = np.meshgrid(np.arange(-8, 4, 0.02), np.arange(-3, 4, 0.02))
+    sums, differences = (pairs @ [[1, 1], [1, -1]] / np.sqrt(2)).T[..., None, None]
+    log_joint = stats.norm.logpdf(log_tau, -2) + stats.norm.logpdf(log_sd)
+    log_joint += stats.norm.logpdf(sums, 0, np.sqrt(2 * np.exp(2 * log_tau) + np.exp(2 * log_sd))).sum(0)
+    log_joint += stats.norm.logpdf(differences, 0, np.exp(log_sd)).sum(0)
+    assert -1 < fit.length + special.logsumexp(log_joint, b=0.02**2) < 4
