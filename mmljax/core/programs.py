@@ -19,7 +19,6 @@ from mmljax.core.jaxpr.recording import Constants, Recording, Trace, current_tra
 from mmljax.core.jaxpr.rewriting import (
     FACTORISATION_RULES,
     FAST,
-    FOR_CARD,
     Rules,
     deadlock_free,
     rewritten_jaxpr,
@@ -171,7 +170,7 @@ def _form_of(leaf: AnyArray) -> Hashable:
 def _recipe(device: jax.Device, thorough: bool) -> tuple[dict[str, Any], Rules]:
     """XLA's options for a device, and the operations that are replaced on it."""
     if device.platform != "cpu":
-        return CARD_OPTIONS if device.platform == "gpu" else {}, FOR_CARD
+        return CARD_OPTIONS if device.platform == "gpu" else {}, {}
     if thorough:
         return CPU_OPTIONS | THOROUGH_OPTIONS, FAST
     return CPU_OPTIONS | CHEAP_OPTIONS, FACTORISATION_RULES

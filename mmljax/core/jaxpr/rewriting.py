@@ -218,39 +218,7 @@ def _vectorised(equation: JaxprEqn) -> JaxprEqn:
     return as_call(equation, LOGARITHMS[equation.primitive.name])
 
 
-def _by_elements(dimensions: jax.lax.DotDimensionNumbers, left: Array, right: Array) -> Array:
-    """`lax.dot_general`, as a sum of elementwise products."""
-    (left_summed, right_summed), (left_batch, right_batch) = dimensions
-    left_free = [axis for axis in range(left.ndim) if axis not in {*left_summed, *left_batch}]
-    right_free = [axis for axis in range(right.ndim) if axis not in {*right_summed, *right_batch}]
-    middle = len(left_batch) + len(left_free)
-    left = left.transpose(*left_batch, *left_free, *left_summed)
-    left = jnp.expand_dims(left, tuple(range(middle, middle + len(right_free))))
-    right = right.transpose(*right_batch, *right_free, *right_summed)
-    right = jnp.expand_dims(right, tuple(range(len(right_batch), middle)))
-    return (left * right).sum(tuple(range(-len(left_summed), 0)))
-
-
-# A card's library multiplies matrices in tiles that are at least this wide.
-TILE = 16
-
-
-def _fused(equation: JaxprEqn) -> JaxprEqn:
-    """A jaxpr's equation for a product of matrices, replaced if those are too narrow to fill a tile."""
-    dimensions = equation.params["dimension_numbers"]
-    kinds = [cast(ShapedArray, variable.aval) for variable in (*equation.invars, *equation.outvars)]
-    widths = [
-        math.prod(size for axis, size in enumerate(kind.shape) if axis not in {*summed, *batch})
-        for kind, summed, batch in zip(kinds, *dimensions, strict=False)
-    ]
-    depth = math.prod(kinds[0].shape[axis] for axis in dimensions[0][0])
-    if min(*widths, depth) >= TILE or any(kind.dtype != np.float64 for kind in kinds):
-        return equation
-    return as_call(equation, jax.jit(partial(_by_elements, dimensions)))
-
-
 # These change no number.
 FACTORISATION_RULES: Rules = dict.fromkeys(FACTORISATIONS, _wrapped)
 # For a function whose derivatives have all been taken.
 FAST: Rules = {**FACTORISATION_RULES, **dict.fromkeys(LOGARITHMS, _vectorised)}
-FOR_CARD: Rules = {"dot_general": _fused}

@@ -265,7 +265,9 @@ def _next_phase(problem: Problem, plan: Plan, progress: Progress[Evaluation]) ->
     near = (progress.predicted < enough) & unhindered | ~progress.usable
     cost = progress.best.cost
     no_worse = cost + TURN_RISE + TURN_RISE_EPS * float(jnp.finfo(cost.dtype).eps) * jnp.abs(cost)
-    return Phase(progress.trial.finding_mode, jnp.where(near, no_worse, -jnp.inf))
+    return Phase(
+        progress.trial.finding_mode, jnp.where(near, no_worse, -jnp.inf), jnp.asarray(plan.stop_at_mode, bool)
+    )
 
 
 def descend(
@@ -290,7 +292,11 @@ def descend(
     solver = build_scoring(kinks=problem.handles_kinks) if optimizer is None else adapted(optimizer, start)
     is_scoring = optimizer is None or isinstance(jax.eval_shape(solver.init, start), ScoringState)
     sampled = is_sampled(problem, data)
-    phase = Phase(jnp.asarray(plan.finding_mode, bool), jnp.full((), -np.inf, dtype))
+    phase = Phase(
+        jnp.asarray(plan.finding_mode, bool),
+        jnp.full((), -np.inf, dtype),
+        jnp.asarray(plan.stop_at_mode, bool),
+    )
     at = partial(evaluate, problem, data, chart, key, penalty)
     objective = Objective(at, phase, partial(_next_phase, problem, plan), lambda trial: trial.turned)
     rule = DescentRule(problem, chart, plan.steps, plan.stop_at_mode | sampled, is_scoring, trusted)

@@ -234,6 +234,7 @@ class Phase(NamedTuple):
 
     finding_mode: Array  # Whether the descent has still to turn.
     turn_below: Array  # It turns at the next point whose cost is below this.
+    ends_at_turn: Flag = False  # Whether it stops there, and so has no use for the slope of `F`.
 
 
 class Evaluation(NamedTuple):
@@ -316,7 +317,8 @@ def evaluate(
     if may_hold(terms.fisher) and not problem.seeks_mode:
         (log_det, (fisher, pivots)), fisher_slope = jax.value_and_grad(fisher_term, has_aux=True)(step)
         fisher_slope += jax.grad(layout.log_jacobian, 1)(chart.anchor, step)
-        slope += jnp.where(~finding_mode & terms.fisher, fisher_slope, 0)
+        is_wanted = ~jnp.logical_or(finding_mode, phase.ends_at_turn) & terms.fisher
+        slope += jnp.where(is_wanted, fisher_slope, 0)
     else:
         log_det, (fisher, pivots) = fisher_term(step)
     length = mml87_from_cost(cost, log_det - jnp.log(diagonal(chart.basis)).sum(), problem.parameter_count)

@@ -153,6 +153,16 @@ def _with_more(minimiser: Minimiser, rows: np.ndarray, old: MeasuredRegion) -> R
     return _in_order(Region(chart, length, np.where(np.isfinite(length), Status.OK, Status.NO_START)))
 
 
+def _rehearse(minimiser: Minimiser, rows: np.ndarray, modes: Modes, estimates: np.ndarray) -> None:
+    """Start to compile both of a region's programs, so that the second is ready when the pieces are."""
+    rows, modes, estimates = minimiser.engine.fetched(tree_take((rows, modes, estimates), slice(1)))
+    static = (minimiser.problem,)
+    limits = np.full(1, MAX_STEPS)
+    minimiser.engine.prepare(_grow, static, rows, tree_take(modes.chart, np.s_[:, 0]), limits, lanes=1)
+    pieces = Region(modes.chart, modes.cost, np.full(modes.cost.shape, Status.OK))
+    minimiser.engine.prepare(_measure, static, rows, pieces, estimates, lanes=1)
+
+
 def best_region(
     minimiser: Minimiser, rows: np.ndarray, modes: Modes, start: np.ndarray, estimates: np.ndarray
 ) -> MeasuredRegion:
@@ -163,6 +173,7 @@ def best_region(
         measures = minimiser.run(_measure, rows[among], pieces, estimates[among], lanes=1)
         return MeasuredRegion(pieces, *measures)
 
+    _rehearse(minimiser, rows, modes, estimates)
     region = measured(slice(None), find_pieces(minimiser, rows, modes, start))
     waste = region.assessment.length - region.assessment.evidence - lattice_excess(p)
     wasteful = np.flatnonzero((region.pieces.status[:, 0] == Status.OK) & (waste > WASTE + WASTE_EACH * p))

@@ -13,7 +13,6 @@ import pytest
 
 import mmljax as mml
 from mmljax.core import programs
-from mmljax.core.jaxpr.rewriting import FOR_CARD, rewritten
 from mmljax.host.runtime import devices, engine, shapes
 from mmljax.host.runtime.shelf import Shelf
 from tests import zoo
@@ -134,18 +133,8 @@ def test_a_shelf_gives_back_what_was_put_on_it(room):
     assert np.array_equal(shelf.on_device(tickets[order], 8)[:3], expected)
 
 
-@pytest.mark.parametrize(
-    "form", ["bij,bjk->bik", "bn,np->bp", "pbn,qbn->bpq", "i,i->", "abc,cb->a", "bi,bj->bij"]
-)
-def test_a_cards_small_products_are_numpys(form):
-    random = np.random.default_rng(0)
-    left, right = (
-        random.normal(size=[2 + ord(axis) % 5 for axis in axes]) for axes in form.split("-")[0].split(",")
-    )
-    with jax.enable_x64():
-        product = rewritten(lambda a, b: jnp.einsum(form, a, b), FOR_CARD)
-        assert "dot_general" not in str(jax.make_jaxpr(product)(left, right))
-        assert np.asarray(product(left, right)) == pytest.approx(np.einsum(form, left, right))
+def test_xla_knows_the_options_for_a_card():
+    assert jax.jit(jnp.negative).lower(1.0).compile(programs.CARD_OPTIONS)(1.0) == -1
 
 
 def test_float32_products_keep_all_their_digits():
