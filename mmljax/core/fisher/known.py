@@ -89,6 +89,8 @@ FAMILIES: dict[type, Formula] = {
     dist.LowRankMultivariateNormal: vectors.multivariate_normal,
     dist.MultivariateStudentT: vectors.multivariate_t,
     dist.MatrixNormal: vectors.matrix_normal,
+    dist.CAR: vectors.conditional_autoregression,
+    dist.CirculantNormal: vectors.circulant_normal,
     dist.GaussianRandomWalk: lambda d: [Square(2.0 * d.num_steps, log_scale(d.scale))],
     **dict.fromkeys([dist.Chi2, dist.InverseGamma], TRUSTED[dist.Gamma]),
     **dict.fromkeys([dist.Beta, dist.BetaProportion], _of(squares.beta, "concentration1", "concentration0")),

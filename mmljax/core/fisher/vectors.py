@@ -77,6 +77,28 @@ def matrix_normal(d: dist.MatrixNormal) -> list[Square]:
     ]
 
 
+def conditional_autoregression(d: dist.CAR) -> list[Square]:
+    """A normal's precision carries the same information as its covariance. It must be symmetric."""
+    precision = _batched(d, d.precision_matrix, 2)
+    root = jnp.where(jnp.isclose(precision, precision.mT, atol=0), jnp.linalg.cholesky(precision), jnp.nan)
+    return [
+        Square(1.0, _batched(d, d.loc, 1), lambda change: (root * change[..., None]).sum(-2)),
+        Square(0.5, root, partial(_whiten_root, root)),
+    ]
+
+
+def circulant_normal(d: dist.CirculantNormal) -> list[Square]:
+    """The Fourier coefficients are independent. Each stands for its conjugate too, unless it is real."""
+    (n,) = d.event_shape
+    spectrum = _batched(d, d.covariance_rfft, 1)
+    repeats = np.where(2 * np.arange(n // 2 + 1) % n, 2.0, 1.0)
+
+    def whiten_mean(change: Array) -> Array:
+        return jnp.fft.irfft(jnp.fft.rfft(change) / jnp.sqrt(spectrum), n)
+
+    return [Square(1.0, _batched(d, d.loc, 1), whiten_mean), Square(repeats / 2, jnp.log(spectrum))]
+
+
 def wishart(d: dist.WishartCholesky | dist.InverseWishartCholesky) -> list[Square]:
     """The degrees of freedom `ν` are orthogonal to the mean `νΣ`, or for the inverse to `Σ/ν`."""
     df = jnp.asarray(d.concentration, float)[..., None]

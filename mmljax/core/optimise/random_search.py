@@ -26,6 +26,7 @@ from mmljax.core.optimise.starts import (
 )
 from mmljax.core.spaces import Box, Circle, Space, Sphere
 from mmljax.core.spaces.layout import Layout, Theta
+from mmljax.core.typing import AnyArray
 from mmljax.core.user_code import call
 
 # The most trials of a random search.
@@ -62,7 +63,7 @@ class Moves(NamedTuple):
     places: Array  # The coordinates that a jump changes.
     is_nudge: Array  # Whether the trial is a small step, and not a jump.
     nudges: Array  # That step, relative to the size of each coordinate.
-    sample: Array  # Uniform numbers that pick a sample of the rows.
+    sample: AnyArray  # Uniform numbers that pick a sample of the rows.
 
 
 def _jumps(data: Data, moments: Moments, space: Space, near: Array, draws: _Draws) -> Array:

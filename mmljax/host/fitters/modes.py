@@ -73,7 +73,8 @@ def _distinct(problem: Problem, data: Data, key: Array, modes: Modes) -> Modes:
 
 def distinct(minimiser: Minimiser, rows: np.ndarray, modes: Modes) -> Modes:
     """For each dataset, the best of its modes that differ from one another."""
-    return minimiser.run(_distinct, rows, modes, lanes=STARTS, any_method=True, shelved=MATRICES)
+    lanes = minimiser.lanes or STARTS
+    return minimiser.run(_distinct, rows, modes, lanes=lanes, any_method=True, shelved=MATRICES)
 
 
 def _moves(minimiser: Minimiser, wave: int) -> PyTree:
@@ -87,14 +88,14 @@ def _moves(minimiser: Minimiser, wave: int) -> PyTree:
 
 
 def _starts(
-    minimiser: Minimiser, rows: np.ndarray, near: np.ndarray, wave: int, *, by_samples: bool
+    minimiser: Minimiser, rows: np.ndarray, near: np.ndarray, moves: PyTree, *, by_samples: bool
 ) -> np.ndarray:
     """For each dataset, the ends of a wave's searches."""
-    how = {"common": (_moves(minimiser, wave),), "lanes": STARTS, "any_method": True}
+    how = {"common": (moves,), "lanes": minimiser.lanes or STARTS, "any_method": True}
     ends, is_lost = minimiser.engine.run(random_starts, (minimiser.problem, by_samples), rows, near, **how)
     again = np.flatnonzero(is_lost.any(1))
     if len(again):
-        by_all = _starts(minimiser, rows[again], near[again], wave, by_samples=False)
+        by_all = _starts(minimiser, rows[again], near[again], moves, by_samples=False)
         ends[again] = np.where(is_lost[again, :, None], by_all, ends[again])
     return ends
 
@@ -133,7 +134,7 @@ def find_modes(minimiser: Minimiser, rows: np.ndarray, near: np.ndarray) -> Mode
     def wave(number: int, among: np.ndarray, known: Modes | None) -> Modes:
         # Samples of the rows show whether there are several modes. It takes all the rows to rank those.
         by_samples = number == 0 and not may_be_narrow
-        anchors = _starts(minimiser, rows[among], near[among], number, by_samples=by_samples)
+        anchors = _starts(minimiser, rows[among], near[among], _moves(minimiser, number), by_samples=by_samples)
         if number == 0:
             anchors[:, 0] = near
         arrivals = _arrivals(minimiser, rows[among], anchors)

@@ -246,7 +246,7 @@ def _is_finite(tree: object) -> Array:
 def underflows(minimiser: Minimiser, rows: np.ndarray, values: np.ndarray) -> np.ndarray | bool:
     """A descent stalls where a rate underflows, but a region takes that for a bound of the posterior."""
     is_possible = len(rows) > 0 and minimiser.engine.known(minimiser.problem, _may_underflow)
-    return is_possible and minimiser.run(_meets_underflow, rows, values)
+    return is_possible and minimiser.run(_meets_underflow, rows, values, lanes=minimiser.lanes)
 
 
 def _meets_underflow(problem: Problem, data: Data, key: Array, values: Array) -> Array:

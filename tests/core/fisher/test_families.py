@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 import pytest
 from jax.nn import sigmoid
 from numpyro.distributions.transforms import AffineTransform, ExpTransform, PowerTransform
-from scipy import special, stats
+from scipy import linalg, special, stats
 
 import mmljax as mml
 from mmljax.core.dataset import Data
@@ -131,6 +131,7 @@ def square(matrix):
 
 
 K = np.array([1.0, -2, 0.5])
+CHAIN = np.eye(3, k=1) + np.eye(3, k=-1)
 
 
 def multivariate_t(df, m, a, b):
@@ -268,6 +269,19 @@ CASES = {
             lambda m, a, b: (m * np.kron(K, K[:2]), square(np.kron(root(a, b), root(b, a * b, 2)))), (3, 2)
         ),
         [(1, 2, 0.5)],
+    ),
+    "CAR": (
+        lambda m, r, t: dist.CAR(m * K, r, t, CHAIN),
+        normal(lambda m, r, t: (m * K, np.linalg.inv(t * (np.diag(CHAIN.sum(1)) - r * CHAIN))), (3,)),
+        [(1, 0.7, 2), (-1, -0.4, 0.1)],
+    ),
+    "CirculantNormal, of odd length": (
+        lambda m, a, b: dist.CirculantNormal(m * K, jnp.stack([a, b, b])),
+        normal(lambda m, a, b: (m * K, linalg.circulant([a, b, b])), (3,)), [(1, 2, 0.5)],
+    ),
+    "CirculantNormal, of even length": (
+        lambda m, a, b: dist.CirculantNormal(m * np.arange(4.0), jnp.stack([a, b, b * b, b])),
+        normal(lambda m, a, b: (m * np.arange(4.0), linalg.circulant([a, b, b * b, b])), (4,)), [(1, 2, 0.5)],
     ),
     "GaussianRandomWalk": (
         lambda s: dist.GaussianRandomWalk(s, 3), normal(lambda s: (0 * K, square(root(0, s))), (3,)), [(2,)],
