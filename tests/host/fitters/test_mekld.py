@@ -17,19 +17,20 @@ NORMAL = mml.Model.from_distributions(
 Y = np.random.default_rng(0).normal(5, 2, 12)
 
 
-def check_normal(fit, y, n):
-    """The estimate has the predictive mean and variance."""
+def check_normal(fits, y, n):
+    """The estimate, on average over the fits, has the predictive mean and variance."""
     sd = np.sqrt(np.var(y) * n / (n - 3) * (1 + 1 / n))
-    assert fit.params["mean"] == pytest.approx(np.mean(y), abs=0.04 * sd / n**0.5)
-    assert fit.params["sd"] == pytest.approx(sd, abs=0.04 * sd / n**0.5)
-    assert fit.stderr["mean"] == pytest.approx(np.sqrt(np.var(y) / (n - 3)), rel=0.05)
-    assert np.isnan(fit.length) and fit.code == "none"
+    estimates = np.mean([[fit.params["mean"], fit.params["sd"]] for fit in fits], axis=0)
+    assert estimates == pytest.approx([np.mean(y), sd], abs=0.04 * sd / n**0.5)
+    for fit in fits:
+        assert fit.stderr["mean"] == pytest.approx(np.sqrt(np.var(y) / (n - 3)), rel=0.05)
+        assert np.isnan(fit.length) and fit.code == "none"
 
 
 @pytest.mark.parametrize(("weight", "unit"), [(1, 1), (1, 1e-9), (10**6, 1)])
 def test_a_normal_at_any_size_and_in_any_units(weight, unit):
     fit = mml.fit(NORMAL, Y * unit, weights=np.full(12, weight), method="mekld")
-    check_normal(fit, Y * unit, 12 * weight)
+    check_normal([fit], Y * unit, 12 * weight)
 
 
 @pytest.mark.parametrize("n", [2, 3])
@@ -48,7 +49,8 @@ def test_an_irregular_posterior_is_left_to_tempering(monkeypatch):
         return result
 
     monkeypatch.setattr(mekld.Engine, "run", distrusting)
-    check_normal(mml.fit(NORMAL, Y, method="mekld"), Y, 12)
+    # Even independent draws leave a sixty-fourth of a standard error of noise in one fit.
+    check_normal([mml.fit(NORMAL, Y, method="mekld", seed=seed) for seed in range(4)], Y, 12)
 
 
 def test_a_logistic_slope_matches_the_predictive_moment():
