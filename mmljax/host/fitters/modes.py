@@ -134,7 +134,9 @@ def find_modes(minimiser: Minimiser, rows: np.ndarray, near: np.ndarray) -> Mode
     def wave(number: int, among: np.ndarray, known: Modes | None) -> Modes:
         # Samples of the rows show whether there are several modes. It takes all the rows to rank those.
         by_samples = number == 0 and not may_be_narrow
-        anchors = _starts(minimiser, rows[among], near[among], _moves(minimiser, number), by_samples=by_samples)
+        anchors = _starts(
+            minimiser, rows[among], near[among], _moves(minimiser, number), by_samples=by_samples
+        )
         if number == 0:
             anchors[:, 0] = near
         arrivals = _arrivals(minimiser, rows[among], anchors)

@@ -48,7 +48,8 @@ def queue_for(card: jax.Device) -> threading.Semaphore:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
+    """cuSOLVER counts its workspace in 32 bits, and cannot size one for over about two million matrices."""
+    return any(sign in str(error).lower() for sign in ("resource_exhausted", "out of memory", "_buffersize("))
 
 
 def thread_count() -> int:

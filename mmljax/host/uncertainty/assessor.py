@@ -42,7 +42,7 @@ NEAR_POSTERIOR = 0.35
 
 # Profiles take different numbers of steps, so few datasets take them together.
 PROFILE_LANES = 32
-# Sampling is shared among the threads in tasks of this many datasets.
+# On a CPU, sampling is shared among the threads in tasks of this many datasets.
 SAMPLING_TASK = 64
 
 # The largest covariance that is built on demand: that of one fit of 11,000 parameters.
@@ -96,7 +96,10 @@ class Assessor:
     def _over(
         self, positions: np.ndarray, work: Callable[[Run, np.ndarray], PyTree], most: int = 0
     ) -> PyTree:
-        """`work(run, some)` on every core, for the fits at `positions`, and for at `most` so many at once."""
+        """`work(run, some)` on every core, for the fits at `positions`.
+
+        A core takes at `most` so many at once. A card takes a whole chunk's, as it is no quicker with fewer.
+        """
         sources = self.sources
         assert sources is not None
         method = "ml" if self.method == "ml" else "mml"
@@ -118,10 +121,12 @@ class Assessor:
             return work(run, chosen)
 
         tasks = [
-            (source, chosen[start : start + (most or len(chosen))])
+            (source, part)
             for kind in (False, True)
             for source, chosen in sources.grouped(positions[by_cells[positions] == kind])
-            for start in range(0, len(chosen), most or len(chosen))
+            for part in np.split(
+                chosen, [] if source.shape.for_card or not most else range(most, len(chosen), most)
+            )
         ]
         order = np.argsort(np.concatenate([chosen for _, chosen in tasks]))
         parts = (map if self.in_thread else in_parallel)(perform, tasks)

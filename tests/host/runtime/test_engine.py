@@ -15,6 +15,7 @@ import mmljax as mml
 from mmljax.core import programs
 from mmljax.host.runtime import devices, engine, shapes
 from mmljax.host.runtime.shelf import Shelf
+from mmljax.host.uncertainty import assessor
 from tests import zoo
 
 GIGABYTE = 2**30
@@ -102,7 +103,11 @@ def test_running_out_of_memory_halves_the_datasets(card, monkeypatch):
 
     def crowded(program, *arguments):
         if program.function is engine._over_datasets and len(arguments[0].y) > most:
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
+            raise jax.errors.JaxRuntimeError(
+                "INTERNAL: gpusolverDnDsyevjBatched_bufferSize(handle, batch) failed: cuSolver invalid value"
+                if len(arguments[0].y) > 16
+                else "RESOURCE_EXHAUSTED: Out of memory while trying to allocate"
+            )
         return call(program, *arguments)
 
     monkeypatch.setattr(programs.compiled, "__call__", crowded)
@@ -112,6 +117,19 @@ def test_running_out_of_memory_halves_the_datasets(card, monkeypatch):
     most = 0
     with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
         mml.fit_many(rates(), COUNTS)
+
+
+@pytest.mark.slow
+def test_a_card_samples_all_of_a_chunks_posteriors_at_once(card, monkeypatch):
+    monkeypatch.setattr(assessor, "SAMPLING_TASK", 2)
+    model = mml.Model.from_distributions(
+        {"a": dist.Normal(0, 1), "b": dist.Normal(0, 1)}, lambda t: dist.Normal(t["a"] + t["b"], 1)
+    )
+    fits = mml.fit_many(model, np.random.default_rng(0).normal(size=(8, 12)))
+    assert (fits.code == "region").all()
+    # Given the sum's variance of 1 / (12 + 1/2), each has a quarter of that and of the difference's 2.
+    assert fits.stderr["a"] == pytest.approx(np.sqrt((1 / 12.5 + 2) / 4), rel=0.1)
+    assert sum(call.kernel in {"by_chains", "by_importance"} for call in card) <= 2
 
 
 def test_a_study_on_a_card_repeats_exactly_whatever_its_chunks(card):
