@@ -131,7 +131,7 @@ def random_moves(layout: Layout, key: Array, index: Array, draw: Callable[[Array
     return Moves(index % 4 == 0, draws, from_prior, places, nudge < 0.3, steps, sample)
 
 
-def _rows_by_weight(data: Data, uniform: Array) -> Array:
+def _rows_by_weight(data: Data, uniform: AnyArray) -> Array:
     """Rows are drawn by weight, so that padding and repeated rows change nothing."""
     return jnp.searchsorted(jnp.cumsum(data.weights), uniform * data.weights.sum())
 
