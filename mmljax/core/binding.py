@@ -44,7 +44,7 @@ from mmljax.core.typing import Covariates, PyTree, UserFunction
 from mmljax.core.user_code import accepts, arguments_for, declares
 
 # What reports say of a model, and its twin. None of it enters a program.
-_DESCRIPTIVE = ("name", "titles", "column_axes", "described", "padding")
+_DESCRIPTIVE = ("name", "titles", "column_axes", "described", "padding", "coding", "deterministic")
 # The forms of data for which a model keeps its binding.
 MAX_BINDINGS = 16
 

@@ -20,6 +20,8 @@ from mmljax.core.errors import DataError, ModelError
 from mmljax.core.series.autoregression import Autoregression
 from mmljax.core.spaces import Space
 from mmljax.core.spaces.base import is_traced
+from mmljax.core.spaces.correlations import CorrelationCholesky
+from mmljax.core.spaces.increasing import Ordered
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.typing import Covariates, UserFunction
 from mmljax.core.user_code import accepts, call
@@ -126,6 +128,21 @@ def space_of(distribution: Distribution, low: End = None, high: End = None) -> S
     return None
 
 
+def parameter_space_of(prior: Distribution, low: End = None, high: End = None) -> Space | None:
+    """`space_of`, with the spaces that only parameters take from NumPyro."""
+    constraint = elementwise(prior.support)
+    shape = prior.shape()
+    if constraint is constraints.ordered_vector and len(shape) == 1:
+        return Ordered(shape)
+    if constraint is constraints.positive_ordered_vector and len(shape) == 1:
+        return Ordered(shape, is_positive=True)
+    if constraint is constraints.corr_matrix and len(shape) == 2:
+        return spaces.correlation(shape[0])
+    if constraint is constraints.corr_cholesky and len(shape) == 2:
+        return CorrelationCholesky(shape)
+    return space_of(prior, low, high)
+
+
 def unmasked(distribution: Distribution) -> Distribution:
     """A copy that does not replace its log-density with `-inf` outside NumPyro's idea of its support."""
     twin = copy.copy(distribution)
@@ -178,6 +195,15 @@ def log_prob(distribution: Distribution, value: Array) -> Array:
     return jnp.sum(distribution.log_prob(value))
 
 
+def _anchoring(prior: Distribution, value: Array) -> Array | float:
+    """What NumPyro's density of cutpoints lacks: its Jacobian is that for an `anchor_point` of 0."""
+    last = getattr(innermost(prior), "transforms", [None])[-1]
+    if not isinstance(last, dist.transforms.SimplexToOrderedTransform):
+        return 0.0
+    centred = value - jnp.expand_dims(last.anchor_point, -1)
+    return jnp.sum(last.log_abs_det_jacobian(value, value) - last.log_abs_det_jacobian(value, centred))
+
+
 def prior_density(prior: Distribution, space: Space) -> Callable[[Array], Array]:
     """The log-density of a prior on `space`, which is `-inf` wherever that reaches past the prior's bounds.
 
@@ -192,6 +218,8 @@ def prior_density(prior: Distribution, space: Space) -> Callable[[Array], Array]
 
     def log_density(value: Array) -> Array:
         wide = widen(prior)
+        if elementwise(wide.support) is constraints.ordered_vector:
+            return log_prob(wide, value) + _anchoring(wide, value)
         if not is_bounded or elementwise(wide.support) is constraints.circular:
             return log_prob(wide, value)
         low, high = bounds_of(wide)
@@ -341,7 +369,7 @@ def spaces_of(priors: Mapping[str, Distribution], stated: Mapping[str, Space]) -
                 f"The prior of {name!r} must be a NumPyro distribution, not {type(prior).__name__}, unless "
                 "`params` gives its space."
             )
-        space = stated.get(name) or space_of(as_written(prior))
+        space = stated.get(name) or parameter_space_of(as_written(prior))
         if space is None:
             raise ModelError(
                 f"The prior of {name!r} has the support {prior.support} and shape {prior.shape()}, which is "

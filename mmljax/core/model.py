@@ -21,9 +21,10 @@ from mmljax.core.fisher.information import Route
 from mmljax.core.jaxpr.recording import Facts, Values
 from mmljax.core.likelihood.base import Likelihood
 from mmljax.core.likelihood.kinds import Functions, JointFromFunctions, RowsFromFunctions
+from mmljax.core.nesting import TakesNested, flattened, is_nested, nested
 from mmljax.core.padding import Padding
 from mmljax.core.pickling import Picklable
-from mmljax.core.prior.factors import FactorSampler, Prior, ProductPrior, factors_of
+from mmljax.core.prior.factors import FactorSampler, Prior, ProductPrior, factors_of, seeing_nested
 from mmljax.core.prior.normalisation import conditional_prior
 from mmljax.core.prior.scales import Scales, scales_from
 from mmljax.core.prior.support import PriorSupport, find_support
@@ -32,12 +33,14 @@ from mmljax.core.rounding.cells import middles
 from mmljax.core.settings import cached_property, in_float64
 from mmljax.core.spaces import Space
 from mmljax.core.spaces.layout import Layout, Theta
+from mmljax.core.spaces.record import Labels
 from mmljax.core.typing import AnyArray, Covariates, PyTree, UserFunction
 from mmljax.core.user_code import accepts, call, declares, scalar
 
 Value = TypeVar("Value")
 # A prior may be given as a factor for each parameter.
-Factors: TypeAlias = Mapping[str, Distribution | Prior | UserFunction]
+Factors: TypeAlias = Mapping[str, "Distribution | Prior | UserFunction | Factors"]
+Spaces: TypeAlias = Mapping[str, "Space | Spaces"]
 
 # The Fisher matrix is dense: each step costs p³, and every dataset's result holds p² numbers.
 MAX_PARAMETERS = 2_000
@@ -59,6 +62,12 @@ def _check_params(params: object) -> None:
                 f"{name!r} is in {space}, which is for observations only. For a discrete parameter, make a "
                 "model for each of its values and pass them to `compare`."
             )
+
+
+def _nested_for(function: Any, names: Mapping[str, Space], place: int = 0) -> Any:
+    """A user's function, which sees `theta` nested. The library's own parts take it flat."""
+    is_own = isinstance(function, Likelihood | distributions.LogDensity | distributions.Sampler)
+    return TakesNested(function, names, place) if callable(function) and not is_own else function
 
 
 def check_size(params: Mapping[str, Space]) -> None:
@@ -142,7 +151,7 @@ class Model(Picklable):
         log_prior: `(theta)` or `(theta, scales)` to the log of the prior density, a scalar. Or a dict with a
             factor for each parameter: a NumPyro distribution, a log-density function or a `Prior`.
         log_likelihood: `(theta, y)` or `(theta, y, x)` to the normalised log-density of one observation.
-        params: The space of each parameter, by name.
+        params: The space of each parameter, by name. Dicts may nest, and `theta` then nests alike.
         support: The space of one observation, or a function from its `x` to that space. With it, the Fisher
             information comes from summation or quadrature.
         sample: `(key, theta)` or `(key, theta, x)` to one observation. It gives the Fisher information by
@@ -187,6 +196,10 @@ class Model(Picklable):
     described: Mapping[str, str] = MappingProxyType({})
     # Whether it is given a named Series as a frame of one column, to name a parameter after.
     names_columns = False
+    # The names of its categories, in a copy that was made for data that hold labels.
+    coding: Labels | None = None
+    # `(theta, x)` to two dicts of values that results report: those that do not read `x`, and those that do.
+    deterministic: UserFunction | None = None
     # `with_cells` sets these for each element of a row: the "width" of its cell, and whether it has one.
     cells: Mapping[str, AnyArray] | None = None
     has_cells: np.ndarray | None = None
@@ -196,7 +209,7 @@ class Model(Picklable):
         log_prior: UserFunction | Factors,
         log_likelihood: UserFunction,
         *,
-        params: Mapping[str, Space],
+        params: Spaces,
         support: Space | Callable[..., Space] | None = None,
         sample: UserFunction | None = None,
         fisher: UserFunction | str | None = None,
@@ -208,7 +221,14 @@ class Model(Picklable):
         requires: Mapping[str, UserFunction] | None = None,
         code: Code | CodeInfo | None = None,
     ) -> None:
+        nests = is_nested(params) or is_nested(log_prior)
+        params, log_prior, init = map(flattened, (params, log_prior, init))
         _check_params(params)
+        if nests:
+            log_prior = seeing_nested(log_prior, params)
+            log_likelihood = _nested_for(log_likelihood, params)
+            sample = _nested_for(sample, params, 1)
+            fisher = _nested_for(fisher, params)
         if code is None:
             check_size(params)
         else:
@@ -266,7 +286,7 @@ class Model(Picklable):
         prior: Factors | UserFunction,
         likelihood: UserFunction,
         *,
-        params: Mapping[str, Space] | None = None,
+        params: Spaces | None = None,
         init: Mapping[str, ArrayLike] | UserFunction | None = None,
         independent: bool = True,
         name: str | None = None,
@@ -285,6 +305,8 @@ class Model(Picklable):
         """
         if not callable(likelihood) or isinstance(likelihood, Distribution):
             raise ModelError("`likelihood` must be a function from `theta` to a NumPyro distribution.")
+        nests = is_nested(params) or is_nested(prior)
+        params, prior = map(flattened, (params, prior))
         _check_params(params or {})
         if isinstance(prior, Mapping):
             params = distributions.spaces_of(prior, params or {})
@@ -292,6 +314,9 @@ class Model(Picklable):
             raise ModelError('`prior` must name its parameter, as in {"mu": distribution}.')
         elif params is None:
             raise ModelError("A `prior` that is a function needs `params`, the space of each parameter.")
+        if nests:
+            likelihood = TakesNested(likelihood, params)
+            params = nested(params, params)
 
         model = cls(
             prior,
@@ -351,10 +376,11 @@ class Model(Picklable):
         """`lift` makes numbers into arguments of programs."""
 
         def whole(theta: Theta) -> Theta:
+            theta = flattened(theta)
             return {name: fixed.in_trace(name) if name in fixed else theta[name] for name in self.params}
 
         def free(values: Mapping[str, Value]) -> dict[str, Value]:
-            return {name: value for name, value in values.items() if name not in fixed}
+            return {name: value for name, value in flattened(values).items() if name not in fixed}
 
         model = self.restated(whole, lambda x: x)
         model.params = free(self.params)
@@ -455,6 +481,13 @@ class Model(Picklable):
         )
         kind = RowsFromFunctions if self.independent else JointFromFunctions
         return kind(self.layout, functions, self.cache)
+
+    @property
+    def labels(self) -> Any:
+        """The labels of its categories, in the order of their codes."""
+        if self.coding is None:
+            raise AttributeError("The model has no `labels`. A fit's `model` has them if `y` held labels.")
+        return self.coding.labels
 
     @property
     def accuracy(self) -> AnyArray | None:

@@ -27,8 +27,8 @@ def reading_of(model: Model, x: Covariates) -> Record | Labels | None:
 
     `x` is a dataset's covariates. A field whose space depends on them is given no space.
     """
-    if not may_name(model):
-        return None
+    if model.coding is not None or not may_name(model):
+        return model.coding
     # Tables that differ only in their labels may share `model.cache`, but each likelihood has its own.
     facts = model.unrounded.cache
     if reading_of not in facts:

@@ -13,6 +13,7 @@ from mmljax.core.dataset import Data, tree_set, tree_take
 from mmljax.core.errors import ModelError
 from mmljax.core.fitter import STORED_COVARIANCE, Estimates, Fitted, Fitter, Options, Runner
 from mmljax.core.linalg import select
+from mmljax.core.nesting import flattened
 from mmljax.core.optimise.objective import Problem
 from mmljax.core.spaces import wrap
 from mmljax.core.spaces.layout import Layout, Theta
@@ -39,7 +40,7 @@ def completed(problem: Problem, coded: Coded) -> Coded:
     theta = layout.check(coded.params, "code")
 
     def by_parameter(given: Mapping[str, ArrayLike] | None, field: str) -> Theta:
-        return layout.check(dict.fromkeys(theta, np.nan) | dict(given or {}), field)
+        return layout.check(dict.fromkeys(theta, np.nan) | dict(flattened(given or {})), field)
 
     def in_nits(part: ArrayLike) -> Array:
         return scalar("code", part, "Each part of a length is one number.") if problem.has_length else nan
@@ -61,12 +62,14 @@ def completed(problem: Problem, coded: Coded) -> Coded:
         region=jnp.asarray(coded.region, bool),
         status=jnp.asarray(coded.status, int),
         steps=jnp.asarray(coded.steps, int),
-        spread=layout.check(spread | dict(coded.spread or {}), "spread"),
+        spread=layout.check(spread | dict(flattened(coded.spread or {})), "spread"),
         error=scalar("code", coded.error, "The error of a length is one number."),
         retry=jnp.asarray(coded.retry, int),
         precision=by_parameter(coded.precision, "precision"),
         quantiles={
-            name: jnp.broadcast_to((coded.quantiles or {}).get(name, nan), (len(SCORES), *theta[name].shape))
+            name: jnp.broadcast_to(
+                flattened(coded.quantiles or {}).get(name, nan), (len(SCORES), *theta[name].shape)
+            )
             for name in code.quantiles
         },
     )

@@ -12,6 +12,7 @@ from mmljax.core.binding import up_to_date
 from mmljax.core.dataset import Data, distinct_rows, padded_size
 from mmljax.core.errors import DataError, FitError, ModelError
 from mmljax.core.model import Model
+from mmljax.core.nesting import nested
 from mmljax.core.programs import compiled
 from mmljax.core.rounding.cells import AGREES, MATERIAL
 from mmljax.core.settings import in_float64
@@ -202,4 +203,4 @@ def posterior(
             return model.layout.unflatten(np.zeros((draws, 0)))
         _, explored = _explore_recorded(datasets, accuracy, seed, random, proper=False)
         assert explored is not None
-        return model.layout.unflatten(explored.draw(draws, random))
+        return nested(model.layout.unflatten(explored.draw(draws, random)), model.params)

@@ -28,6 +28,7 @@ from mmljax.host.fitters.minimiser import Minimiser
 from mmljax.host.fitters.modes import find_modes
 from mmljax.host.fitters.pipeline import fit_recorded, fitter_of, refusal
 from mmljax.host.fitters.regions import as_pairs, find_pieces
+from mmljax.host.impossible import ruled_out_note
 from mmljax.host.records import blank_estimates, blank_like, width_of
 from mmljax.host.results import Fit, Fits
 from mmljax.host.runtime.devices import in_parallel, thread_count
@@ -106,6 +107,8 @@ def failure(partial: Fit) -> FitError | DataError:
     if partial.estimates.status[0] == Status.TOO_COARSE:
         return too_coarse()
     named = f" The data do not determine {', '.join(partial.undetermined)}." if partial.undetermined else ""
+    if partial.estimates.status[0] == Status.NO_START:
+        named += ruled_out_note(partial.bound, partial.dataset)
     explanation = EXPLANATIONS[Status[partial.status.upper()]]
     return FitError(f"The fit failed ({partial.status}): {explanation}.{named}", partial)
 

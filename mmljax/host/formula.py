@@ -14,6 +14,7 @@ from mmljax.core.dataset import Data, widen
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.formula import CheckedValue, fisher_matrix, weighted_length, with_index_check
 from mmljax.core.model import Model, check_size
+from mmljax.core.nesting import nested
 from mmljax.core.optimise.objective import Problem
 from mmljax.core.optimise.scoring import scoring
 from mmljax.core.optimise.solve import Solution, minimise_formula
@@ -182,4 +183,5 @@ def solve(
         built, data = read_traceable(model, y, x)
         problem = Problem(built, "mml87", careful=True)
         values = built.layout.check({} if init is None else init, "init", partial=True)
-        return compiled(minimise_formula, problem, optimizer)(data, seed, values)
+        solution = compiled(minimise_formula, problem, optimizer)(data, seed, values)
+        return solution._replace(params=nested(solution.params, built.params))

@@ -17,11 +17,13 @@ from mmljax.core.fisher.information import Route
 from mmljax.core.fitter import Estimates
 from mmljax.core.length import cell_edge
 from mmljax.core.model import Model
+from mmljax.core.nesting import nested
 from mmljax.core.prior.scales import Scales
 from mmljax.core.settings import cached_property
 from mmljax.core.status import SUCCESSES, Status
 from mmljax.host import prediction
 from mmljax.host.data.schema import Schema
+from mmljax.host.deterministic import Derived, derived
 from mmljax.host.names import ByKey, display_names, key_columns, labels_of, places_of
 from mmljax.host.presentation import Presented
 from mmljax.host.records import code_names
@@ -82,7 +84,10 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
         """`array`, with NaN for the datasets that have no result."""
         return array if self._visible.all() else np.where(self._visible, array.T, np.nan).T
 
-    def _by_name(self, elements: np.ndarray) -> dict[str, np.ndarray]:
+    def _by_name(self, elements: np.ndarray) -> dict[str, Any]:
+        return nested(self._by_flat_name(elements), self.bound.params)
+
+    def _by_flat_name(self, elements: np.ndarray) -> dict[str, np.ndarray]:
         parts = self.bound.layout.unflatten(read_only(elements))
         return {name: part[0] if isinstance(self, Fit) else part for name, part in parts.items()}
 
@@ -108,6 +113,26 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
     def stderr(self) -> dict[str, np.ndarray]:
         """The standard errors, in the shapes of the estimates."""
         return self._by_name(self._stderr)
+
+    @cached_property
+    def _derived(self) -> dict[str, Derived]:
+        if self.bound.deterministic is None or self.sources is None or not self._visible.any():
+            return {}
+        first = int(self._visible.argmax())
+        by_row = isinstance(self, Fit) and not self.sources.weightless(first)
+        x = self.sources.covariates(first) if by_row or not self.bound.independent else self.schema.x
+        covariance = self.covariance.reshape(len(self._values), *self.covariance.shape[-2:])
+        return derived(self.bound, self._values, self._stderr, covariance, x, by_row)
+
+    @property
+    def deterministic(self) -> dict[str, np.ndarray]:
+        """A NumPyro program's deterministic sites, at the estimates. A batch omits those that read `x`."""
+        return {name: self._masked(read_only(site.estimate)) for name, site in self._derived.items()}
+
+    @property
+    def deterministic_stderr(self) -> dict[str, np.ndarray]:
+        """The standard errors of `deterministic`, by the delta method."""
+        return {name: self._masked(read_only(site.stderr)) for name, site in self._derived.items()}
 
     @cached_property
     def widths(self) -> np.ndarray:
@@ -219,8 +244,8 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
 
         An angle's interval runs anticlockwise from `low` to `high`, so `low > high` if it passes through π.
         """
-        low, high = (self._by_name(self._shown(end)) for end in self.uncertainty.ends(level))
-        return {name: (low[name], high[name]) for name in low}
+        low, high = (self._by_flat_name(self._shown(end)) for end in self.uncertainty.ends(level))
+        return nested({name: (low[name], high[name]) for name in low}, self.bound.params)
 
     def _masked(self, array: np.ndarray) -> np.ndarray:
         # A model without parameters has no NaN among its values to mark a failed fit.

@@ -118,6 +118,7 @@ def _column(
         with jax.core.eval_context(), in_float64(), naming(f"Column {key!r}"):
             model.cache[known] = _observations(model, width, example_row(x))
     space, discrete, shape, moves = model.cache[known]
+    space = space if shape else model.coding or space
     if isinstance(space, Categories) and not (isinstance(space, Labels) or shape or moves):
         exchangeable = isinstance(model, Categorical) and model.exchangeable
         space = labelled(arranged(cells, space.upper + 1, exchangeable=exchangeable))

@@ -18,6 +18,7 @@ from mmljax.core.jaxpr.recording import Recording, Values
 from mmljax.core.likelihood.base import without_computing
 from mmljax.core.likelihood.numerical import is_inverted
 from mmljax.core.model import Model, Submodel
+from mmljax.core.nesting import nested
 from mmljax.core.observation import observation_shape
 from mmljax.core.optimise.objective import Problem
 from mmljax.core.pickling import Picklable
@@ -70,7 +71,9 @@ def _apply_method(design: Design, label: Hashable, model: Model, theta: Theta, d
     y = _as_seen_by(model, drawn.y, drawn.x)
     if design.labels is not None:
         name = f"criteria[{label!r}]"
-        return scalar(name, call(name, function, model, theta, y, drawn.x), "Sum its terms.")
+        return scalar(
+            name, call(name, function, model, nested(theta, model.params), y, drawn.x), "Sum its terms."
+        )
     name = f"methods[{label!r}]"
     params = call(name, function, y, drawn.x) if accepts(function, 2) else call(name, function, y)
     values = model.layout.flatten(model.layout.check(params, name))
@@ -79,9 +82,11 @@ def _apply_method(design: Design, label: Hashable, model: Model, theta: Theta, d
 
 def _apply_metrics(design: Design, model: Model, theta: Theta, drawn: Drawn) -> Array:
     values = []
+    theta = nested(theta, model.params)
+    truth = drawn.truth and nested(drawn.truth, design.source.params if design.source else ())
     for column, function in design.metrics.items():
         name = f"metrics[{column!r}]"
-        value = call(name, function, model, theta, drawn.truth)
+        value = call(name, function, model, theta, truth)
         values.append(scalar(name, value, "Make a metric for each element."))
     return jnp.array(values, float)
 

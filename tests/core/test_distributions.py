@@ -83,7 +83,11 @@ def test_dependent_data():
     [
         ({"a": 1.0}, lambda t: dist.Normal(), "must be a NumPyro distribution"),
         ({"a": dist.Poisson(1)}, lambda t: dist.Normal(), "observations only"),
-        ({"a": dist.LKJ(3)}, lambda t: dist.Normal(), "none of mmljax's spaces"),
+        (
+            {"a": dist.WishartCholesky(3, scale_tril=np.eye(2))},
+            lambda t: dist.Normal(),
+            "none of mmljax's spaces",
+        ),
         ({"a": dist.Normal()}, dist.Normal(), "must be a function"),
         (lambda t: 0.0, lambda t: dist.Normal(), "needs `params`"),
         ({"a": dist.Exponential()}, lambda t: t["a"], "must return a NumPyro distribution"),

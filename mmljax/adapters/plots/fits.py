@@ -18,7 +18,7 @@ from mmljax.core.model import Model
 from mmljax.core.observation import reading_of
 from mmljax.core.programs import compiled
 from mmljax.core.settings import in_float64
-from mmljax.core.spaces import Covariance, Simplex, Sphere
+from mmljax.core.spaces import Correlation, Covariance, Simplex, Sphere
 from mmljax.core.spaces.layout import Layout, Theta, element_names, unit_of
 from mmljax.core.spaces.record import Record
 from mmljax.host.presentation import Axes, plot_of
@@ -81,7 +81,7 @@ def _set(model: Model, values: np.ndarray, index: int, value: float) -> np.ndarr
         elements[place] = 0
         with np.errstate(all="ignore"):
             elements *= ((1 - np.float64(value) ** power) / (elements**power).sum()) ** (1 / power)
-    if isinstance(unit, Covariance):
+    if isinstance(unit, Covariance | Correlation):
         elements.reshape(unit.shape).T.flat[place] = value
     elements[place] = value
     return values

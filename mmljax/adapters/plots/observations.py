@@ -325,7 +325,8 @@ def response(ax: Axes, subject: PlotSubject, title: str) -> Axes | None:
     """Rows with covariates, or with parameters of their own. None if the model gives nothing to draw."""
     covariates = _covariates(subject.rows.x)
     kind = subject.support.kind
-    if subject.model.independent and kind is not None and issubclass(kind, Categories):
+    is_label = kind is not None and issubclass(kind, Categories) and subject.y.shape[1] == 1
+    if subject.model.independent and is_label:
         return _labels(ax, subject, covariates, title)
     if len(covariates) == subject.y.shape[1] == 1:
         return _against_covariate(ax, subject, covariates[0], title)

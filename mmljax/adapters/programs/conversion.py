@@ -30,11 +30,13 @@ from mmljax.core.likelihood.base import form_of
 from mmljax.core.model import Model, converted
 from mmljax.core.prior.factors import Prior, written_out
 from mmljax.core.recipe import Binder
+from mmljax.core.recorded import recorded
 from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Space
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.template import Template
 from mmljax.core.typing import Covariates, PyTree, UserFunction
+from mmljax.core.user_code import call
 
 Built = TypeVar("Built")
 Fixed = dict[str, ArrayLike]
@@ -148,6 +150,24 @@ class _ProgramFunctions:
 
         return dict(zip(free, self._without_data(ancestral, key), strict=True))
 
+    def deterministic(self, theta: Theta, x: Covariates = None) -> tuple[Theta, Theta]:
+        """The deterministic sites that do not read `x`, and those that do. Any that reads `y` is left out."""
+        x = None if self.x is None else x
+        n = self.n if x is None else len(jax.tree.leaves(x)[0])
+
+        def sites(theta: Theta, x: Covariates, y: Array) -> Theta:
+            return self.source.run(lambda name, _: theta[name], x, y).deterministic
+
+        y = jnp.zeros((n, *self.y.shape))
+        values = sites(theta, x, y)
+        program = Graph(sites, theta, x, y)
+        from_x, from_y = map(program.downstream, program.arguments[1:])
+        results = {
+            name: r for name, r in zip(sorted(values), program.results, strict=True) if r not in from_y
+        }
+        shared = {name: values[name] for name, result in results.items() if result not in from_x}
+        return shared, {name: values[name] for name in results if name not in shared}
+
     def _observed(self, theta: Theta, x: Covariates, n: int) -> tuple[Distribution, Shape]:
         y = jnp.zeros((n, *self.y.shape))
         return self.source.over_rows(self.source.run(lambda name, _: theta[name], x, y), y.shape)
@@ -203,6 +223,15 @@ def _assemble(reading: Reading, x: Covariates, y: np.ndarray, independent: bool,
     model.described = described | dict.fromkeys(reading.factors, "a `factor` of the program")
     drawable = not (reading.factors or reading.flat)
     model.sample_prior = partial(parts.sample_prior, Values({})) if drawable else None
+    if reading.has_deterministic:
+        model.deterministic = recorded(parts.deterministic)
+        # This first trace is what any later one is checked against, should the program change.
+        theta = {name: jax.ShapeDtypeStruct(space.shape, float) for name, space in params.items()}
+        jax.eval_shape(
+            lambda theta, x: call("deterministic", model.deterministic, theta, x=x),
+            theta,
+            blank(x, reading.n),
+        )
     model = model.fix(**fixed)
     if not drops:
         return model

@@ -17,7 +17,7 @@ import numpyro.distributions as dist
 from jax import Array
 
 from mmljax.adapters.programs.sites import Refusal, UserProgram, blank, is_flat
-from mmljax.core.distributions import bounds_of, elementwise, innermost, space_of
+from mmljax.core.distributions import bounds_of, elementwise, innermost, parameter_space_of
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.jaxpr.graph import Graph, Operation, run
 from mmljax.core.jaxpr.primitives import CALLS, ELEMENTWISE, REARRANGING, constants_of, nested_jaxprs
@@ -144,6 +144,7 @@ class Reading:
         self._own_batch = likelihood.batch_shape
         self._discrete = likelihood.is_discrete
         self.factors = list(sites.factors)
+        self.has_deterministic = bool(sites.deterministic)
         self.flat = any(map(is_flat, sites.latent.values()))
         self.families = {name: type(innermost(prior)).__name__ for name, prior in sites.latent.items()}
         self._supports = {name: elementwise(prior.support) for name, prior in sites.latent.items()}
@@ -229,15 +230,15 @@ class Reading:
             raise Refusal(
                 f"The bounds of the site {name!r} are being traced. Use Model.from_distributions for that."
             )
-        space = space_of(dist.ImproperUniform(support, (), shape), *ends)
+        space = parameter_space_of(dist.ImproperUniform(support, (), shape), *ends)
         if space is None and len(shape) == support.event_dim + 1:
-            unit = space_of(dist.ImproperUniform(support, (), shape[1:]), *ends)
+            unit = parameter_space_of(dist.ImproperUniform(support, (), shape[1:]), *ends)
             space = unit and stacked(unit, shape[0])
         if space is None or not math.prod(shape):
             raise Refusal(
                 f"The site {name!r} has the support {type(support).__name__.strip('_')} and the shape "
-                f"{shape}, which is none of mmljax's spaces. Restate it: an ordered vector as a start and "
-                "positive gaps, or scales and correlations as a covariance with a Wishart prior."
+                f"{shape}, which is none of mmljax's spaces. Restate it in one of them: a covariance's "
+                "Cholesky factor, for instance, as positive scales and an LKJCholesky factor."
             )
         return space
 

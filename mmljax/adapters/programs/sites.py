@@ -32,6 +32,7 @@ class Sites(NamedTuple):
 
     latent: dict[str, Distribution]  # In the order in which they are sampled.
     factors: dict[str, Array]  # The log-density that each `factor` adds.
+    deterministic: dict[str, Array]
     likelihood: Distribution
     value: Array | None  # The observed site's `obs`.
     plated: bool  # Whether that site is in a plate.
@@ -64,6 +65,7 @@ class _Collector(Messenger):
         self.choose = choose
         self.latent: dict[str, Distribution] = {}
         self.factors: dict[str, Array] = {}
+        self.deterministic: dict[str, Array] = {}
         self.data: dict[str, tuple[Distribution, Array | None, bool]] = {}
 
     def process_message(self, msg: dict[str, Any]) -> None:
@@ -82,6 +84,8 @@ class _Collector(Messenger):
             )
         if kind == "control_flow":
             msg["kwargs"]["rng_key"] = jax.random.key(0)
+        if kind == "deterministic" and isinstance(msg["value"], Array | np.ndarray | np.number | float | int):
+            self.deterministic[msg["name"]] = jnp.asarray(msg["value"], float)
         if kind == "sample":
             self._sample(msg["name"], msg)
 
@@ -179,7 +183,9 @@ class UserProgram:
                 f"The site {others[0]!r} is observed as well as {self.observed!r}, but a model has one `y`. "
                 "Observe them in one site, or fit a model to each."
             )
-        return Sites(collector.latent, collector.factors, *collector.data[self.observed])
+        return Sites(
+            collector.latent, collector.factors, collector.deterministic, *collector.data[self.observed]
+        )
 
     def outline(self, x: Covariates, y: PyTree) -> tuple[dict[str, Shape], Shape, bool]:
         """The shapes of a program's latent sites and of its observed one, and whether that is in a plate."""

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from itertools import compress
+from itertools import compress, islice
 
 import jax
 import numpy as np
@@ -11,16 +11,18 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from mmljax.adapters.reports.page import Block, Page, Table, counted, lengths, more, number
-from mmljax.core.dataset import tree_take
+from mmljax.core.dataset import listed, tree_take
 from mmljax.core.errors import ModelError
 from mmljax.core.fisher.information import Route
 from mmljax.core.likelihood.product import Column
 from mmljax.core.model import Model
+from mmljax.core.nesting import TakesNested
 from mmljax.core.prior.factors import Prior
 from mmljax.core.prior.scales import Scales, objection
 from mmljax.core.recorded import Recorded
 from mmljax.core.settings import in_float64
 from mmljax.core.spaces import wrap
+from mmljax.core.spaces.layout import element_names
 from mmljax.core.status import EXPLANATIONS, Status
 from mmljax.core.table import factors_by_column
 from mmljax.core.typing import AnyArray
@@ -66,6 +68,7 @@ def _plain_function(model: Model) -> str:
     if model.parent is not None:
         return _plain_function(model.parent)
     function = model.log_prior.function if isinstance(model.log_prior, Recorded) else model.log_prior
+    function = function.function if isinstance(function, TakesNested) else function
     if not inspect.isfunction(function) or function.__module__.partition(".")[0] == "mmljax":
         return "the model's own function"
     named = f" `{function.__name__}`" * function.__name__.isidentifier()
@@ -227,6 +230,23 @@ def estimates_of(fit: Fit) -> list[Block]:
     return [*_parameters(fit, header, rows), _precision_note(fit, has_widths)]
 
 
+def deterministic_of(fit: Fit) -> list[Block]:
+    """The table of a program's deterministic sites. A long array does not crowd out the others."""
+    errors = fit.deterministic_stderr
+    rows = []
+    for name, values in sorted(fit.deterministic.items(), key=lambda site: site[1].size > MAX_ROWS):
+        cells = zip(element_names(name, values.shape), values.flat, errors[name].flat, strict=True)
+        rows += [
+            [label, number(value, error), number(error)] for label, value, error in islice(cells, MAX_ROWS)
+        ]
+    hidden = sum(error.size for error in errors.values()) - MAX_ROWS
+    return (
+        [Table(["deterministic", "estimate", "stderr"], rows[:MAX_ROWS]), more(max(hidden, 0))]
+        if rows
+        else []
+    )
+
+
 @page_of.register
 def of_fit(fit: Fit) -> Page:
     blocks: list[Block] = [_undetermined(fit.undetermined)]
@@ -249,8 +269,10 @@ def of_fit(fit: Fit) -> Page:
     verdict = f"Converged (ok), but {_REGION}." if fit.code == "region" else "Converged (ok)."
     if fit.status == "boundary":
         verdict = f"Converged on a boundary: {EXPLANATIONS[Status.BOUNDARY]}."
-    blocks += estimates_of(fit)
+    blocks += [*estimates_of(fit), *deterministic_of(fit)]
     facts = [information(fit), *resolution_of(fit), ("log-likelihood", f"{fit.log_likelihood:.3f}")]
+    if fit.bound.coding is not None:
+        facts.append(("labels, from code 0", listed(fit.bound.coding.labels)))
     if fit.code == "none":
         return Page(verdict, [*blocks, *priors(fit), Table(None, [*facts, _NO_LENGTH])])
     facts.append(("code", fit.code + f" (the formula gives {fit.mml87:.3f} nits)" * (fit.code == "region")))

@@ -10,6 +10,7 @@ from mmljax.core.dataset import Data, over_blocks, padded_size
 from mmljax.core.errors import ModelError
 from mmljax.core.fisher.families import from_family, has_known_matrix
 from mmljax.core.fisher.from_support import from_support, is_integrable
+from mmljax.core.fisher.from_vectors import from_vectors, vector_route
 from mmljax.core.fisher.information import Information, Query, Route, exact, gram, pulled_back
 from mmljax.core.likelihood.base import Likelihood
 from mmljax.core.linalg import diagonal
@@ -134,6 +135,8 @@ def choose_route(likelihood: Likelihood, x: Covariates) -> Route:
     space = likelihood.support_of_unit(x)
     if likelihood.independent and is_integrable(space):
         return Route.SUM if is_summed_whole(space) else Route.QUADRATURE
+    if route := vector_route(likelihood, space, x):
+        return route
     if likelihood.has_sampler:
         return Route.MONTE_CARLO
     if not likelihood.layout.spaces:
@@ -149,6 +152,11 @@ def choose_route(likelihood: Likelihood, x: Covariates) -> Route:
         f"Quadrature does not reach {what}. "
         'Pass `sample`, for Monte Carlo, or `fisher`: a function, or "observed".'
     )
+
+
+def _over_support(likelihood: Likelihood, query: Query, data: Data) -> Information:
+    rule = from_support if is_integrable(likelihood.support_of_rows(data.x)) else from_vectors
+    return rule(likelihood, query, data)
 
 
 def _from_function(likelihood: Likelihood, query: Query, data: Data) -> Information:
@@ -172,8 +180,8 @@ RULES: dict[Route, Callable[[Likelihood, Query, Data], Information]] = {
     Route.OBSERVED: observed,
     Route.SCORES: from_scores,
     Route.FAMILY: from_family,
-    Route.SUM: from_support,
-    Route.QUADRATURE: from_support,
+    Route.SUM: _over_support,
+    Route.QUADRATURE: _over_support,
     Route.MONTE_CARLO: from_sample,
     Route.EMPTY: lambda likelihood, query, data: exact(jnp.zeros((0, 0))),
 }

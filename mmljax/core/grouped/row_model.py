@@ -29,9 +29,11 @@ from mmljax.core.likelihood.base import row_form
 from mmljax.core.likelihood.kinds import Joint
 from mmljax.core.likelihood.numerical import TABLE
 from mmljax.core.model import Model
+from mmljax.core.nesting import is_nested
 from mmljax.core.prior.factors import Prior
 from mmljax.core.prior.scales import Scales
 from mmljax.core.prior.support import PriorSupport
+from mmljax.core.quadrature.vectors import is_covered
 from mmljax.core.recipe import Binder
 from mmljax.core.settings import cached_property, in_float64
 from mmljax.core.spaces import Box, Space
@@ -53,7 +55,8 @@ class GroupedLikelihood(Joint):
         super().__init__(parts.whole(parts.row.layout))
         self.parts = parts
         self.row = parts.row.likelihood
-        self.has_sampler = self.row.has_sampler or is_integrable(self.row.support_at(x))
+        space = self.row.support_at(x)
+        self.has_sampler = self.row.has_sampler or is_integrable(space) or is_covered(space)
         self.support_varies = self.row.support_varies
         self.declared_route = self.row.declared_route or Route.FUNCTION
 
@@ -174,6 +177,13 @@ class GroupedModel(Model):
         return model
 
 
+def _refuse_nested(*dicts: object) -> None:
+    if any(map(is_nested, dicts)):
+        raise ModelError(
+            'The dicts of a RowModel cannot nest. Give its parameters flat names, such as "layer.w".'
+        )
+
+
 class RowModel(Template):
     """A model in which each row has parameters of its own, beside those that all the rows share.
 
@@ -222,6 +232,7 @@ class RowModel(Template):
         scales: UserFunction | None = None,
         requires: Mapping[str, UserFunction] | None = None,
     ) -> None:
+        _refuse_nested(log_prior, log_row_prior, params, row_params)
         local, shared = (prior_only(FLAT, spaces).params for spaces in (row_params, params))
         if not local:
             raise ModelError("`row_params` is empty. Without parameters for each row, use `Model`.")

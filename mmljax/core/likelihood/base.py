@@ -142,7 +142,8 @@ class Likelihood(ABC):
     def draw(self, key: Array, theta: Theta, x: Covariates, n: int | None) -> Array:
         """One unit from the kind's own sampler. A type other than float shows that it is discrete."""
         raise ModelError(
-            "The model cannot be sampled. Pass `sample`, or for independent scalar observations `support`."
+            "The model cannot be sampled. Pass `sample`, or for independent observations a `support`: of "
+            "scalars, of up to 100,000 outcomes, or of up to three continuous values."
         )
 
     def distribution(self, theta: Theta, x: Covariates) -> Distribution:

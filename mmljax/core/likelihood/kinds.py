@@ -11,11 +11,12 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Cauchy, Distribution, TwoSidedTruncatedDistribution, constraints
 
 from mmljax.core import distributions
-from mmljax.core.dataset import Data
+from mmljax.core.dataset import Data, tree_take
 from mmljax.core.distributions import elementwise, of_length
 from mmljax.core.errors import ModelError
 from mmljax.core.fisher.families import Family
 from mmljax.core.fisher.from_support import is_integrable
+from mmljax.core.fisher.from_vectors import can_draw
 from mmljax.core.fisher.information import Information, Query, Route
 from mmljax.core.fisher.routes import RULES, choose_route
 from mmljax.core.jaxpr.graph import Graph
@@ -24,6 +25,8 @@ from mmljax.core.jaxpr.recording import Facts
 from mmljax.core.likelihood.base import Likelihood, computed_now
 from mmljax.core.likelihood.numerical import Statistic, by_inversion, integrals, is_inverted, mean_by_sampling
 from mmljax.core.likelihood.unimodal import is_unimodal
+from mmljax.core.likelihood.vectors import draw_vectors, vector_integrals
+from mmljax.core.quadrature.vectors import is_covered
 from mmljax.core.rounding.cells import ByCells
 from mmljax.core.rounding.intervals import has_intervals
 from mmljax.core.spaces import Categories, Circle, Space, Sphere, wrap
@@ -73,12 +76,18 @@ class Derived(Likelihood):
     def fisher(self, query: Query, data: Data) -> Information:
         return RULES[self.route(data.x)](self, query, data)
 
+    def _is_by_nodes(self, x: Covariates) -> bool:
+        """Whether a unit is a vector that has only its support to be drawn and averaged over."""
+        return self.independent and is_covered(self.support_at(x)) and not can_draw(self, x)
+
     def expectation(self, f: Statistic, theta: Theta, x: Covariates, key: Array, n: int | None) -> PyTree:
         """The mean of `f(y)` over one unit, or NaN if it does not converge. `y` is a float array."""
         theta, x = jax.lax.stop_gradient((theta, x))
         if self.independent and is_integrable(self.support_at(x)):
             _, means = integrals(self, f, theta, x)
             return means
+        if self._is_by_nodes(x):
+            return vector_integrals(self, f, theta, x)[1]
         return mean_by_sampling(lambda key: f(self.draw(key, theta, x, n).astype(float)), key)
 
     def has_mean_formula(self, x: Covariates) -> bool:
@@ -142,10 +151,14 @@ class IndependentRows(Derived):
         theta = jax.lax.stop_gradient(theta)
         if is_inverted(self, x):
             return by_inversion(self, key, theta, x, n)
+        if self._is_by_nodes(tree_take(x, 0)):
+            return draw_vectors(self, key, theta, x, n)
         drawn = jax.vmap(lambda key, x: self.draw(key, theta, x, None))(jax.random.split(key, n), x)
         return jnp.asarray(drawn, float)
 
     def mass(self, theta: Theta, x: Covariates) -> Array | None:
+        if self._is_by_nodes(x):
+            return vector_integrals(self, jnp.ones_like, theta, x)[0]
         return integrals(self, jnp.ones_like, theta, x)[0] if is_integrable(self.support_at(x)) else None
 
     def is_unimodal(self, x: Covariates) -> bool:

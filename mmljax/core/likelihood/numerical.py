@@ -77,7 +77,7 @@ def _count_series() -> np.ndarray:
     return series
 
 
-def _choose(masses: Array, share: Array) -> tuple[Array, Array]:
+def choose(masses: Array, share: Array) -> tuple[Array, Array]:
     """The cell into which `share` of the total mass falls, and the share of that cell's mass below it."""
     edges = jnp.pad(jnp.cumsum(masses), (1, 0))
     # Rounding in the sums must not let a draw land in a cell that is empty.
@@ -142,7 +142,7 @@ def _adaptive_quantile(space: Space, density: Integrand) -> tuple[Quantile, Arra
     beyond = cover.beyond()[0]
 
     def quantile(share: Array) -> Array:
-        cell, within = _choose(jnp.concatenate([cells.ravel(), beyond]), share)
+        cell, within = choose(jnp.concatenate([cells.ravel(), beyond]), share)
         panel, knot = jnp.divmod(jnp.minimum(cell, cells.size - 1), SHORTEST)
         left = (2 * knot / SHORTEST - 1).astype(dtype)
         width = 2 / SHORTEST
@@ -173,7 +173,7 @@ def quantile_of(space: Space, density: Integrand) -> Quantile:
         error = jnp.zeros(())
 
         def quantile(share: Array) -> Array:
-            return space.lower + _choose(masses, share)[0].astype(float)
+            return space.lower + choose(masses, share)[0].astype(float)
     else:
         quantile, mass, error = _adaptive_quantile(space, density)  # type: ignore[assignment]
     sound = verdict(mass, jnp.zeros(()), error) == Status.OK.value

@@ -21,6 +21,7 @@ from mmljax.core.likelihood.base import Likelihood, without_computing
 from mmljax.core.likelihood.kinds import IndependentRows
 from mmljax.core.model import Submodel
 from mmljax.core.prior.scales import Scales
+from mmljax.core.quadrature.vectors import is_covered
 from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.spaces.record import Record, columns_of, prefix_of
 from mmljax.core.typing import AnyArray, Covariates, PyTree
@@ -176,7 +177,8 @@ class ProductLikelihood(IndependentRows):
         self.takes_covariates = any(kind.first.takes_x for kind in kinds)
         self.support_varies = bool(moving)
         unsampled = (kind for kind in kinds if not kind.likelihood.has_sampler)
-        self.has_sampler = all(is_integrable(record.fields[kind.places[0]].space) for kind in unsampled)
+        spaces = (record.fields[kind.places[0]].space for kind in unsampled)
+        self.has_sampler = all(is_integrable(space) or is_covered(space) for space in spaces)
 
     def _recorded(self, kind: Kind, widths: Array | None) -> Likelihood:
         """The likelihood of a column of this kind whose cells have these widths."""

@@ -57,7 +57,8 @@ def _has_one_peak_on_like_rows(distribution: Distribution) -> bool:
 
 def is_unimodal(likelihood: Likelihood, x: Covariates) -> bool:
     # For two outcomes, a sum in `y` is only a way to choose between them.
-    if isinstance(likelihood.support_at(x), Binary):
+    space = likelihood.support_at(x)
+    if isinstance(space, Binary) and not space.shape:
         return True
     if not likelihood.has_distribution:
         return False

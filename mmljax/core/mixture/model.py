@@ -19,6 +19,7 @@ from mmljax.core.likelihood.kinds import IndependentRows
 from mmljax.core.mixture.fitter import EMFitter
 from mmljax.core.mixture.prior import mixture_log_prior, requirements, scales_for
 from mmljax.core.model import Model, Submodel, check_size
+from mmljax.core.nesting import path_of
 from mmljax.core.prior.factors import Prior
 from mmljax.core.prior.scales import Scales
 from mmljax.core.spaces import Circle, Simplex, Space
@@ -120,7 +121,7 @@ def check_component(model: Model) -> None:
         )
     if not model.layout.size:
         raise ModelError("The component has no parameters, so all its copies would be the same.")
-    if "weights" in model.params:
+    if any(path_of(name)[0] == "weights" for name in model.params):
         raise ModelError('A mixture calls its proportions "weights". Rename the component\'s parameter.')
 
 
@@ -154,6 +155,7 @@ class Mixture(Model):
         )
         part = _Component(component)
         self.submodels = (part,)
+        self.coding = component.coding
         self.names_columns = component.names_columns
         self.prior_defect = component.prior_defect
         # A report describes the priors of one component.

@@ -15,7 +15,7 @@ from mmljax.core.jaxpr.graph import hoisted
 from mmljax.core.linalg import select
 from mmljax.core.optimise.objective import Problem
 from mmljax.core.quadrature.integrand import is_summed_whole
-from mmljax.core.spaces import Box, Circle, Covariance, Space, Sphere
+from mmljax.core.spaces import Box, Circle, Covariance, Ordered, Space, Sphere
 from mmljax.core.spaces.layout import Layout, Theta
 
 # What a search for a start minimises over a layout's points. It is infinite at a point that will not do.
@@ -65,6 +65,10 @@ def _guesses(space: Space, moments: Moments) -> list[ArrayLike]:
     if isinstance(space, Covariance):
         variance = (moments.sd if moments.sd.shape == space.shape[:1] else sd) ** 2
         return [jnp.eye(space.shape[0]) * variance, jnp.eye(space.shape[0]) / variance]
+    if isinstance(space, Ordered):
+        offsets = np.linspace(-1, 1, space.size)
+        ranges = [(moments.mean, moments.sd), (moments.x_mean, moments.x_sd)]
+        return [centre.mean() + width.mean() * offsets for centre, width in ranges if width is not None]
     if not isinstance(space, Box):
         return []
     size = jnp.abs(mean)

@@ -30,7 +30,7 @@ from mmljax.core.prior.support import (
     evaluated,
     trace,
 )
-from mmljax.core.spaces import Box, Circle, Covariance
+from mmljax.core.spaces import Box, Circle, Correlation, Covariance, Ordered
 from mmljax.core.spaces.layout import Layout, Theta, element_names, unit_of
 
 Index = np.ndarray | EllipsisType
@@ -65,7 +65,7 @@ def well_conditioned(layout: Layout, theta: Theta) -> Array:
     """False where the inverse of a covariance matrix is noise, which could pass for a huge density."""
     sound = jnp.asarray(True)
     for name, space in layout.spaces.items():
-        if isinstance(unit_of(space), Covariance):
+        if isinstance(unit_of(space), Covariance | Correlation):
             pivots = jnp.linalg.diagonal(jnp.linalg.cholesky(theta[name])) ** 2
             sound &= jnp.all(pivots > LEAST_PIVOT * jnp.linalg.diagonal(theta[name]))
     return sound
@@ -79,6 +79,7 @@ class Axes:
 
     Attributes:
         plain: Which axes are the user's own values.
+        located: Which others have the user's units, as the first of some ordered values does.
         units: The axes of each thing that cannot be split: an element, or a whole constrained parameter.
         owners, labels: The parameter that each axis belongs to, and what a message calls the axis.
         start: The anchor, on the axes.
@@ -91,6 +92,7 @@ class Axes:
         self.low = np.full(size, -np.inf)
         self.high = np.full(size, np.inf)
         self.plain = np.zeros(size, bool)
+        self.located = np.zeros(size, bool)
         self.units: list[np.ndarray] = []
         self.owners: list[str] = []
         self.labels: list[str] = []
@@ -98,6 +100,7 @@ class Axes:
         for name, space, at, by in layout:
             axes = np.arange(by.start, by.stop)
             self.plain[by] = plain = isinstance(space, Box | Circle)
+            self.located[by] = isinstance(unit_of(space), Ordered) & ~space.curved()
             self.units += list(axes[:, None]) if plain or not space.size else [axes]
             self.owners += [name] * space.size
             self.labels += element_names(name, space.shape) if plain else [name] * space.size
@@ -231,7 +234,7 @@ class PriorFactorisation:
         return rows[np.argmax(np.isfinite(self.axes.evaluate(rows)))]
 
     def _bounds(self, axis: int) -> tuple[float, float]:
-        if self.axes.plain[axis]:
+        if self.axes.plain[axis] or self.axes.located[axis]:
             return self.axes.low[axis], self.axes.high[axis]
         return -STEP_LIMIT, STEP_LIMIT
 

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
-from numpyro.distributions import Distribution
+from numpyro.distributions import Distribution, LKJCholesky
 
 from mmljax.core import distributions
 from mmljax.core.digest import split
 from mmljax.core.errors import ModelError
+from mmljax.core.nesting import TakesNested
 from mmljax.core.prior.scales import Scales
 from mmljax.core.recorded import unchanging
-from mmljax.core.spaces import Space
+from mmljax.core.spaces import Correlation, Space
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.typing import AnyArray, PyTree, UserFunction
 from mmljax.core.user_code import accepts, call
@@ -110,6 +111,11 @@ def _from_distribution(name: str, distribution: Distribution, space: Space) -> P
             f"The prior of {name!r} has the shape {distribution.shape()}, but `params` puts it in {space}. "
             "Make them agree, with the distribution's .expand(shape) if need be."
         )
+    if isinstance(space, Correlation) and isinstance(distributions.innermost(distribution), LKJCholesky):
+        raise ModelError(
+            f"The prior of {name!r} is that of a Cholesky factor, but `params` puts it in {space}. Use "
+            "dist.LKJ for the matrix itself."
+        )
     # The prior keeps its own copy of each array, so that it cannot change if the user writes over one.
     skeleton, arrays = split(distribution, lambda part: isinstance(part, np.ndarray | Array))
     distribution = skeleton.fill([np.copy(part) if isinstance(part, np.ndarray) else part for part in arrays])
@@ -124,6 +130,20 @@ def _from_distribution(name: str, distribution: Distribution, space: Space) -> P
         unchanging(log_density)
         unchanging(sample)
     return Prior(log_density, lambda _: written_out(distribution), sample)
+
+
+def seeing_nested(log_prior: PyTree, names: Iterable[str]) -> PyTree:
+    """A prior, or a flat dict of factors, whose functions see `theta` nested as these `names` are."""
+    if not isinstance(log_prior, Mapping):
+        return TakesNested(log_prior, names) if callable(log_prior) else log_prior
+
+    def factor(prior: PyTree) -> PyTree:
+        if isinstance(prior, Prior):
+            return replace(prior, log_density=factor(prior.log_density))
+        is_function = callable(prior) and not isinstance(prior, Distribution)
+        return TakesNested(prior, names, 2) if is_function and not accepts(prior, 1) else prior
+
+    return {name: factor(prior) for name, prior in log_prior.items()}
 
 
 def factors_of(

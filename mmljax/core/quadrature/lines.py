@@ -120,7 +120,9 @@ def _bracket(points: Array, values: Array) -> tuple[Array, Array, Array]:
     return -low, high, last + first > RESOLVED * (points[-1] - points[0])
 
 
-def locate(log_density: Callable[[Array], Array], scan: Array, finest: float = 0.0) -> Bulk:
+def locate(
+    log_density: Callable[[Array], Array], scan: Array, finest: float = 0.0, most: int = MAX_ZOOMS
+) -> Bulk:
     """The bulk around the highest point of `scan`, which must be sorted.
 
     It needs no derivatives, and follows the log-density where the density itself has underflowed.
@@ -132,7 +134,7 @@ def locate(log_density: Callable[[Array], Array], scan: Array, finest: float = 0
         values = log_density(points)
         low, high, resolved = _bracket(points, values)
         resolved = (zooms > 0) & (resolved | (points[-1] - points[0] <= finest * ZOOM_POINTS))
-        return low + (high - low) * fractions, points, values, zooms + 1, resolved | (zooms >= MAX_ZOOMS)
+        return low + (high - low) * fractions, points, values, zooms + 1, resolved | (zooms >= most)
 
     # A short scan is the loop's first turn, which saves compiling the density once more.
     turns = int(len(scan) != ZOOM_POINTS)

@@ -12,6 +12,8 @@ from mmljax.core.errors import ModelError
 from mmljax.core.spaces.base import Binary, Box, Categories, Censored, Counts, Space, is_traced
 from mmljax.core.spaces.constrained import Circle, Covariance, Simplex, Sphere
 from mmljax.core.spaces.constrained import wrap as wrap
+from mmljax.core.spaces.correlations import Correlation
+from mmljax.core.spaces.increasing import Ordered
 from mmljax.core.typing import AnyArray
 
 Shape = int | Sequence[int]
@@ -79,20 +81,30 @@ def covariance(d: int) -> Space:
     return Covariance((whole_size(d, "d", 1),) * 2)
 
 
-def binary() -> Space:
-    """An observation that is 0 or 1."""
-    return Binary(1)
+def ordered(k: int) -> Space:
+    """`k` real numbers in increasing order. Densities are on the numbers themselves."""
+    return Ordered((whole_size(k, "k", 1),))
 
 
-def categories(k: int) -> Space:
-    """An observation that is one of the integers 0, ..., `k - 1`."""
+def correlation(d: int) -> Space:
+    """A `d` by `d` correlation matrix. Densities are on its strict lower triangle, as `dist.LKJ`'s is."""
+    return Correlation((whole_size(d, "d", 2),) * 2)
+
+
+def binary(shape: Shape = ()) -> Space:
+    """An observation that is 0 or 1, or an array of those."""
+    return Binary(1, 0, _shape(shape))
+
+
+def categories(k: int, shape: Shape = ()) -> Space:
+    """An observation that is one of the integers 0, ..., `k - 1`, or an array of those."""
     if whole_size(k, "k", 1) > MAX_CATEGORIES:
         raise ModelError(
             f"categories({k}) is past the limit of {MAX_CATEGORIES:,} outcomes in a summed support. Use "
             "counts(upper=...) if the outcomes are ordered, or pass `sample` or `fisher` in place of "
             "`support`."
         )
-    return Categories(int(k) - 1)
+    return Categories(int(k) - 1, 0, _shape(shape))
 
 
 def counts(upper: float | AnyArray | None = None) -> Space:

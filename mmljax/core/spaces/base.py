@@ -220,7 +220,7 @@ class Categories(Counts):
     """Labels, which the likelihood receives as integers."""
 
     def __repr__(self) -> str:
-        return f"categories({self.upper + 1})"
+        return f"categories({self.upper + 1}{f', shape={self.shape}' * bool(self.shape)})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -240,4 +240,4 @@ class Censored(Box):
 
 class Binary(Counts):
     def __repr__(self) -> str:
-        return "binary()"
+        return f"binary(shape={self.shape})" if self.shape else "binary()"

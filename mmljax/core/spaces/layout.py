@@ -11,6 +11,7 @@ from jax import Array
 from jax.scipy.linalg import block_diag
 
 from mmljax.core.errors import ModelError
+from mmljax.core.nesting import flattened
 from mmljax.core.spaces import Box, Circle, Space, Sphere
 from mmljax.core.typing import AnyArray, PyTree
 
@@ -115,7 +116,7 @@ def _slices(lengths: list[int]) -> list[slice]:
 
 def element_names(name: str, shape: tuple[int, ...]) -> list[str]:
     """`sd` for a scalar; `b[0]`, `b[1]`, ... for an array."""
-    return [f"{name}[{','.join(map(str, index))}]" if shape else name for index in np.ndindex(shape)]
+    return [f"{name}[{','.join(map(str, index))}]" if shape else str(name) for index in np.ndindex(shape)]
 
 
 class Layout:
@@ -305,6 +306,7 @@ class Layout:
         if not isinstance(theta, Mapping):
             kind = type(theta).__name__
             raise ModelError(f"`{what}` must be a dict from parameter name to value, not {kind}.")
+        theta = flattened(theta)
         if not partial:  # An empty array, such as the coefficients of order 0, need not be given.
             theta = {name: [] for name, space in self.spaces.items() if space.shape == (0,)} | dict(theta)
         unknown = [name for name in theta if name not in self.spaces]

@@ -24,8 +24,8 @@ class Labels(Categories):
         return self.labels == tuple(range(len(self.labels)))
 
 
-def labelled(labels: Sequence[Hashable]) -> Labels:
-    return Labels(len(labels) - 1, labels=tuple(labels))
+def labelled(labels: Sequence[Hashable], shape: tuple[int, ...] = ()) -> Labels:
+    return Labels(len(labels) - 1, 0, shape, tuple(labels))
 
 
 def columns_of(key: Hashable) -> tuple[Hashable, ...]:

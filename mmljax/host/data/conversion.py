@@ -63,7 +63,7 @@ def _from_polars(column: nw.Series) -> np.ndarray | ExtensionArray:
     if isinstance(dtype, nw.Enum | nw.Categorical):
         # The order of a polars Categorical is that of a pool shared by the process, so it is not used.
         declared = dtype.categories if isinstance(dtype, nw.Enum) else None
-        return pd.Categorical(column.cast(nw.String).to_numpy(), declared)
+        return pd.Categorical(column.cast(nw.String).to_numpy(), declared, ordered=declared is not None)
     if dtype.is_decimal() or dtype in (nw.Int128, nw.UInt128):
         return column.cast(nw.Float64).to_numpy()
     if dtype.is_integer() and column.null_count():

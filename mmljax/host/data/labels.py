@@ -168,7 +168,9 @@ def level_codes(column: pd.Series, levels: Levels, name: str, weights: Rows | No
     return np.where(codes == UNKNOWN, np.nan, codes)
 
 
-def decode(coding: Labels | Levels, codes: np.ndarray) -> pd.Categorical:
+def decode(coding: Labels | Levels, codes: np.ndarray) -> pd.Categorical | pd.DataFrame:
     """The labels that codes stand for. They keep their order, and those that do not occur."""
+    if codes.ndim == 2:
+        return pd.DataFrame({place: decode(coding, column) for place, column in enumerate(codes.T)})
     codes = np.where(np.isin(codes, np.arange(len(coding.labels))), codes, -1).astype(int)
     return pd.Categorical.from_codes(codes, pd.Index(list(coding.labels), tupleize_cols=False))

@@ -1,7 +1,10 @@
 """Reading `y`: its shape and labels, to build a model, and the floats that a likelihood gets."""
 
 import copy
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
+from contextlib import suppress
+from itertools import count
 
 import jax
 import jax.numpy as jnp
@@ -54,10 +57,21 @@ def pick(y: Rows, columns: Sequence[Hashable]) -> dict[Hashable, Rows]:
     return {column: array[:, place] for column, place in zip(columns, places, strict=True)}
 
 
+def columns_in(y: Rows) -> list[Rows]:
+    """Each column of a frame or of a matrix. Anything else is its own only column."""
+    if isinstance(y, pd.DataFrame):
+        return [column for _, column in y.items()]
+    array = None if isinstance(y, Mapping | pd.Series) or is_categorical(y) else as_array(y, "`y`")
+    return list(array.T) if array is not None and array.ndim == 2 else [y]
+
+
 def observations(y: Rows, coding: Record | Labels | None) -> np.ndarray:
     """The numbers that a likelihood gets, unchecked, with codes for labels and NaN for what is missing."""
     if coding is None:
         return numbers(y, "`y`")
+    if isinstance(coding, Labels) and coding.shape:
+        stack = jnp.stack if isinstance(y, jax.core.Tracer) else np.stack
+        return stack([encode(column, coding.labels, "`y`") for column in columns_in(y)], 1)
     if isinstance(coding, Labels):
         return encode(y, coding.labels, "`y`")
     given = pick(y, coding.columns)
@@ -84,7 +98,10 @@ def check_observations(
     """Refuse a value that the model cannot read, in a row that counts. `y` is `observations(given)`."""
     if not isinstance(coding, Record):
         check_finite("`y`", given, y, counted)
-        if coding is not None:
+        if coding is not None and coding.shape:
+            for key, column, codes in zip(names_in(given) or count(), columns_in(given), y.T, strict=False):
+                refuse_unknown(coding, f"Column {key!r} of `y`", column, (codes == UNKNOWN) & counted)
+        elif coding is not None:
             refuse_unknown(coding, "`y`", given, (y == UNKNOWN) & counted)
         return
     columns = pick(given, coding.columns)
@@ -144,6 +161,22 @@ class Observed:
         other.name = f"Column {key!r} of `y`"
         return other
 
+    def cells(self) -> "Observed":
+        """The first column, with the labels of all the columns, for a vector of like outcomes."""
+
+        def pool() -> Pool:
+            for rows, weights in self._pool():
+                # A dataset that cannot be read fails by itself, later.
+                with suppress(DataError):
+                    yield from ((column, weights) for column in columns_in(rows))
+
+        if self._is_abstract or isinstance(self.value, Mapping) or self.ndim != 2 or self.shape[1] < 2:
+            return self
+        other = self.like(columns_in(self.value)[0])
+        other._pool = pool
+        other._column = (Observed.cells, ())
+        return other
+
     @property
     def _is_abstract(self) -> bool:
         return isinstance(self.value, jax.core.Tracer | jax.ShapeDtypeStruct)
@@ -168,6 +201,14 @@ class Observed:
     @property
     def has_names(self) -> bool:
         """Whether this dataset's values are labels that could not be taken for numbers."""
+        return self._names_within(1)
+
+    @property
+    def has_named_cells(self) -> bool:
+        """`has_names`, for any number of columns."""
+        return self._names_within(math.inf)
+
+    def _names_within(self, width: float) -> bool:
         if self._is_abstract:
             return False
         table = self.value
@@ -177,7 +218,7 @@ class Observed:
         try:
             numbers(self.value, self.name)
         except DataError:
-            return not isinstance(self.value, Mapping) and self.shape[1:] in {(), (1,)}
+            return not isinstance(self.value, Mapping) and self.ndim <= 2 and math.prod(self.shape[1:]) <= width
         return False
 
     def labels(self) -> Levels | None:

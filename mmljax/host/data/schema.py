@@ -20,6 +20,7 @@ from mmljax.host.data.checks import check_finite, check_indexes, common_length, 
 from mmljax.host.data.conversion import Rows, as_vector, numbers, to_pandas
 from mmljax.host.data.covariates import covariates, like_fitted
 from mmljax.host.data.observations import check_observations, observations, observed, pick
+from mmljax.host.data.outcomes import with_labels
 from mmljax.host.data.support import support_for
 
 
@@ -72,15 +73,17 @@ def check_weights(given: Rows | None, weights: np.ndarray) -> None:
 
 
 def sized_for(model: Model, y: object, x: object, n: int | None = None) -> Model:
-    """The model for data as a user holds them. Those of an ordinary model are not read.
+    """The model for data as a user holds them. An ordinary model changes only to take labels.
 
     `Model.sized` gets `y` as an `Observed`, which has its shape and can find its labels.
     """
     if not isinstance(model, Model):
         raise ModelError(f"`model` must be an mml.Model, not {type(model).__name__}.")
-    if type(model).sized is Model.sized:
+    seen = observed(y)
+    if type(model).sized is Model.sized and not (seen is not None and seen.has_named_cells):
         return model
-    return model.sized(observed(y), covariates(x), n)
+    read = covariates(x)
+    return with_labels(model.sized(seen, read, n), seen, read)
 
 
 @dataclass(frozen=True, eq=False)

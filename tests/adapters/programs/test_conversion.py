@@ -185,9 +185,8 @@ REFUSED = {
     "prior of 'odd' reads the data": lambda x, y: sample("odd", dist.Normal(y.mean())),
     "factor 'odd' reads the data": lambda x, y: numpyro.factor("odd", x.sum()),
     "'odd' depends on": lambda x, y: sample("odd", dist.Uniform(0, sample("top", dist.Exponential(1)))),
-    "'odd' has the support CorrCholesky": lambda x, y: sample("odd", dist.LKJCholesky(2)),
-    "'odd' has the support OrderedVector": lambda x, y: sample(
-        "odd", dist.ImproperUniform(dist.constraints.ordered_vector, (), (2,))
+    "'odd' has the support LowerCholesky": lambda x, y: sample(
+        "odd", dist.ImproperUniform(dist.constraints.lower_cholesky, (), (2, 2))
     ),
     "Sizes, such as": lambda x, y: plate("groups", int(x.max())),
 }

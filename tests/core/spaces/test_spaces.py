@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mmljax as mml
+from mmljax.core.spaces import Ordered
+from mmljax.core.spaces.correlations import CorrelationCholesky
 
 SPACES = [
     mml.real(2),
@@ -19,6 +21,10 @@ SPACES = [
     mml.circle(),
     mml.sphere(4),
     mml.covariance(3),
+    mml.ordered(4),
+    Ordered((3,), is_positive=True),
+    mml.correlation(4),
+    CorrelationCholesky((4, 4)),
 ]
 
 

@@ -1,0 +1,72 @@
+"""The values that a model works out from its parameters, such as a NumPyro program's deterministic sites."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from mmljax.core.likelihood.base import computed_now
+from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
+from mmljax.core.spaces.layout import jvp_columns
+from mmljax.core.typing import Covariates
+from mmljax.core.user_code import call
+
+
+class Derived(NamedTuple):
+    """A function of the parameters at their estimates, and its standard error by the delta method."""
+
+    estimate: np.ndarray
+    stderr: np.ndarray
+
+
+def _at(
+    model: Model, by_row: bool, x: Covariates, values: Array, root: Array
+) -> tuple[dict[str, Array], ...]:
+    """The values, and their derivatives along the columns of `root`."""
+    assert model.deterministic is not None
+    theta = model.layout.unflatten(values)
+
+    def displaced(change: Array) -> dict[str, Array]:
+        moved = {**model.fixed_values, **model.layout.displace(theta, change)}
+        shared, of_rows = call("deterministic", model.deterministic, moved, x=x)
+        return shared | of_rows if by_row else shared
+
+    return jvp_columns(displaced, 0 * values, root)
+
+
+def _roots(model: Model, values: np.ndarray, stderr: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """Square roots of the flattened values' covariances, with their correlations and the stated errors."""
+    layout = model.layout
+    embeddings = computed_now(jax.vmap(lambda values: layout.embedding(layout.unflatten(values))), values)
+    is_known = np.isfinite(covariance).all((1, 2))[:, None, None]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        scales = np.sqrt(np.diagonal(covariance, 0, 1, 2))[..., None]
+        variances, axes = np.linalg.eigh(
+            np.where(is_known, np.nan_to_num(covariance / scales / scales.mT), 0)
+        )
+        roots = embeddings @ (scales * axes * np.sqrt(np.maximum(variances, 0))[:, None])
+        sizes = np.linalg.norm(roots, axis=2, keepdims=True)
+        return np.where(is_known, np.where(sizes > 0, roots / sizes, 0) * stderr[..., None], np.nan)
+
+
+def derived(
+    model: Model, values: np.ndarray, stderr: np.ndarray, covariance: np.ndarray, x: Covariates, by_row: bool
+) -> dict[str, Derived]:
+    """Each value for each fit. Those that read the covariates `x` are left out, unless `by_row`."""
+    with in_float64():
+        roots = _roots(model, values, stderr, covariance)
+        estimates, changes = computed_now(
+            jax.vmap(partial(_at, model, by_row), (None, 0, 0)), x, values, roots
+        )
+    failed = np.where(np.isnan(values).any(1), np.nan, 0)
+    results = {}
+    for name, estimate in estimates.items():
+        change = changes[name] if changes[name].dtype.kind == "f" else np.zeros(changes[name].shape)
+        error = np.sqrt((change**2).sum(1))
+        # A constant, such as the diagonal of a correlation matrix, changes only by rounding.
+        error = np.where(error <= np.spacing(np.abs(estimate)), 0, error)
+        results[name] = Derived((estimate.T + failed).T, (error.T + failed).T)
+    return results

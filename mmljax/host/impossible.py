@@ -1,0 +1,36 @@
+"""Finding the rows that a likelihood rules out, to explain a fit that found no start."""
+
+import jax
+import numpy as np
+from jax import Array
+
+from mmljax.core.dataset import Data
+from mmljax.core.likelihood.base import computed_now
+from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
+
+# Each row is tried at this many points around the middle of the parameters' spaces.
+POINTS = 16
+
+
+def ruled_out_note(model: Model, data: Data | None) -> str:
+    """A sentence that names the first row with probability 0 at every point, if other rows have more."""
+    if data is None or not model.independent:
+        return ""
+    layout = model.layout
+
+    def log_probs(step: Array, data: Data) -> Array:
+        return model.unrounded.log_probs(layout.theta(layout.move(layout.origin(), step)), data)
+
+    steps = np.random.default_rng(0).normal(size=(POINTS, layout.size))
+    with in_float64():
+        logs = computed_now(jax.vmap(log_probs, (0, None)), steps, data)
+    counted = data.weights > 0
+    rows = np.flatnonzero((logs == -np.inf).all(0) & counted)
+    if not (len(rows) and np.isfinite(logs[:, counted]).any()):
+        return ""
+    others = f", and to {len(rows) - 1:,} more" * (len(rows) > 1)
+    return (
+        f" At each of {POINTS} points tried, the model gives probability 0 to row {rows[0]}, "
+        f"{data.y[rows[0]]}{others}."
+    )
