@@ -11,12 +11,10 @@ import copy
 import hashlib
 import io
 import math
-import os
 import pickle
 from collections.abc import Callable, Container, Mapping, Sequence
 from enum import Enum
 from functools import cached_property, lru_cache
-from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
@@ -24,12 +22,12 @@ from weakref import WeakKeyDictionary
 import cloudpickle
 import jax
 import numpy as np
-import numpyro
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.typing import ArrayLike
 
+from mmljax.core.jaxpr import foreign
 from mmljax.core.jaxpr.graph import is_float
 from mmljax.core.jaxpr.primitives import apply, constants_of
 from mmljax.core.pickling import Picklable
@@ -51,10 +49,9 @@ LIBRARIES |= {"cloudpickle", "jax", "mmljax", "numpy", "numpyro", "optax"}
 _OPENED = (int, float, complex, bytes, tuple, list, dict, set, frozenset, slice, range, type(None), np.dtype)
 # A fit differentiates a likelihood three times at most, and the rule for one derivative may hold another.
 DERIVATIVES = 3
-_FOLDERS = (*jax.__path__, *numpyro.__path__, Path(__file__).parents[1])
-_LIBRARY_SOURCES = [f" at {Path(folder)}{os.sep}" for folder in _FOLDERS]
 # Python functions that give derivatives. The digest has the operations that they trace to instead.
 _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
+_NAMED = "mmljax_solver_"
 
 
 @lru_cache(maxsize=4096)
@@ -269,10 +266,6 @@ def identity_of_object(value: object) -> Identity:
 _known: WeakKeyDictionary[Jaxpr | ClosedJaxpr, Identity] = WeakKeyDictionary()
 
 
-def _in_library(traced: Any) -> bool:
-    return any(folder in traced.debug_info.func_src_info for folder in _LIBRARY_SOURCES)
-
-
 def _copy(value: ArrayLike) -> ArrayLike:
     """A jaxpr holds views of the NumPy arrays that its function read, and the user may write over those."""
     return copy.deepcopy(value) if isinstance(value, np.ndarray) else value
@@ -309,9 +302,11 @@ def _derivative(equation: JaxprEqn, depth: int, *, in_reverse: bool) -> Identity
 def _custom_derivative(equation: JaxprEqn, depth: int) -> Identity:
     """A user's rule is traced, since it can change while the function's value stays the same."""
     rule = equation.params.get("jvp_jaxpr_fun") or equation.params["fwd_jaxpr_thunk"]
+    if foreign.has_packaged_rule(equation):
+        return Identity(digest_of(rule.debug_info.func_name, foreign.package_versions(equation)))
     # `defjvps`, `custom_gradient` and `custom_root` put a user's functions inside a rule of JAX's own.
     may_wrap = any(name in rule.debug_info.func_src_info for name in ("custom_derivatives.py", "solves.py"))
-    if (_in_library(rule) and not may_wrap) or depth >= DERIVATIVES:
+    if (foreign.in_library(rule) and not may_wrap) or depth >= DERIVATIVES:
         return Identity(rule.debug_info.func_name)
     return _derivative(equation, depth, in_reverse="bwd" in equation.params)
 
@@ -327,6 +322,26 @@ def _composite(equation: JaxprEqn, depth: int) -> Identity:
     if not depth:
         parts += [_derivative(equation, DERIVATIVES - 2, in_reverse=flag) for flag in (False, True)]
     return combined("composite", parts)._replace(holds_data=True)
+
+
+def name_for(identity: Identity) -> str:
+    """A name for a jitted function that gives it this identity, whatever transforms its jaxpr afterwards."""
+    return f"{_NAMED}{identity.is_opaque:d}{identity.holds_data:d}_{identity.digest}"
+
+
+def is_named(equation: JaxprEqn) -> bool:
+    """Whether it calls a function whose name is from `name_for`."""
+    return equation.primitive.name == "jit" and equation.params["name"].startswith(_NAMED)
+
+
+def _summary(equation: JaxprEqn, depth: int) -> Identity | None:
+    """The identity of an operation whose parameters hold Python objects that do not bear on its result."""
+    if foreign.is_error(equation):
+        return Identity("error_if")
+    if equation.primitive.name in foreign.COMPOSITES:
+        traced = _traced_identity(foreign.implementation(equation), equation, depth)
+        return combined(foreign.package_versions(equation), [traced])
+    return None
 
 
 def _parameter(value: object, parts: list[Identity], depth: int) -> str:
@@ -376,10 +391,16 @@ def identity_of(jaxpr: Jaxpr | ClosedJaxpr, lifted: Container[int] | None = None
 
     for equation in inner.eqns:
         settings = {name: value for name, value in equation.params.items() if name not in _RULES}
+        if (known := _summary(equation, depth)) is not None:
+            parts.append(known)
+            settings = {}
         texts = {name: _parameter(value, parts, depth) for name, value in settings.items()}
+        if is_named(equation):
+            is_opaque, holds_data = equation.params["name"].removeprefix(_NAMED)[:2]
+            parts.append(Identity("named", is_opaque == "1", holds_data == "1"))
         if "_prim" in settings:
             parts.append(_composite(equation, depth))
-        if len(settings) < len(equation.params):
+        if known is None and len(settings) < len(equation.params):
             parts.append(_custom_derivative(equation, depth))
         lines.append((equation.primitive.name, texts, [read(variable) for variable in equation.invars]))
         places.update({variable: len(places) + i for i, variable in enumerate(equation.outvars)})
@@ -389,7 +410,7 @@ def identity_of(jaxpr: Jaxpr | ClosedJaxpr, lifted: Container[int] | None = None
     # The tables in JAX's own functions are no data. The caller answers for the outermost function.
     # JAX wraps the body of a loop or a branch, and this module a user's rule, so those may be the user's.
     is_wrapped = bool(depth) or "control_flow" in inner.debug_info.func_src_info
-    is_users = lifted is None and (is_wrapped or not _in_library(inner))
+    is_users = lifted is None and (is_wrapped or not foreign.in_library(inner))
     holds_data = is_users and any(np.size(value) > 1 or not are_plain(value) for value in held)
     parts.append(Identity(digest_of(*map(array_digest, held)), is_traced, holds_data))
     return combined(lines, parts)

@@ -140,7 +140,8 @@ class Call(NamedTuple):
 
         with standard_settings(), jax.enable_x64(self.is_float64):
             # The numbers in the catalogue's formulas are never data.
-            return Recording(traced, _arrays(leaves), lifts_scalars=not _is_catalogue(function))
+            is_users = not _is_catalogue(function)
+            return Recording(traced, _arrays(leaves), lifts_scalars=is_users, adapts_solvers=is_users)
 
 
 def _arrays(tree: PyTree) -> list[PyTree]:

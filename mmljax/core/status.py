@@ -25,17 +25,19 @@ class Status(IntEnum):
     NOT_CODED = 13
     IMPRECISE = 14
     IMPLAUSIBLE = 15
-    MISSING_DATA = 16
-    UNREADABLE = 17
-    OUTSIDE_SUPPORT = 18
-    INVALID_WEIGHTS = 19
-    EMPTY = 20
-    UNSUITABLE = 21
-    TOO_COARSE = 22
+    SOLVER_FAILED = 16
+    WRONG_SLOPE = 17
+    MISSING_DATA = 18
+    UNREADABLE = 19
+    OUTSIDE_SUPPORT = 20
+    INVALID_WEIGHTS = 21
+    EMPTY = 22
+    UNSUITABLE = 23
+    TOO_COARSE = 24
     # The rest pass between the rounds of a fit, and are never reported.
-    RUNNING = 23
-    ILL_CONDITIONED = 24
-    KINKED = 25
+    RUNNING = 25
+    ILL_CONDITIONED = 26
+    KINKED = 27
 
 
 SUCCESSES = (Status.OK, Status.BOUNDARY)
@@ -65,7 +67,8 @@ EXPLANATIONS = {
     ),
     Status.NO_START: (
         "no starting point gave a finite log-likelihood, log-prior and gradient. Check the parameters' "
-        "spaces, check that the model allows every observation, or pass `init`"
+        "spaces, check that the model allows every observation, or pass `init`. A solver gives NaN where it "
+        "raises an error, runs out of steps (`max_steps`) or is given times that do not increase"
     ),
     Status.INEXACT_FISHER: (
         "the Fisher information could not be integrated accurately, because the density is too irregular "
@@ -106,6 +109,17 @@ EXPLANATIONS = {
         "the result failed its last check: an estimate is not finite, or the length is nowhere near the cost "
         "of the data at the estimate. The posterior may be too narrow for float64. Rescale the data, or "
         "restate the model so that no scale can shrink to nothing"
+    ),
+    Status.SOLVER_FAILED: (
+        "the model's solver gives NaN, raises an error or runs out of steps at parameters that the data do "
+        "not rule out, which stops the fit like a wall. Raise its `max_steps` or `mxstep`, use a solver for "
+        "stiff equations, or give those parameters no prior mass"
+    ),
+    Status.WRONG_SLOPE: (
+        "the derivative of the model's solver does not match the changes in its values. A loop has no "
+        "derivative in what it only compares, as in bisection or at a switch in an ODE. Use "
+        "jax.lax.custom_root, solve each side of a switch apart, correct any custom derivative, or tighten "
+        "the solver's tolerance"
     ),
     Status.MISSING_DATA: "the data hold a missing (NaN) or infinite value",
     Status.UNREADABLE: (

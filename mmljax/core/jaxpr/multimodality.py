@@ -98,10 +98,16 @@ def _blends(flow: Dataflow, arguments: int = 2) -> bool:
     )
 
 
+def _iterates(flow: Dataflow, varying: set[int]) -> bool:
+    """Whether the parameters decide when a loop ends. What such a solver finds may have any form."""
+    loops = (op for op in flow.operations if op.name == "join" and len(op.inputs) == 3)
+    return any(loop.inputs[2] in varying for loop in loops)
+
+
 def _has_narrow_features(model: Model, flow: Dataflow) -> bool:
     varying = flow.downstream(flow.arguments[0])
     opaque = any(op.name not in kinds.KNOWN and not varying.isdisjoint(op.inputs) for op in flow.operations)
-    if opaque or _is_periodic(model, flow) or _has_bump(flow):
+    if opaque or _iterates(flow, varying) or _is_periodic(model, flow) or _has_bump(flow):
         return True
     # These arrays may serve as covariates without being in `x`, as the times of a series do.
     grids = [value for value in flow.constants if flow.types[value].size > 1]
@@ -117,6 +123,10 @@ def _parts(model: Model, data: Data) -> Iterator[tuple[Model, Data, Dataflow]]:
         likelihood = part.unrounded
         flow = Dataflow(likelihood.log_prob, likelihood.example_theta(), *likelihood.first_unit(rows[:2]))
         yield part, rows, _unguarded(flow)
+
+
+def has_frequency(problem: Problem, data: Data) -> bool:
+    return any(_is_periodic(model, flow) for model, _, flow in _parts(problem.model, data))
 
 
 def may_have_narrow_modes(problem: Problem, data: Data) -> bool:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.core.primitives import erf_inv_p, erfc_p, lgamma_p
 from jax.scipy import special
@@ -88,7 +89,8 @@ def nested_equations(equation: JaxprEqn) -> Iterator[JaxprEqn]:
 def apply(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     """The outputs of an equation's operation on `operands`."""
     primitive = equation.primitive
-    with equation.ctx.manager:
+    # Where an equation was first written says whose code it is.
+    with source_info_util.user_context(equation.source_info.traceback), equation.ctx.manager:
         result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return list(result) if primitive.multiple_results else [result]
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 from typing import Any, Self, cast
 
 import jax
@@ -16,11 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 from jax.typing import ArrayLike
 
 from mmljax.core.digest import Identity, are_plain, array_digest, combined, digest_of, identity_of, split
 from mmljax.core.jaxpr.primitives import apply, constants_of
+from mmljax.core.jaxpr.risks import Risk, risks_of
+from mmljax.core.jaxpr.solvers import adapted
 from mmljax.core.settings import cached_property
 from mmljax.core.typing import AnyArray, PyTree
 
@@ -183,10 +187,19 @@ class Recording(Constants):
     """`function(*example)`, traced once. It can be called with any arrays of the same shapes and types.
 
     The result may be any object, such as a distribution or a space. Every array is lifted out, and with
-    `lifts_scalars` so is each number that is not plain.
+    `lifts_scalars` so is each number that is not plain. With `adapts_solvers`, its loops and its reverse
+    rules are replayed in a form that has every derivative.
     """
 
-    def __init__(self, function: Callable[..., Any], *example: PyTree, lifts_scalars: bool = True) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *example: PyTree,
+        lifts_scalars: bool = True,
+        adapts_solvers: bool = True,
+    ) -> None:
+        self._adapts_solvers = adapts_solvers
+
         def flat(*arguments: PyTree) -> list[Array]:
             result, leaves = split(function(*arguments), _is_computed)
             self.result = result.with_copies()
@@ -217,6 +230,17 @@ class Recording(Constants):
         identity = combined(sharing, [identity_of(self.jaxpr, lifted), result])
         super().__init__([*map(_copied, arrays.values()), *vectors], identity)
 
+    @cached_property
+    def _equations(self) -> Sequence[JaxprEqn]:
+        if not self._adapts_solvers:
+            return self._inner.eqns
+        with within(None):
+            return adapted(self._inner).eqns
+
+    @cached_property
+    def risks(self) -> Risk:
+        return risks_of(self._inner) if self._adapts_solvers else Risk.NONE
+
     @property
     def shapes(self) -> Any:
         """The result, with a shape and a type in the place of each computed array."""
@@ -241,7 +265,7 @@ class Recording(Constants):
         def read(variable: Any) -> Any:
             return values.get(id(variable), getattr(variable, "val", None))
 
-        for equation in self._inner.eqns:
+        for equation in self._equations:
             outputs = apply(equation, [read(variable) for variable in equation.invars])
             values.update(zip(map(id, equation.outvars), outputs, strict=True))
         return self.result.fill([read(variable) for variable in self._inner.outvars], classes)
@@ -254,3 +278,8 @@ class Recording(Constants):
             else self.exact_digest == other.exact_digest
             for ours, theirs in zip(self.arrays, other.arrays, strict=True)
         )
+
+
+def risks_in(constants: Sequence[Constants]) -> Risk:
+    """Those of all the recordings among a bound model's constants. Nothing is traced."""
+    return reduce(or_, (part.risks for part in constants if isinstance(part, Recording)), Risk.NONE)

@@ -31,8 +31,11 @@ from mmljax.core.typing import PyTree
 Rules = Mapping[str, Callable[[JaxprEqn], JaxprEqn]]
 
 
-def rewritten_jaxpr(jaxpr: ClosedJaxpr, rules: Rules) -> ClosedJaxpr:
-    """The same jaxpr, with the operations that `rules` names replaced."""
+def rewritten_jaxpr(jaxpr: ClosedJaxpr, rules: Rules, *, inside_first: bool = False) -> ClosedJaxpr:
+    """The same jaxpr, with the operations that `rules` names replaced.
+
+    With `inside_first`, the jaxprs within such an operation are rewritten before its rule is given it.
+    """
     # JAX lowers a jaxpr once for each identity, so what was shared or unchanged must stay one object.
     done: dict[int, Any] = {}
 
@@ -50,8 +53,14 @@ def rewritten_jaxpr(jaxpr: ClosedJaxpr, rules: Rules) -> ClosedJaxpr:
             # Older versions of JAX wrap a jaxpr together with its constants.
             inner = parameter(jaxpr.jaxpr)
             return jaxpr if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
-        equations = [rules.get(equation.primitive.name, opened)(equation) for equation in jaxpr.eqns]
+        equations = list(map(replaced, jaxpr.eqns))
         return jaxpr if all(map(is_, equations, jaxpr.eqns)) else jaxpr.replace(eqns=equations)
+
+    def replaced(equation: JaxprEqn) -> JaxprEqn:
+        rule = rules.get(equation.primitive.name)
+        if rule is None:
+            return opened(equation)
+        return rule(opened(equation) if inside_first else equation)
 
     def opened(equation: JaxprEqn) -> JaxprEqn:
         params = {name: parameter(value) for name, value in equation.params.items()}

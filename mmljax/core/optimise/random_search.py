@@ -29,7 +29,8 @@ from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.typing import AnyArray
 from mmljax.core.user_code import call
 
-# The most trials of a random search.
+# The fewest and the most trials of a random search.
+LEAST_TRIALS = 64
 MOST_TRIALS = 384
 # Uniform draws stay above this, so that their normal scores and logits are finite.
 LEAST_UNIFORM = 1e-9
@@ -105,13 +106,14 @@ def _changed_places(layout: Layout, style: Array, pick: Array, included: Array) 
     return places | ((style > 0.85) & (included[:, np.searchsorted(owner, owner)] < 0.5))
 
 
-def random_moves(layout: Layout, key: Array, index: Array, draw: Callable[[Array], Theta] | None) -> Moves:
+def random_moves(layout: Layout, key: Array, index: Array, draw: Callable[[Array], Theta] | None, *, is_brief: bool = False) -> Moves:
     """Those of the search numbered `index`. One search in four begins at the given point.
 
     `draw`, if given, takes a key to a draw from the prior, for a third of the trials. The shares of the moves
     need only give every kind a fair chance.
     """
-    shape = (int(np.clip(48 * layout.size, 64, MOST_TRIALS)), len(layout.origin()))
+    most = LEAST_TRIALS if is_brief else MOST_TRIALS
+    shape = (int(np.clip(48 * layout.size, LEAST_TRIALS, most)), len(layout.origin()))
     trials = shape[0]
     point_key, prior_key, move_key = jax.random.split(jax.random.fold_in(key, index), 3)
     level, row, column, kind, anywhere, included = jax.random.uniform(
@@ -167,7 +169,7 @@ def random_search(
     return _search(layout, merit, data, near, random_moves(layout, key, index, draw))
 
 
-def moves_of_problem(problem: Problem, seed: Array, indexes: Array) -> Moves:
+def moves_of_problem(problem: Problem, is_brief: bool, seed: Array, indexes: Array) -> Moves:
     """The `random_moves` of several searches of a problem's layout."""
     sample = problem.model.sample_prior
 
@@ -176,7 +178,7 @@ def moves_of_problem(problem: Problem, seed: Array, indexes: Array) -> Moves:
         return problem.layout.check(call("sample_prior", sample, key), "sample_prior")
 
     moves = partial(random_moves, problem.layout, jax.random.key(seed), draw=None if sample is None else draw)
-    return jax.vmap(moves)(indexes)
+    return jax.vmap(partial(moves, is_brief=is_brief))(indexes)
 
 
 def random_starts(

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from mmljax.core.dataset import Data, tree_set, tree_take
-from mmljax.core.jaxpr.multimodality import may_be_multimodal, may_be_multimodal_prior, may_have_narrow_modes
+from mmljax.core.jaxpr.multimodality import has_frequency, may_be_multimodal, may_be_multimodal_prior, may_have_narrow_modes
+from mmljax.core.jaxpr.risks import Risk
 from mmljax.core.linalg import SMALL, matmul
 from mmljax.core.optimise.loop import SolverResult
 from mmljax.core.optimise.objective import Chart, Problem, Values
@@ -20,6 +21,7 @@ from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.status import Status
 from mmljax.core.typing import PyTree
 from mmljax.host.fitters.minimiser import MATRICES, Minimiser
+from mmljax.host.fitters.solver_checks import risks_of_model
 
 # Starts are made in waves. More waves follow the first only where it found several modes.
 STARTS = 8
@@ -83,7 +85,9 @@ def _moves(minimiser: Minimiser, wave: int) -> PyTree:
     problem = engine.bound(minimiser.problem)
     # Methods differ only in whether they keep to the prior's bounds.
     problem = replace(problem, method="ml" if problem.method == "ml" else "mml")
-    program = compiled(moves_of_problem, problem, thorough=False)
+    # A solver spends more on a few absurd trials than on a whole descent. Only a frequency needs them all.
+    is_brief = Risk.LONG_RUN in risks_of_model(engine, problem) and not engine.known(problem, has_frequency)
+    program = compiled(moves_of_problem, problem, is_brief, thorough=False)
     return jax.device_get(program(engine.seed, np.arange(STARTS) + wave * STARTS))
 
 

@@ -35,6 +35,7 @@ from mmljax.host.data.accuracy import Cells, without_repeats
 from mmljax.host.data.groups import Group
 from mmljax.host.fitters.dense import DENSE, first_pass, is_sure
 from mmljax.host.fitters.mekld import MEKLD
+from mmljax.host.fitters.solver_checks import check_solvers
 from mmljax.host.records import blank_estimates, blank_like
 from mmljax.host.runtime.engine import Engine
 from mmljax.host.runtime.shapes import SINGLE
@@ -217,6 +218,7 @@ def run_stages(engine: Engine, options: Options) -> Fitted:
     if len(rows):
         options = options.with_scales(scales)
         tree_set(fitted, rows, fitter.fit(engine, options, rows, tree_take(starts, rows)))
+        check_solvers(engine, options.problem, fitted)
         check_likelihood(engine, options.problem, fitted, starts)
         y, _, weights = chunk.data
         stated = weights.sum(-1) * np.prod(y.shape[2:]) if fitter.may_state_rows else 0
