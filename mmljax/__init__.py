@@ -32,6 +32,7 @@ from mmljax.core.spaces import (
 from mmljax.core.template import Template
 from mmljax.host.comparison import compare, compare_many
 from mmljax.host.comparison_results import Comparison, Comparisons
+from mmljax.host.data.intervals import between
 from mmljax.host.evidence import Evidence, evidence, posterior
 from mmljax.host.fitting import fit, fit_many
 from mmljax.host.formula import fisher_information, message_length, solve
@@ -69,6 +70,7 @@ __all__ = [
     "Study",
     "Template",
     "Terms",
+    "between",
     "binary",
     "categories",
     "censored",

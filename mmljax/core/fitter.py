@@ -57,6 +57,7 @@ class Estimates(NamedTuple):
     pieces: PyTree = None  # As objects, the charts of a dense region's pieces, for sampling its posterior.
     rivals: PyTree = None  # As objects, each fit's other minima, if any are nearly as short.
     by_cells: PyTree = None  # Whether the likelihood was that of `Cells.model`, and not the density.
+    sampled: PyTree = None  # As objects, the posterior's `Quantiles`, for a fit whose support moves.
 
 
 class Runner(Protocol):

@@ -203,6 +203,8 @@ class Model(Picklable):
     # `with_cells` sets these for each element of a row: the "width" of its cell, and whether it has one.
     cells: Mapping[str, AnyArray] | None = None
     has_cells: np.ndarray | None = None
+    # If its rows are intervals, the model of the values that they hold.
+    uncensored: "Model | None" = None
 
     def __init__(
         self,

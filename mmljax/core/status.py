@@ -55,7 +55,8 @@ EXPLANATIONS = {
     ),
     Status.DIVERGED: (
         "the estimate diverged: the objective keeps falling as parameters run off to infinity or zero, as "
-        'it does with separated or constant data. Use method="mml" with a proper prior'
+        'it does with separated or constant data, or with every row censored. Use method="mml" with a '
+        "proper prior"
     ),
     Status.UNIDENTIFIED: (
         "the Fisher information is singular, so the data do not determine every parameter. Remove or fix "
@@ -72,7 +73,8 @@ EXPLANATIONS = {
     ),
     Status.INEXACT_FISHER: (
         "the Fisher information could not be integrated accurately, because the density is too irregular "
-        "or is computed with too much rounding error. Pass `fisher`, or `sample` in place of `support`"
+        "or is computed with too much rounding error. Pass `fisher`, or `sample` in place of `support`. With "
+        "`between` it is the intervals' probabilities, which need a density without jumps or separate peaks"
     ),
     Status.UNNORMALISED: (
         "the likelihood does not integrate to 1 over its `support`. Restore any normalising constant that "
@@ -81,7 +83,8 @@ EXPLANATIONS = {
     ),
     Status.MOVING_SUPPORT: (
         "the mean score is not zero. Either the support moves with the parameters, as in uniform(0, θ), "
-        "where MML87 does not apply, or a normalising constant that depends on them was dropped"
+        'where `F` is infinite and method="mml" uses a region in place of the formula; or the density jumps '
+        "inside its support; or a normalising constant that depends on the parameters was dropped"
     ),
     Status.SAMPLER_MISMATCH: (
         "the mean score of the draws from `sample` is not zero. Either `sample` and `log_likelihood` "
@@ -128,7 +131,8 @@ EXPLANATIONS = {
         "only the commonest shape in a batch"
     ),
     Status.OUTSIDE_SUPPORT: (
-        "an observation lies outside the model's support (on a sphere, it is not of unit length)"
+        "an observation lies outside the model's support (on a sphere, it is not of unit length), or an "
+        "interval's `low` is above its `high`"
     ),
     Status.INVALID_WEIGHTS: (
         "a weight is negative, missing (NaN) or infinite, or the weights, which are frequencies, total too "

@@ -16,11 +16,12 @@ from mmljax.core.nesting import nested
 from mmljax.core.programs import compiled
 from mmljax.core.rounding.cells import AGREES, MATERIAL
 from mmljax.core.settings import in_float64
+from mmljax.core.status import EXPLANATIONS, Status
 from mmljax.host.audit.likelihood import audit, fault_in_model
 from mmljax.host.data.accuracy import cells_of, too_coarse, with_model
 from mmljax.host.data.datasets import Datasets, one_dataset
 from mmljax.host.data.groups import Group
-from mmljax.host.fitters.pipeline import first_scales, measured
+from mmljax.host.fitters.pipeline import first_scales, is_misintegrated, measured
 from mmljax.host.fitting import posterior_regions, whole_number
 from mmljax.host.presentation import Presented
 from mmljax.host.prior_mass import check_prior, prior_defect
@@ -64,7 +65,13 @@ def _explore(datasets: Datasets, seed: int, random: Generator, *, proper: bool) 
     except ModelError:  # With no route to the Fisher information, the sampler does without the solver.
         is_solvable = False
     regions = posterior_regions(model, datasets, seed) if is_solvable else []
-    return Posterior(model, group.example, scales, regions, random)
+    explored = Posterior(model, group.example, scales, regions, random)
+    if model.uncensored is not None:
+        engine = Engine(group.chunk(0, 1), SINGLE, 0)
+        values = _some_values(explored, JUDGED_POINTS)
+        if np.median(is_misintegrated(engine, model, np.zeros(len(values), int), values)):
+            raise FitError(f"The posterior cannot be found: {EXPLANATIONS[Status.INEXACT_FISHER]}.")
+    return explored
 
 
 def _some_values(explored: Posterior | None, count: int) -> np.ndarray:

@@ -26,6 +26,7 @@ from mmljax.host.data.groups import Group
 from mmljax.host.fitters.dense import DENSE
 from mmljax.host.fitters.minimiser import Minimiser
 from mmljax.host.fitters.modes import find_modes
+from mmljax.host.fitters.moving import has_walls, sampled
 from mmljax.host.fitters.pipeline import fit_recorded, fitter_of, refusal
 from mmljax.host.fitters.regions import as_pairs, find_pieces
 from mmljax.host.impossible import ruled_out_note
@@ -164,8 +165,12 @@ def fit_datasets(
             if before < MIN_FAILURES <= fitted:
                 raise_if_model_error(estimates.status, estimates.mass)
     raise_if_model_error(estimates.status, estimates.mass)
+    example = datasets.groups[0].example
+    if model.uncensored is not None:
+        model = model.uncensored
+        example = example._replace(y=example.y[:, 0])
     return Fits(
-        bound=bind(model, datasets.groups[0].example),
+        bound=bind(model, example),
         schema=datasets.schema(accuracy),
         method=options.problem.method,
         estimates=estimates,
@@ -276,4 +281,7 @@ def posterior_regions(model: Model, datasets: Datasets, seed: int) -> list[tuple
         engine = Engine(datasets.groups[0].chunk(0, 1), SINGLE, options.seed)
         scales, _, start = DENSE.prepare(engine, options, rows)
         minimiser = Minimiser(engine, options.with_scales(scales).problem)
+        if has_walls(engine, minimiser.problem):
+            draws = sampled(minimiser, rows, start)
+            return [(draws.chart.anchor[0], draws.chart.basis[0])] if draws.status[0] == Status.OK else []
         return as_pairs(find_pieces(minimiser, rows, find_modes(minimiser, rows, start), start))

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -20,6 +21,8 @@ from mmljax.core.spaces.record import Labels, by_column
 from mmljax.core.typing import Covariates, PyTree
 from mmljax.host.data.checks import common_length
 from mmljax.host.data.conversion import to_pandas
+from mmljax.host.data.intervals import Intervals, OfIntervals, refuse_reversed, table_of
+from mmljax.host.data.observations import Observed
 from mmljax.host.data.schema import Schema, in_support
 from mmljax.host.data.support import bound_for, support_for
 
@@ -154,6 +157,11 @@ def predict(
 
 def log_prob(model: Model, values: np.ndarray, y: object, x: object, schema: Schema) -> np.ndarray:
     """The log-density of each row of `y`, or of the whole of dependent data, under each fit."""
+    if isinstance(y, Intervals):
+        y = table_of(y)
+        schema = replace(schema, shape=(2,), columns=None)
+        refuse_reversed(y, Data(y.to_numpy(), None, np.ones(len(y))))
+        model = OfIntervals(model).sized(Observed(y), schema.x)
     rows = to_pandas(y, "`y`")
     single = not isinstance(rows, list | tuple | Mapping) and np.ndim(rows) == 0
     data = schema.new_data(np.reshape(rows, 1) if single else rows, x)

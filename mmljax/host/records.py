@@ -69,7 +69,7 @@ def blank_estimates(count: int, model: Model) -> Estimates:
         undetermined=np.zeros((count, elements), bool),
     )
     if model.code is None:
-        return blank._replace(pieces=np.empty(count, object), rivals=np.empty(count, object))
+        return blank._replace(**{name: np.empty(count, object) for name in ("pieces", "rivals", "sampled")})
     quantiles = {name: nan(len(SCORES), *model.params[name].shape) for name in model.code.quantiles}
     return blank._replace(precision=nan(elements), quantiles=quantiles or None)
 

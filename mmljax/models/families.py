@@ -22,6 +22,7 @@ from mmljax.core.densities import log_t
 from mmljax.core.distributions import draw
 from mmljax.core.fisher import squares
 from mmljax.core.fisher.families import Family
+from mmljax.core.rounding import intervals
 from mmljax.core.special import HALF_LOG_2PI, gap_from_log, log_chances, log_gap, stirling_error
 
 Terms = Sequence[tuple[Any, ...]]
@@ -97,6 +98,9 @@ class Weibull(Scalar):
 
     def fisher_terms(self) -> Terms:
         return squares.weibull(self.concentration, self.scale)
+
+    def log_interval(self, low: Array, high: Array) -> Array:
+        return intervals.weibull(self, low, high)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         return self.scale * jnp.exp(-jax.random.gumbel(key, sample_shape) / self.concentration)

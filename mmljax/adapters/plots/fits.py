@@ -9,6 +9,7 @@ from jax import Array
 
 from mmljax.adapters.plots import canvas, distributions
 from mmljax.adapters.plots.canvas import INK, axes, finish, forest, nothing, place_of, short
+from mmljax.adapters.plots.intervals import survival
 from mmljax.adapters.plots.observations import PlotSubject, response, series, subject_of
 from mmljax.adapters.reports.fits import METHODS
 from mmljax.adapters.reports.page import counted, number
@@ -63,6 +64,8 @@ def _objective(fit: Fit) -> tuple[Objective, str, str]:
     if model.code is not None and not (model.code.minimises_formula and model.layout.size <= DENSE):
         caveat = "This is not the length, which the model's code gives only at the estimate."
         return _posterior, posterior, caveat
+    if fit.code == "region" and fit.estimates.sampled is not None and fit.estimates.sampled[0]:
+        return _posterior, posterior, "The support moves, so the formula does not hold for this fit."
     if fit.code == "region":
         return _formula, "MML87 formula (nits)", "The formula does not hold for this fit."
     return _formula, "message length (nits)", ""
@@ -120,7 +123,9 @@ def _curves(fit: Fit, index: int, grid: np.ndarray, objective: Objective) -> Ite
         embedding = np.asarray(compiled(_embedding, model.layout)(estimate))
         column = embedding @ fit.covariance @ embedding[index]
         slopes += [column / column[index]] if column[index] > 0 else []
-    program = compiled(_objective_at, model, objective)
+    assert fit.sources is not None
+    fitted = fit.sources.parts[0].model
+    program = compiled(_objective_at, model if fitted.uncensored is None else fitted, objective)
     data = jax.device_put(fit.dataset)
     for slope in slopes:
         points = (_set(model, estimate + slope * (value - estimate[index]), index, value) for value in grid)
@@ -207,6 +212,8 @@ def _over_data(ax: Axes, subject: PlotSubject, column: object, names: Names, tit
             raise ValueError("A series is drawn one `column` at a time.")
         title += f" 1 of {width} columns." * (places is None and width > 1)
         return series(ax, subject._replace(name=str(names[place])), place, title)
+    if subject.ends is not None and x is None:
+        return survival(ax, subject, title)
     if width == 1 and not subject.columns:
         draw = distributions.distribution if model.independent and x is None else response
         return draw(ax, subject._replace(name=str(names[0])), title)

@@ -12,12 +12,13 @@ from numpyro.distributions import Distribution
 from mmljax.adapters.plots import canvas
 from mmljax.adapters.plots.canvas import DATA, INK, Style, entry, finish, sample_note, short, thinned
 from mmljax.adapters.reports.page import counted
-from mmljax.core.dataset import Data, Frame, map_in_order
+from mmljax.core.dataset import Data, Frame, map_in_order, tree_take
 from mmljax.core.errors import ModelError
 from mmljax.core.likelihood.product import Column
 from mmljax.core.model import Model
 from mmljax.core.observation import reading_of
 from mmljax.core.programs import compiled
+from mmljax.core.rounding.censoring import ends_of
 from mmljax.core.series.autoregression import Autoregression
 from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Categories, Circle, wrap
@@ -49,6 +50,7 @@ class PlotSubject(NamedTuple):
     name: str  # Of the observations.
     label: str  # Of the fit.
     assignments: np.ndarray | None = None  # The component of each row, where that is known.
+    ends: np.ndarray | None = None  # Of each row, if some are censored. `rows` then hold a point of each.
 
     @property
     def support(self) -> Support:
@@ -83,7 +85,7 @@ class PlotSubject(NamedTuple):
     def kept(self, rows: np.ndarray) -> "PlotSubject":
         data = Data(*(map_in_order(lambda leaf: leaf[rows], part) for part in self.rows))
         assignments = None if self.assignments is None else self.assignments[rows]
-        return self._replace(rows=data, assignments=assignments)
+        return self._replace(rows=data, assignments=assignments, ends=tree_take(self.ends, rows))
 
     def missing_note(self, places: Sequence[int]) -> str:
         """Words for the title, if some rows cannot be drawn for lack of a cell in these columns."""
@@ -135,6 +137,12 @@ def subject_of(fit: Fit) -> PlotSubject:
     assert data is not None
     label = short(fit.bound.name or "fit")
     subject = PlotSubject(fit.bound, fit.estimates.values, np.ones(1), data, "y", label)
+    assert fit.sources is not None
+    if fit.sources.parts[0].model.uncensored is not None:
+        ends = np.column_stack(ends_of(data.y))
+        finite = np.where(np.isfinite(ends), ends, 0).sum(1) / np.isfinite(ends).sum(1).clip(1)
+        subject = subject._replace(rows=data._replace(y=finite), ends=ends)
+        return subject.kept((data.weights > 0) & np.isfinite(ends).any(1))
     if (places := fit.bound.unrounded.exchangeable) is not None:
         (part,) = fit.bound.submodels
         table = fit.estimates.values[0, places]
@@ -169,9 +177,40 @@ def _covariates(x: Covariates, name: str = "x") -> list[Covariate]:
     return [Covariate(name + f"[{at}]" * (len(table) > 1), values) for at, values in enumerate(table)]
 
 
+def censoring_marks(ax: Axes, subject: PlotSubject, at: np.ndarray, *, across: bool = False) -> None:
+    """Draw each censored row `at` its place: an arrowhead on its only end, or a line between the two."""
+    assert subject.ends is not None
+    low, high = subject.ends.T
+    kinds = {
+        "right-censored": (np.isinf(high), ">" if across else "^"),
+        "left-censored": (np.isinf(low), "<" if across else "v"),
+        "interval-censored": (np.isfinite(low + high) & (low < high), None),
+    }
+    for name, (is_kind, marker) in kinds.items():
+        rows = np.flatnonzero(is_kind)
+        if not len(rows):
+            continue
+        label = f"{name}: {counted(subject.rows.weights[rows].sum(), 'row')}{sample_note(len(rows))}"
+        rows = rows[thinned(len(rows))]
+        if marker is None:
+            draw = ax.hlines if across else ax.vlines
+            draw(at[rows], low[rows], high[rows], color=INK, linewidth=0.8, alpha=0.35, label=label)
+        else:
+            place = (subject.y[rows, 0], at[rows]) if across else (at[rows], subject.y[rows, 0])
+            ax.plot(*place, marker, color=INK, markerfacecolor="none", markersize=4, label=label)
+
+
 def points(ax: Axes, subject: PlotSubject, x: np.ndarray, y: np.ndarray) -> list[str]:
     """Draw each row with an area that grows with its weight. Returns the components' colours, unlabelled."""
     colours = [canvas.next_colour(ax) for _ in subject.proportions]
+    if subject.ends is not None:
+        censoring_marks(ax, subject, x)
+        exact = np.flatnonzero(subject.ends[:, 0] == subject.ends[:, 1])
+        if not len(exact):
+            return colours
+        subject = subject.kept(exact)
+        x = x[exact]
+        y = y[exact]
     shown = thinned(len(y))
     weights = subject.rows.weights[shown]
     area = float(np.clip(4000 / len(shown), 4, 20))
@@ -195,7 +234,7 @@ def _group_means(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> list[np.n
 def _marks(ax: Axes, subject: PlotSubject, x: np.ndarray, y: np.ndarray) -> None:
     """Mark what the points alone do not show: the rates of 0/1 outcomes, censoring, and angles."""
     rows = subject.rows
-    if np.isin(y, (0, 1)).all():
+    if np.isin(y, (0, 1)).all() and subject.ends is None:
         ax.plot(*_group_means(x, y, rows.weights), "s", color=INK, markersize=4, label="means of groups")
     elif subject.support.censored and rows.y.ndim == 1:
         at = np.flatnonzero(subject.support.at_censoring_point(rows.y[None], rows.x, True)[0])

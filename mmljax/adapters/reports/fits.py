@@ -37,8 +37,9 @@ TAIL = 0.025
 
 METHODS = {"mml": "MML", "mml87": "MML87", "ml": "maximum likelihood", "map": "MAP", "mekld": "MEKLD"}
 _REGION = (
-    "the MML87 formula does not hold, as happens where a parameter is barely determined. The length is that "
-    "of the region code, which is safe to compare, and the standard errors and intervals are the posterior's"
+    "the MML87 formula does not hold, as happens where a parameter is barely determined or the support "
+    "moves. The length is that of the region code, which is safe to compare, and the standard errors and "
+    "intervals are the posterior's"
 )
 _UNSAMPLED = (
     "are NaN: the posterior is too irregular to be sampled reliably. Use priors that are less vague, or "
@@ -173,6 +174,8 @@ def missing_cells(missing: Mapping[Hashable, float | np.ndarray]) -> str:
 
 def information(result: Fit | Fits) -> tuple[str, str]:
     routes = _routes(result)
+    if isinstance(result, Fit) and result.mml87 == np.inf:
+        return "Fisher information", "infinite, since the support moves with the parameters"
     if len(routes) > 1:
         parts = (f"{route.value} ({', '.join(columns)})" for route, columns in routes.items())
         return "Fisher information", "; ".join(parts)
@@ -200,7 +203,9 @@ def _length_notes(result: Fit | Fits) -> Iterator[str]:
             "The length is the bare MML87 formula, which is too short where a parameter is barely "
             'determined. Use method="mml" to compare models.'
         )
-    if Route.OBSERVED in _routes(result):
+    if result.sources and result.sources.parts[0].model.uncensored:
+        yield "Some rows are censored. How their ends came about is not modelled, and is not in the length."
+    if not {Route.OBSERVED, Route.SCORES}.isdisjoint(_routes(result)):
         yield ("The information is observed, so the cost of stating the precision is left out.")
     if defect := prior_verdict(result).defect:
         yield (f"{defect} The length is defined only up to a constant, and `compare` refuses it.")

@@ -63,7 +63,7 @@ def _notes(fits: Mapping[Hashable, Fit | Fits]) -> Iterator[str]:
 
     if named := labels(lambda fit: fit.code == "region"):
         yield (f"Where the MML87 formula does not hold, the length is the region code's: {named}.")
-    if named := labels(lambda fit: fit.route is Route.OBSERVED):
+    if named := labels(lambda fit: fit.route in {Route.OBSERVED, Route.SCORES}):
         yield f"With the observed information, the cost of stating the precision is left out: {named}."
     if named := labels(lambda fit: np.isnan(fit.estimates.mass) & fit.ok):
         yield (

@@ -18,7 +18,7 @@ from mmljax.core.dataset import Data, over_blocks, tree_take
 from mmljax.core.fisher.information import Information, Query, gram
 from mmljax.core.jaxpr.split import SplitDensity
 from mmljax.core.likelihood.base import Likelihood, computed_now, form_of
-from mmljax.core.linalg import diagonal
+from mmljax.core.linalg import diagonal, select
 from mmljax.core.quadrature.adaptive import MAX_PANELS, adaptive_rule
 from mmljax.core.quadrature.integrand import FEW_VALUES, Integrand, Moments, is_summed_whole, whole_sum
 from mmljax.core.quadrature.rules import NODES, STRICT, fixed_rule
@@ -107,13 +107,28 @@ def _traced_bounds(space: Space) -> dict[str, Array]:
     return {name: value for name, value in vars(space).items() if is_traced(value)}
 
 
+def _careful_rule(space: Space, integrand: Integrand) -> _Integral:
+    """The adaptive rule, unless it is in doubt at an edge that moves and the fixed rule is not.
+
+    Much of the information then lies closer to the edge than floats can come. Only the fixed rule adds that.
+    """
+    adaptive = adaptive_rule(space, integrand)
+    if integrand.margins is None or type(space) is not Box:
+        return adaptive
+    (mass, mean, second), error = fixed = fixed_rule(space, integrand)
+    is_exact = (jnp.maximum(jnp.abs(mass - 1), error) <= STRICT) & jnp.all(
+        mean**2 <= STRICT**2 * diagonal(second)
+    )
+    return select(is_exact & ~(adaptive[1] <= STRICT), fixed, adaptive)
+
+
 def _row_moments(
     cut: SplitDensity, space: Space, crossing: list[Array], carried: list[Array], adaptive: bool
 ) -> _Integral:
     """The moments of the score in the crossing values."""
 
     def integrate(crossing: list[Array], carried: list[Array], bounds: dict[str, Array]) -> _Integral:
-        rule = adaptive_rule if adaptive else fixed_rule
+        rule = _careful_rule if adaptive else fixed_rule
         bounded = dataclasses.replace(space, **jax.lax.stop_gradient(bounds))  # type: ignore[type-var]
         return rule(bounded, cut.integrand(crossing, carried))
 

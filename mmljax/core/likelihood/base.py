@@ -177,6 +177,22 @@ class Likelihood(ABC):
         """Whether the way in which `y` enters is known to make no second peak, for rows like `x`."""
         return False
 
+    def as_values(self, data: Data) -> Data:
+        """The rows as plain values, whose sizes suggest those of the parameters."""
+        return data
+
+    def exact_values(self, data: Data) -> tuple["Likelihood", Data]:
+        """The likelihood and the rows to which an `accuracy` applies. Any other row has no weight."""
+        return self, data
+
+    def is_integrated(self, x: Covariates) -> bool:
+        """Whether `log_prob` rests on a quadrature that `integration_error` must check."""
+        return False
+
+    def integration_error(self, theta: Theta, data: Data) -> tuple[AnyArray | float, AnyArray | float]:
+        """The error that the quadrature leaves in the length, and in the estimate as standard errors."""
+        return 0.0, 0.0
+
     def ignoring_covariates(self) -> Self:
         """A copy that accepts an `x`, of a kind that never reads one."""
         twin = copy.copy(self)

@@ -190,22 +190,37 @@ class Functions(NamedTuple):
     fisher: UserFunction | str | None
 
 
-def _bounds(likelihood: Likelihood, x: Covariates) -> tuple[ArrayLike | None, ArrayLike | None, Space | None]:
-    """The ends of a distribution's support, each None if it is known only in a trace, and a fixed space."""
+class _Bounds(NamedTuple):
+    """The ends of a distribution's support, each None if it is known only in a trace, and a fixed space.
 
+    An end that moves with the parameters is infinite here, since it rules out no value in advance.
+    """
+
+    low: ArrayLike | None
+    high: ArrayLike | None
+    space: Space | None
+    moves: bool
+
+
+def _bounds(likelihood: Likelihood, x: Covariates) -> _Bounds:
     def bounds(theta: Theta, x: Covariates) -> tuple[ArrayLike, ArrayLike]:
         return distributions.bounds_of(likelihood.distribution(theta, x))
 
     program = Graph(bounds, likelihood.example_theta(), x)
-    if not program.downstream(program.arguments[0]).isdisjoint(program.results):
+    moving = program.downstream(program.arguments[0]).intersection(program.results)
+    if moving and elementwise(likelihood.example_distribution(x).support).is_discrete:
         raise ModelError(
-            "The likelihood's support moves with the parameters, as in uniform(0, θ), so the Fisher "
-            "information does not exist and MML87 does not apply."
+            "The likelihood is of counts whose support moves with the parameters, so it jumps at each whole "
+            "number. Make a model for each value of the bound, and pass them to `compare`."
         )
-    low, high = (None if is_traced(end) else end for end in map(program.constants.get, program.results))
+    ends = zip(program.results, (-np.inf, np.inf), strict=True)
+    known = (far if end in moving else program.constants.get(end) for end, far in ends)
+    low, high = (None if is_traced(end) else end for end in known)
     if low is None or high is None:
-        return low, high, None
-    return low, high, distributions.space_of(likelihood.example_distribution(x), low, high)
+        return _Bounds(low, high, None, bool(moving))
+    return _Bounds(
+        low, high, distributions.space_of(likelihood.example_distribution(x), low, high), bool(moving)
+    )
 
 
 def _takes_labels(likelihood: Likelihood, x: Covariates) -> bool:
@@ -244,12 +259,17 @@ class FromFunctions(Likelihood):
 
         if needs_logs not in self.cache:
             self.cache[needs_logs] = needs_logs(as_written, theta, y)
-        return in_logs(as_written, theta, y) if self.cache[needs_logs] else as_written(theta, y)
+        value = in_logs(as_written, theta, y) if self.cache[needs_logs] else as_written(theta, y)
+        if not (self.has_distribution and self.independent and self.fact(_bounds, x).moves):
+            return value
+        # NumPyro's formulas go on past the ends of their supports.
+        low, high = distributions.bounds_of(self.distribution(theta, x))
+        return jnp.where(jnp.all((y >= low) & (y <= high)), value, -jnp.inf)
 
     def support_at(self, x: Covariates) -> Space | None:
         support = self.functions.support
         if support is None and self.has_distribution and self.independent:
-            low, high, space = self.fact(_bounds, x)
+            low, high, space, _ = self.fact(_bounds, x)
             is_fixed = low is not None and high is not None
             return space if is_fixed else distributions.space_of(self.example_distribution(x), low, high)
         if not callable(support):

@@ -192,13 +192,14 @@ def random_starts(
     layout = problem.layout
     size = moves.sample.shape[1]
     by_samples = by_samples and problem.model.independent and len(data.weights) > size
+    values = problem.model.likelihood.as_values(data)
 
     def search(moves: Moves) -> tuple[Array, Array]:
         if not by_samples:
-            return _search(layout, partial(merit_at, problem, data), data, near, moves), jnp.zeros((), bool)
+            return _search(layout, partial(merit_at, problem, data), values, near, moves), jnp.zeros((), bool)
         weights = jnp.full(size, data.weights.sum() / size)
         seen = tree_take(data, _rows_by_weight(data, moves.sample))._replace(weights=weights)
-        end = _search(layout, partial(merit_at, problem, seen), data, near, moves)
+        end = _search(layout, partial(merit_at, problem, seen), values, near, moves)
         theta = layout.theta(end)
         query = Query(theta, layout.embedding(theta), False, key, theta)
         part, whole = (from_scores(problem.model.likelihood, query, rows).matrix for rows in (seen, data))

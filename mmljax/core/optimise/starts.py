@@ -152,4 +152,5 @@ def first_start(problem: Problem, data: Data, key: Array, init: Theta) -> Array:
     support = problem.model.likelihood.support_of_rows(data.x)
     if support is not None and is_summed_whole(support):  # Such data have no scale.
         return start
-    return best_guesses(layout, partial(merit_at, problem, data), data, start, given)
+    values = problem.model.likelihood.as_values(data)
+    return best_guesses(layout, partial(merit_at, problem, data), values, start, given)

@@ -134,12 +134,21 @@ def locate(
         values = log_density(points)
         low, high, resolved = _bracket(points, values)
         resolved = (zooms > 0) & (resolved | (points[-1] - points[0] <= finest * ZOOM_POINTS))
-        return low + (high - low) * fractions, points, values, zooms + 1, resolved | (zooms >= most)
+        closer = low + (high - low) * fractions
+        if turns:
+            # A density with two ends may lie between the points. They then close in on where it was seen.
+            is_lost = was_seen & (values.max() == -jnp.inf)
+            closer = jnp.where(is_lost, seen_at + (points - seen_at) / 2, closer)
+            resolved &= ~is_lost
+        return closer, points, values, zooms + 1, resolved | (zooms >= most)
 
     # A short scan is the loop's first turn, which saves compiling the density once more.
     turns = int(len(scan) != ZOOM_POINTS)
     if turns:
-        low, high, _ = _bracket(scan, log_density(scan))
+        scanned = log_density(scan)
+        seen_at = scan[jnp.argmax(scanned)]
+        was_seen = scanned.max() > -jnp.inf
+        low, high, _ = _bracket(scan, scanned)
         scan = low + (high - low) * fractions
     state: tuple[Array, ...] = (scan, scan, scan, jnp.asarray(turns, int), jnp.zeros((), bool))
     _, points, values, _, _ = jax.lax.while_loop(lambda state: ~state[-1], zoom, state)

@@ -151,7 +151,8 @@ class Coarseness(NamedTuple):
         return np.maximum(self.length, self.shift)
 
 
-def _summed(errors: Array, weights: Array) -> Coarseness:
+def summed(errors: Array, weights: Array) -> Coarseness:
+    """That of rows whose log-probabilities have these `errors`."""
     errors = jnp.where(weights > 0, errors, 0)
     sizes = jnp.abs((weights * errors).sum()), jnp.sqrt((weights * errors**2).sum())
     return Coarseness(*(jnp.where(jnp.isnan(size), jnp.inf, size) for size in sizes))
@@ -186,7 +187,7 @@ def of_rows(likelihood: Likelihood, logs_of: Callable[..., Array], data: Data, w
     points, shares = jax.vmap(faces, out_axes=1)(data.y, data.x)
     logs = jax.lax.map(lambda y: logs_of(data._replace(y=y)), points)
     changes = jnp.expm1(logs[1:] - logs[0]).reshape(len(shares), 2, -1)
-    return _summed((jnp.log1p(changes.sum(1) / 6) + jnp.log(shares)).sum(0), data.weights)
+    return summed((jnp.log1p(changes.sum(1) / 6) + jnp.log(shares)).sum(0), data.weights)
 
 
 def _of_dependent(likelihood: Likelihood, theta: Theta, data: Data, widths: Array) -> Coarseness:
@@ -203,11 +204,12 @@ def _of_dependent(likelihood: Likelihood, theta: Theta, data: Data, widths: Arra
     errors = ((half * slopes[0]) ** 2 + half * (slopes[1:] * signs).mean(0)) / 6
     least, most = bounds_of(space)
     uncut = jnp.isfinite(logs).all() & (y - half >= least) & (y + half <= most)
-    return _summed(jnp.where(uncut, errors, jnp.inf), 1.0 * (half > 0))
+    return summed(jnp.where(uncut, errors, jnp.inf), 1.0 * (half > 0))
 
 
 def coarseness(likelihood: Likelihood, theta: Theta, data: Data, widths: Array) -> Coarseness:
     """`widths` has the shape of a row, with 0 for each element that is not to be judged."""
+    likelihood, data = likelihood.exact_values(data)
     if not likelihood.independent:
         unrounded = likelihood.unrounded if isinstance(likelihood, ByCells) else likelihood
         return _of_dependent(unrounded, theta, data, widths)

@@ -6,7 +6,7 @@ Each closed form works in logs and from the nearer tail, so an interval keeps it
 import itertools
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import jax
@@ -52,8 +52,12 @@ CLOSEST_TO_SIZE = 1e-9
 POWER_LAW = 1e-3
 # This stands for an infinite end.
 FAR = 1e60
+# A number whose log is this far below 0 is lost in a sum with 1.
+LOG_ROUNDING = 40.0
+# Beside an infinite end, the search for the peak resolves distances down to this share of the other end.
+RESOLVED = 1e-9
 
-_ROOTS, _WEIGHTS = np.polynomial.legendre.leggauss(NODES)
+_gauss_legendre = cache(np.polynomial.legendre.leggauss)
 _SIDES = np.array([[-1.0], [1.0]])
 
 
@@ -70,6 +74,7 @@ def _log_laplace_cdf(z: Array) -> Array:
 
 _NORMAL = _Symmetric(lambda z: -(z**2 + math.log(2 * math.pi)) / 2, log_ndtr)
 _LAPLACE = _Symmetric(lambda z: -jnp.abs(z) - math.log(2), _log_laplace_cdf)
+_LOGISTIC = _Symmetric(lambda z: jax.nn.log_sigmoid(z) + jax.nn.log_sigmoid(-z), jax.nn.log_sigmoid)
 
 
 def _symmetric(standard: _Symmetric, loc: Array, scale: Array, low: Array, high: Array) -> tuple[Array, ...]:
@@ -100,12 +105,70 @@ def _log_normal(family: dist.LogNormal, low: Array, high: Array) -> Array:
     return _symmetric(_NORMAL, family.loc - jnp.log(unit), family.scale, *ends)[0]
 
 
+def _log_one_minus_exp(log_size: Array) -> Array:
+    """`log(1 - exp(-size))`, for sizes that may be too small or too large for floats."""
+    size = jnp.exp(log_size.clip(-LOG_ROUNDING, LOG_ROUNDING))
+    return jnp.where(log_size < -LOG_ROUNDING, log_size, jnp.log(-jnp.expm1(-size)))
+
+
+def weibull(family: dist.Weibull, low: Array, high: Array) -> Array:
+    """From the cumulative hazard at `low`, and its rise up to `high`."""
+    shape = family.concentration
+    has_low = low > 0
+    has_high = jnp.isfinite(high)
+    low = jnp.where(has_low, low, family.scale)
+    high = jnp.where(has_high, high, family.scale)
+    log_ratio = jnp.log1p(jnp.where(has_low & has_high, (high - low) / low, 1))
+    log_share = jnp.where(has_low, jnp.log(-jnp.expm1(-shape * log_ratio)), 0)
+    log_rise = shape * jnp.log(high / family.scale) + log_share
+    hazard = jnp.exp(shape * jnp.log(low / family.scale))
+    return jnp.where(has_high, _log_one_minus_exp(log_rise), 0) - jnp.where(has_low, hazard, 0)
+
+
+def _uniform(family: dist.Uniform, low: Array, high: Array) -> Array:
+    share = (jnp.minimum(high, family.high) - low) / (family.high - family.low)
+    return jnp.where(share > 0, jnp.log(jnp.where(share > 0, share, 1)), -jnp.inf)
+
+
+def _pareto(family: dist.Pareto, low: Array, high: Array) -> Array:
+    is_cut = jnp.isfinite(high) & (high > low)
+    log_ratio = jnp.log1p((jnp.where(is_cut, high, 2 * low) - low) / low)
+    log_share = jnp.where(is_cut, jnp.log(-jnp.expm1(-family.alpha * log_ratio)), 0)
+    return jnp.where(high > low, log_share - family.alpha * jnp.log(low / family.scale), -jnp.inf)
+
+
 INTERVALS: dict[type, Callable[..., Array]] = {
     dist.Normal: lambda family, low, high: _symmetric(_NORMAL, family.loc, family.scale, low, high)[0],
     dist.Laplace: lambda family, low, high: _symmetric(_LAPLACE, family.loc, family.scale, low, high)[0],
     dist.LogNormal: _log_normal,
     dist.Exponential: _exponential,
+    dist.Logistic: lambda family, low, high: _symmetric(_LOGISTIC, family.loc, family.scale, low, high)[0],
+    dist.Weibull: weibull,
+    dist.Uniform: _uniform,
+    dist.Pareto: _pareto,
 }
+
+
+def _is_closed(family: dist.Distribution) -> bool:
+    if type(family) is dist.MixtureSameFamily:
+        return not family.shape() and _is_closed(distributions.innermost(family.component_distribution))
+    return type(family) in INTERVALS or hasattr(family, "log_interval")
+
+
+def _closed_form(family: dist.Distribution, low: Array, high: Array) -> Array:
+    if type(family) is dist.MixtureSameFamily:
+        logs = _closed_form(distributions.innermost(family.component_distribution), low, high)
+        return logsumexp(logs + jax.nn.log_softmax(family.mixing_distribution.logits))
+    if type(family) not in INTERVALS:
+        return family.log_interval(low, high)
+    return INTERVALS[type(family)](family, jnp.maximum(low, distributions.bounds_of(family)[0]), high)
+
+
+def has_closed_form(likelihood: Likelihood, x: Covariates) -> bool:
+    """Whether the probability of a scalar's interval needs no quadrature."""
+    if not likelihood.has_distribution:
+        return False
+    return _is_closed(distributions.innermost(likelihood.example_distribution(x)))
 
 
 def _log_box_by_moments(mean: Array, covariance: Array, low: Array, high: Array) -> Array:
@@ -166,7 +229,9 @@ def _peak(log_density: Callable[[Array], Array], ends: Array) -> tuple[Array, Ar
     # The search is even in a short interval, and logarithmic along one that has a far end.
     far = jnp.abs(ends) >= FAR / 2
     anchor = jnp.where(far[0], jnp.where(far[1], 0, ends[1]), ends[0])
-    unit = jnp.where(far.any(), 1, ends[1] - ends[0])
+    unit = jnp.where(
+        far.any(), jnp.where(anchor == 0, RESOLVED, RESOLVED * jnp.abs(anchor)), ends[1] - ends[0]
+    )
 
     def place(u: Array) -> Array:
         return jnp.clip(anchor + unit * jnp.sinh(u), ends[0], ends[1])
@@ -174,7 +239,8 @@ def _peak(log_density: Callable[[Array], Array], ends: Array) -> tuple[Array, Ar
     def narrow(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         points = jnp.linspace(state[0][0], state[0][1], POINTS)
         values = log_density(place(points))
-        best = jnp.argmax(values)
+        # Points that rounding cannot tell from the anchor tie, and the peak may lie beyond the last of them.
+        best = jnp.argmax(jnp.where(values == values.max(), jnp.abs(points), -1))
         return points[jnp.clip(best + np.array([-1, 1]), 0, POINTS - 1)], points[best], values[best]
 
     bracket = jnp.arcsinh((ends - anchor) / unit)
@@ -182,8 +248,9 @@ def _peak(log_density: Callable[[Array], Array], ends: Array) -> tuple[Array, Ar
     return place(best), top
 
 
-def _rule(log_density: Callable[[Array], Array], ends: Array) -> tuple[Array, Array]:
-    """Nodes between the ends, and the logs of their weights."""
+def _rule(log_density: Callable[[Array], Array], ends: Array, count: int) -> tuple[Array, Array]:
+    """Nodes between the ends, `count` on each side of the peak, and the logs of their weights."""
+    roots, root_weights = _gauss_legendre(count)
     peak, top = _peak(log_density, ends)
     lengths = jnp.abs(ends - peak)[:, None]
 
@@ -195,9 +262,12 @@ def _rule(log_density: Callable[[Array], Array], ends: Array) -> tuple[Array, Ar
     shares = jnp.exp(jax.lax.fori_loop(0, HALVINGS, halve, jnp.zeros((2, 2))))
     scale = lengths * shares[:, :1]
     reach = jnp.arcsinh(shares[:, 1:] / shares[:, :1])
-    u = reach * (_ROOTS + 1) / 2
-    weights = scale * jnp.cosh(u) * reach * _WEIGHTS / 2
-    return (peak + _SIDES * scale * jnp.sinh(u)).ravel(), jnp.log(weights).ravel()
+    u = reach * (roots + 1) / 2
+    weights = scale * jnp.cosh(u) * reach * root_weights / 2
+    nodes = (peak + _SIDES * scale * jnp.sinh(u)).ravel()
+    # Where the density has ended or overflowed, its derivatives may be NaN. Such a node stands at the peak.
+    is_live = log_density(nodes) > top - 2 * FALLS[1]
+    return jnp.where(is_live, nodes, peak), jnp.where(is_live, jnp.log(weights).ravel(), -jnp.inf)
 
 
 def _log_remainders(values: Array, at_edge: Array) -> Array:
@@ -208,7 +278,9 @@ def _log_remainders(values: Array, at_edge: Array) -> Array:
     return jnp.where(holds, values[:, 0] - jnp.log(jnp.where(holds, power, 1)), -jnp.inf)
 
 
-def _log_integral(log_density: Callable[..., Array], theta: Theta, ends: Array, support: Box) -> Array:
+def _log_integral(
+    log_density: Callable[..., Array], theta: Theta, ends: Array, support: Box, count: int
+) -> Array:
     """The log of the probability between two `ends`, which lie in `support` and may be infinite.
 
     It is differentiable in `theta`. A density may be far narrower than the interval, or fall by thousands of
@@ -224,7 +296,7 @@ def _log_integral(log_density: Callable[..., Array], theta: Theta, ends: Array, 
     ends = jax.vmap(variable.place)(ends - _SIDES[:, 0] * jnp.where(at_edge, margins, 0))
 
     frozen = jax.lax.stop_gradient(theta)
-    rule = _rule(partial(variable.log_density, partial(log_density, frozen)), ends)
+    rule = _rule(partial(variable.log_density, partial(log_density, frozen)), ends, count)
     nodes, log_weights = jax.lax.stop_gradient(rule)
     # Without a bound there is no remainder to find.
     probes = (ends[:, None] - _SIDES * np.arange(3))[:, : 3 * bool(support.has_low | support.has_high)]
@@ -263,7 +335,9 @@ def has_intervals(likelihood: Likelihood, y: Array, x: Covariates) -> bool:
     return _is_normal_vector(distribution) or (type(inner) in INTERVALS and distribution.shape() == y.shape)
 
 
-def log_probability(likelihood: Likelihood, theta: Theta, low: Array, high: Array, x: Covariates) -> Array:
+def log_probability(
+    likelihood: Likelihood, theta: Theta, low: Array, high: Array, x: Covariates, nodes: int = NODES
+) -> Array:
     """The log-probability that an observation lies between `low` and `high`, element by element.
 
     An end of a scalar's interval may be infinite. A mass at a censoring point is not counted.
@@ -277,14 +351,11 @@ def log_probability(likelihood: Likelihood, theta: Theta, low: Array, high: Arra
         inner = distributions.innermost(distribution)
         if _is_normal_vector(distribution):
             return _log_normal_box(distribution, low.ravel(), high.ravel())
-        if type(inner) in INTERVALS:
-            low = jnp.maximum(low, distributions.bounds_of(inner)[0])
-            return INTERVALS[type(inner)](inner, low, high).sum()
-        if hasattr(inner, "log_interval"):
-            return inner.log_interval(low, high).sum()
+        if _is_closed(inner):
+            return _closed_form(inner, low, high).sum()
     support = Box(np.reshape(least, ()), np.reshape(most, ()))
 
     def log_density(theta: Theta, y: Array) -> Array:
         return likelihood.log_prob(theta, y.reshape(low.shape), x)
 
-    return _log_integral(log_density, theta, jnp.stack([low.reshape(()), high.reshape(())]), support)
+    return _log_integral(log_density, theta, jnp.stack([low.reshape(()), high.reshape(())]), support, nodes)

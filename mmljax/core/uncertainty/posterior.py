@@ -75,7 +75,7 @@ class Spread(NamedTuple):
     trusted: Array
 
 
-def _lines_of(problem: Problem, values: Array, anchor: Array, steps: Array) -> Array:
+def lines_of(problem: Problem, values: Array, anchor: Array, steps: Array) -> Array:
     """The unconstrained elements after each step. Angles are taken to within half a turn of `values`."""
     layout = problem.layout
     drawn = jax.vmap(lambda step: layout.flatten(layout.theta(layout.move(anchor, step))))(steps)
@@ -97,7 +97,7 @@ def _spread_of(
 ) -> Spread:
     """The spread of draws that lie `steps` away from the chart's anchor, with `weights` that sum to 1."""
     summary = describe(problem, chart, steps, weights)[-1]
-    lines = jnp.where(weights[:, None] > 0, _lines_of(problem, values, chart.anchor, steps), summary.centre)
+    lines = jnp.where(weights[:, None] > 0, lines_of(problem, values, chart.anchor, steps), summary.centre)
     return Spread(summary.stderr, summary.covariance, quantiles_of(lines, weights), ok)
 
 
@@ -269,17 +269,18 @@ def _adapted(root: Array, draws: Array) -> Array:
     return jnp.where(jnp.isfinite(new).all(), new, root)
 
 
-def _agree(lines: Array) -> Array:
+def agree(lines: Array) -> Array:
     """Whether the chains, and the two halves of the round, visit each element's tails equally often.
 
     `lines` has the axes (draw, chain, element).
     """
+    chains = lines.shape[1]
     low, high = jnp.quantile(lines, np.array([TAIL, 1 - TAIL]), axis=(0, 1))
     visits = jnp.stack([lines < low, lines > high], -1).astype(float)
-    halves = visits.reshape(2, DRAWS_PER_CHAIN // 2, *visits.shape[1:]).mean(1)
-    variances = halves.mean(0).var(0, ddof=1) / CHAINS
+    halves = visits.reshape(2, len(lines) // 2, *visits.shape[1:]).mean(1)
+    variances = halves.mean(0).var(0, ddof=1) / chains
     drift = halves[1] - halves[0]
-    steady = drift.mean(0) ** 2 <= DRIFT**2 * drift.var(0, ddof=1) / CHAINS
+    steady = drift.mean(0) ** 2 <= DRIFT**2 * drift.var(0, ddof=1) / chains
     return jnp.all(steady & (variances < TAIL * (1 - TAIL) / EFFECTIVE_DRAWS) & (low < high)[:, None])
 
 
@@ -327,7 +328,7 @@ def by_chains(
         keys = jax.random.split(jax.random.fold_in(key, last.number), DRAWS_PER_CHAIN)
         chains, draws = jax.lax.scan(draw, last.chains, keys)
         draws = draws.reshape(DRAWS, -1)
-        agreed = _agree(_lines_of(problem, values, first.anchor, draws).reshape(DRAWS_PER_CHAIN, CHAINS, -1))
+        agreed = agree(lines_of(problem, values, first.anchor, draws).reshape(DRAWS_PER_CHAIN, CHAINS, -1))
         return _Round(last.number + 1, chains, _adapted(last.root, draws), draws, agreed & (last.number > 0))
 
     still = jnp.zeros((DRAWS, layout.size))

@@ -20,6 +20,7 @@ from mmljax.core.status import EXPLANATIONS, Status
 from mmljax.core.user_code import naming
 from mmljax.host.data.conversion import has_index, numbers, to_pandas
 from mmljax.host.data.groups import Group
+from mmljax.host.data.intervals import is_exact
 from mmljax.host.data.observations import are_positions
 from mmljax.host.data.schema import Schema
 from mmljax.host.records import Chunk
@@ -101,6 +102,8 @@ def cell_widths(schema: Schema, group: Group, accuracy: object) -> np.ndarray:
     """The accuracy of each element of an observation in this group, and 1 for a table's discrete column."""
     record = schema.record
     columns = schema.columns
+    if group.model.uncensored is not None:
+        return np.array(_widths(accuracy, (), None))
     if record is None:
         return np.array(_widths(accuracy, group.example.y.shape[1:], columns))
     given = plain_accuracy(accuracy, True)
@@ -128,6 +131,8 @@ def accuracy_cost(schema: Schema, group: Group, observations: np.ndarray, accura
     record = schema.record
     if record is None and group.support.discrete:
         return np.zeros(group.count)
+    if group.model.uncensored is not None:
+        return group.totals(lambda data: is_exact(data.y)) * -np.log(widths)
 
     def uncensored(data: Data) -> np.ndarray:
         present = ~np.isnan(data.y)
@@ -181,6 +186,8 @@ class Cells:
 
         Where no support is stated, values may be counts, or their cells may reach past an edge at 0 or 1.
         """
+        if self.plain.uncensored is not None:
+            return np.zeros(len(ys))
         half = self.widths / 2
         least = np.fmin.reduce(ys, 1)
         most = np.fmax.reduce(ys, 1)

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from operator import itemgetter
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from mmljax.core.errors import DataError, ModelError
 from mmljax.core.fisher.information import Route
 from mmljax.core.model import Model
 from mmljax.core.observation import observation_shape, reading_of
+from mmljax.core.rounding.censoring import UNBOUNDED
 from mmljax.core.settings import in_float64
 from mmljax.core.spaces.record import Record
 from mmljax.core.status import Status
@@ -24,6 +26,7 @@ from mmljax.host.data.checks import common_length, named_parts
 from mmljax.host.data.conversion import Rows, to_pandas
 from mmljax.host.data.covariates import series_as_frame
 from mmljax.host.data.groups import Group, check_total, is_padded
+from mmljax.host.data.intervals import Intervals, OfIntervals, batch_of, is_exact, refuse_intervals, table_of
 from mmljax.host.data.observations import Observed, names_in, observations
 from mmljax.host.data.schema import Inputs, Schema, read_for, refuse_outside, sized_for
 
@@ -56,7 +59,7 @@ class Datasets:
     def schema(self, accuracy: object = None) -> Schema:
         """How they were read, for a result to keep."""
         first = self.groups[0]
-        shapes = {group.example.y.shape[1:] for group in self.groups}
+        shapes = {() if group.model.uncensored else group.example.y.shape[1:] for group in self.groups}
         shape = shapes.pop() if len(shapes) == 1 else None
         row = map_in_order(lambda leaf: np.array(leaf[:1]), self.example_x)
         schema = Schema(reading_of(first.model, row), shape, self.columns, row)
@@ -115,6 +118,8 @@ def _read_one(model: Model, inputs: Inputs) -> Datasets:
         column = record.columns[np.isnan(group.example.y).all(0).argmax()]
         raise DataError(f"Column {column!r} of `y` is wholly missing. Leave it out of the model.")
     if group.chunk(0, 1).status[0] != Status.OK:
+        if model.uncensored is not None:
+            refuse_intervals(group.model, inputs.y, group.example)
         refuse_outside(group.model, inputs.y, group.example, y)
     return replace(datasets, columns=names_in(inputs.y))
 
@@ -289,6 +294,21 @@ def _read_many(model: Model, batch: Batch) -> Datasets:
     return replace(datasets, keys=batch.keys)
 
 
+def _without_needless_intervals(datasets: Datasets) -> Datasets:
+    """A dataset of intervals whose ends are all equal is one of plain values, and is fitted as that."""
+    censored = []
+    plain = []
+    for group in datasets.groups:
+        assert group.model.uncensored is not None
+        is_plain = group.totals(lambda data: ~is_exact(data.y) | (np.abs(data.y[..., 0]) == UNBOUNDED)) == 0
+        if is_plain.any():
+            plain.append(group.part(np.flatnonzero(is_plain), group.model.uncensored, itemgetter((..., 0))))
+        if not is_plain.all():
+            rest = np.flatnonzero(~is_plain)
+            censored.append(group.part(rest, group.model, np.asarray) if is_plain.any() else group)
+    return replace(datasets, groups=censored + plain, columns=None)
+
+
 def _names_columns(model: Model) -> bool:
     """Whether the model takes a named Series as a frame. What is not a model is refused when it is sized."""
     return isinstance(model, Model) and model.names_columns
@@ -296,6 +316,9 @@ def _names_columns(model: Model) -> bool:
 
 def dataset_reader(y: object, x: object = None, weights: object = None) -> Callable[[Model], Datasets]:
     """`one_dataset` as a function of the model. What does not depend on the model is read once."""
+    if isinstance(y, Intervals):
+        read = dataset_reader(table_of(y), x, weights)
+        return lambda model: _without_needless_intervals(read(OfIntervals(model)))
     y = to_pandas(y, "`y`")
     held_x = to_pandas(x, "`x`")
     weights = to_pandas(weights, "`weights`")
@@ -305,6 +328,9 @@ def dataset_reader(y: object, x: object = None, weights: object = None) -> Calla
 
 def batch_reader(ys: object, xs: object, x: object, weights: object) -> Callable[[Model], Datasets]:
     """`many_datasets` as a function of the model."""
+    if (pairs := batch_of(ys)) is not None:
+        read = batch_reader(pairs, xs, x, weights)
+        return lambda model: _without_needless_intervals(read(OfIntervals(model)))
     held = to_pandas(ys, "`ys`"), to_pandas(xs, "`xs`"), to_pandas(x, "`x`"), to_pandas(weights, "`weights`")
     batch = cache(lambda as_frame: Batch(*held, as_frame))
     return lambda model: _read_many(model, batch(_names_columns(model)))

@@ -2,12 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 
 import jax
 import numpy as np
 
 from mmljax.core.binding import bind
-from mmljax.core.dataset import BLOCK_ELEMENTS, Data, padded_size, tree_take, widen, working_type
+from mmljax.core.dataset import (
+    BLOCK_ELEMENTS,
+    Data,
+    map_in_order,
+    padded_size,
+    tree_take,
+    widen,
+    working_type,
+)
 from mmljax.core.errors import DataError
 from mmljax.core.model import Model
 from mmljax.core.settings import cached_property
@@ -133,6 +142,26 @@ class Group:
         """The number of rows that one of its datasets has without padding."""
         return self._held.y.shape[1] if isinstance(self._held, Data) else len(self._held[index].y)
 
+    def part(self, chosen: np.ndarray, model: Model, convert: Callable[[np.ndarray], np.ndarray]) -> "Group":
+        """The `chosen` datasets, for another model, which takes `convert(y)`."""
+        held = self._held
+        if isinstance(held, Data):
+            x = held.x if self.shared_x else map_in_order(itemgetter(chosen), held.x)
+            held = Data(
+                convert(held.y[chosen]), x, held.weights if held.weights.ndim == 1 else held.weights[chosen]
+            )
+        else:
+            held = [held[index]._replace(y=convert(held[index].y)) for index in chosen]
+        return Group(
+            model,
+            held,
+            self.rows,
+            shared_x=self.shared_x,
+            shared_weights=self.shared_weights,
+            positions=self.positions[chosen],
+            faults=None if self._faults is None else self._faults[chosen],
+        )
+
     def _read(self, start: int, stop: int) -> Data:
         if isinstance(self._held, Data):
             y, x, weights = self._held
@@ -185,6 +214,9 @@ class Group:
         """Each check overrides those before it, so that the most basic fault is the one reported."""
         status = np.full(len(data.y), Status.OK, np.int8)
         rows = data.y, data.x, self.shared_x
+        if self.model.uncensored is not None and self.model.scales is not None:
+            # The estimate would run off until it met the edge of a prior that had no scale to go by.
+            status[self.support.is_one_sided(*rows)] = Status.DIVERGED
         status[~all_by_dataset(self.support.contains(*rows))] = Status.OUTSIDE_SUPPORT
         status[~all_by_dataset(self.support.indexes_within(*rows))] = Status.UNREADABLE
         record = self.support.record

@@ -21,6 +21,7 @@ from mmljax.core.likelihood.base import Likelihood, form_of, without_computing
 from mmljax.core.model import Model
 from mmljax.core.observation import reading_of
 from mmljax.core.programs import compiled
+from mmljax.core.rounding.censoring import Ends
 from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Box, Censored, Circle, Counts, Space
 from mmljax.core.spaces.base import is_traced
@@ -71,6 +72,12 @@ def _at_censoring_point(model: Model, y: Array, x: Covariates) -> Array:
     return space.at_censoring_point(y)
 
 
+def _ends_reached(model: Model, y: Array, x: Covariates) -> Array:
+    space = model.unrounded.support_at(x)
+    assert isinstance(space, Ends)
+    return space.reached(y)
+
+
 def _admitted(likelihood: Likelihood, theta: Theta, y: Array, x: Covariates) -> Array | None:
     """NumPyro's test of a unit, for dependent data and for supports that are none of our spaces."""
     distribution = likelihood.distribution(theta, x)
@@ -90,6 +97,8 @@ def _in_constraint(model: Model, y: Array, x: Covariates) -> Array | None:
 
 def _indexes_within(model: Model, y: Array, x: Covariates) -> Array | None:
     """Whether the indexes that a unit takes from `x` are in range, or None if it takes none."""
+    if model.uncensored is not None:
+        return _indexes_within(model.uncensored, y[0], x)
     if model.submodels and not model.independent:
         # The model of one row can say which row is at fault.
         return jax.vmap(partial(_indexes_within, model.submodels[0].model))(y, x)
@@ -199,6 +208,10 @@ class Support:
         if isinstance(self.fixed, Censored):
             return self.fixed.at_censoring_point(y)
         return self._compiled(_at_censoring_point, y, x, shared_x)
+
+    def is_one_sided(self, y: np.ndarray, x: Covariates, shared_x: bool) -> np.ndarray:
+        """For each dataset of intervals, whether all of them reach the same end of the support."""
+        return np.asarray(self._compiled(_ends_reached, y, x, shared_x).all(1).any(1))
 
     def describe(self, x: Covariates, row: int) -> str:
         """The support of one row of a dataset, in words."""

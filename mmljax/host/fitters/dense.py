@@ -322,8 +322,13 @@ class DenseFitter(Fitter[Engine]):
         return super().prepare(runner, options, rows)
 
     def fit(self, runner: Engine, options: Options, rows: np.ndarray, start: np.ndarray) -> Fitted:
+        return self.finish(runner, options, rows, start, first_pass(runner, options, rows, start))
+
+    def finish(
+        self, runner: Engine, options: Options, rows: np.ndarray, start: np.ndarray, first: Candidate
+    ) -> Fitted:
+        """The rest of a fit, after its `first` pass."""
         problem = options.problem
-        first = first_pass(runner, options, rows, start)
         fitted = first.fitted(problem)
         doubted = np.flatnonzero(~is_sure(runner, options, first) & ~_is_final(options, first.descent))
         if len(doubted):

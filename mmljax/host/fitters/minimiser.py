@@ -72,6 +72,7 @@ class Minimiser:
     max_steps: int | None = None
     lanes: int = 0  # If given, it limits how many starts step together.
     optimizer: optax.GradientTransformation | None = None  # A user's, in place of Fisher scoring.
+    takes_care: bool = True  # Whether a descent that falls short is made again, by the careful rules.
 
     def minimise(self, rows: np.ndarray, anchors: np.ndarray) -> SolverResult[np.ndarray]:
         """The formula by way of the posterior's mode, or the objective of a method that has no length."""
@@ -134,7 +135,7 @@ class Minimiser:
     def _in_tiers(self, rows: np.ndarray, chart: Chart, plan: Plan) -> SolverResult[np.ndarray]:
         """Descend with the cheap rule and optimiser, and with the careful ones wherever those fell short."""
         result = self._in_rounds(rows, chart, plan)
-        redo = np.flatnonzero(needs_care(plan, result))
+        redo = np.flatnonzero(needs_care(plan, result) & self.takes_care)
         if len(redo):
             again = self._carefully(rows[redo], tree_take(chart, redo), tree_take(result, redo), plan)
             tree_set(result, redo, again)

@@ -35,6 +35,7 @@ from mmljax.host.data.accuracy import Cells, without_repeats
 from mmljax.host.data.groups import Group
 from mmljax.host.fitters.dense import DENSE, first_pass, is_sure
 from mmljax.host.fitters.mekld import MEKLD
+from mmljax.host.fitters.moving import MOVING
 from mmljax.host.fitters.solver_checks import check_solvers
 from mmljax.host.records import blank_estimates, blank_like
 from mmljax.host.runtime.engine import Engine
@@ -65,15 +66,57 @@ def _needs_audit(problem: Problem, data: Data) -> bool:
     return needs_audit(problem.model, data.x)
 
 
+def _needs_mass_audit(problem: Problem, data: Data) -> bool:
+    return needs_audit(problem.model, data.x, fitted=False)
+
+
 def check_likelihood(engine: Engine, problem: Problem, fitted: Fitted, starts: np.ndarray | None) -> None:
     """Record each fit's `fault` and `mass`. The mass is NaN where the audit could not be finished.
 
     A mistake in a formula shows on any data, so a model that has passed is not audited again.
     """
+    # A fit of intervals, or of a support that moves, never takes the route that would have checked the mass.
+    sampled = fitted.estimates.sampled
+    is_routed = np.full(len(fitted.estimates.values), problem.model.uncensored is None)
+    is_routed &= True if sampled is None else ~sampled.astype(bool)
+    _audit(engine, problem, fitted, starts, is_routed, by_route=True)
+    _audit(engine, problem, fitted, starts, ~is_routed, by_route=False)
+    rows = np.flatnonzero(fitted.findings.succeeded)
+    inexact = is_misintegrated(engine, problem.model, rows, fitted.estimates.values[rows])
+    fitted.findings.fault[rows[inexact]] = Status.INEXACT_FISHER
+
+
+def _is_integrated(problem: Problem, data: Data) -> bool:
+    return problem.model.likelihood.is_integrated(data.x)
+
+
+def _integration_error(problem: Problem, data: Data, key: Array, values: Array) -> Array:
+    return jnp.maximum(*problem.model.likelihood.integration_error(problem.layout.unflatten(values), data))
+
+
+def is_misintegrated(engine: Engine, model: Model, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each of `rows`, whether a quadrature within the likelihood errs by enough to matter."""
+    problem = Problem(model, "ml")
+    if not (len(rows) and model.uncensored is not None and engine.known(problem, _is_integrated)):
+        return np.zeros(len(rows), bool)
+    return engine.run(_integration_error, (problem,), rows, values) > MATERIAL
+
+
+def _audit(
+    engine: Engine,
+    problem: Problem,
+    fitted: Fitted,
+    starts: np.ndarray | None,
+    among: np.ndarray,
+    *,
+    by_route: bool,
+) -> None:
+    """Audit the fits that `among` marks. They were fitted `by_route`, or else only the mass matters."""
     model = problem.model
     status = fitted.findings.status
-    is_unjudged = (status < Status.MISSING_DATA) & ~np.isin(status, MODEL_FAULTS)
-    if not is_unjudged.any() or not engine.known(problem, _needs_audit):
+    is_unjudged = among & (status < Status.MISSING_DATA) & ~np.isin(status, MODEL_FAULTS)
+    is_unjudged &= fitted.findings.reading == Status.OK
+    if not is_unjudged.any() or not engine.known(problem, _needs_audit if by_route else _needs_mass_audit):
         return
 
     def theta_of(row: int) -> Theta:
@@ -82,12 +125,12 @@ def check_likelihood(engine: Engine, problem: Problem, fitted: Fitted, starts: n
             return jax.device_get(problem.layout.theta(starts[row]))
         return model.layout.unflatten(fitted.estimates.values[row])
 
-    name = (check_likelihood, engine.signature)
+    name = (check_likelihood, by_route, engine.signature)
     finding = model.cache.get(name)
     rows = np.flatnonzero(is_unjudged)
     converged_first = rows[np.argsort(status[rows] != Status.OK, kind="stable")]
     for row in converged_first[:CONFIRMATIONS] if finding is None else ():
-        finding = audit(model, theta_of(row), engine.dataset(row))
+        finding = audit(model, theta_of(row), engine.dataset(row), fitted=by_route)
         if not finding.is_fault:
             if status[row] == Status.OK:
                 model.cache[name] = finding
@@ -189,7 +232,9 @@ def fitter_of(model: Model) -> Fitter[Engine]:
 
 def fitter_for(problem: Problem) -> Fitter[Engine]:
     """The model's fitter, unless the method needs the whole posterior."""
-    return MEKLD if problem.method == "mekld" and problem.model.layout.size else fitter_of(problem.model)
+    if problem.method == "mekld" and problem.model.layout.size:
+        return MEKLD
+    return MOVING if problem.model.code is None else fitter_of(problem.model)
 
 
 def run_stages(engine: Engine, options: Options) -> Fitted:
@@ -285,7 +330,8 @@ def _widen(engine: Engine, problem: Problem, fitted: Fitted, errors: np.ndarray)
     is_lossy = errors > LOSSY * np.sqrt(engine.chunk.data.weights.sum(-1))
     # A region takes its standard errors from the cells' likelihood already.
     rows = np.flatnonzero(is_lossy & fitted.findings.succeeded & ~estimates.region)
-    if not (len(rows) and problem.model.params and fitter_for(problem).needs_widening):
+    is_expected = problem.model.uncensored is None
+    if not (len(rows) and problem.model.params and fitter_for(problem).needs_widening and is_expected):
         return
     inputs = estimates.values[rows], estimates.covariance[rows]
     stderr, covariance, is_level = engine.run(_widened, (Problem(problem.model, "ml"),), rows, *inputs)

@@ -198,7 +198,13 @@ class Assessor:
     def _interior(self) -> np.ndarray:
         """Which fits can be looked at more closely."""
         inside = (self.estimates.status == Status.OK) & ~is_on_edge(self.estimates).all(1)
-        return inside & self._has_formula
+        return inside & self._has_formula & ~self._is_sampled
+
+    @cached_property
+    def _is_sampled(self) -> np.ndarray:
+        """Which fits have drawn from their posteriors already."""
+        sampled = self.estimates.sampled
+        return np.zeros(len(self.estimates.status), bool) if sampled is None else sampled.astype(bool)
 
     @cached_property
     def _regions(self) -> np.ndarray:
@@ -334,8 +340,11 @@ class Assessor:
         minima = np.flatnonzero(self._interior & ~estimates.region)
         if len(minima):
             lines[:, minima] = self._of_minima(minima, z, lines[:, minima])
-        on_edge = is_on_edge(estimates)
-        edges = np.flatnonzero(estimates.status == Status.BOUNDARY)
+        if self._is_sampled.any():
+            quantiles = np.stack([one.lines for one in estimates.sampled[self._is_sampled]])
+            lines[:, self._is_sampled] = _at_scores(quantiles, z * SIDES.ravel())
+        on_edge = is_on_edge(estimates) & ~self._is_sampled[:, None]
+        edges = np.flatnonzero((estimates.status == Status.BOUNDARY) & ~self._is_sampled)
         if self._has_formula and len(edges):
             lines[:, edges] = self._profiled(edges, z)[0]
             on_edge[edges] = np.isnan(lines[:, edges]).any(0)

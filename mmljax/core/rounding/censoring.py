@@ -1,0 +1,232 @@
+"""Models of values that are each known only to lie between two ends.
+
+A row is its pair of ends, and its likelihood is the probability between them, or the density if they are
+equal. How the ends came about is not modelled, so there is no expectation over them, and the information is
+the observed one.
+"""
+
+import copy
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import logsumexp
+
+from mmljax.core.dataset import Data, tree_take
+from mmljax.core.errors import ModelError
+from mmljax.core.fisher.from_support import known_support
+from mmljax.core.fisher.information import Route
+from mmljax.core.jaxpr.graph import Dataflow
+from mmljax.core.likelihood.base import Likelihood
+from mmljax.core.likelihood.kinds import IndependentRows
+from mmljax.core.linalg import select
+from mmljax.core.model import Model, Submodel
+from mmljax.core.prior.scales import Scales
+from mmljax.core.recipe import Binder
+from mmljax.core.rounding.cells import CELL_ELEMENTS, Coarseness, ends_of_cell, summed
+from mmljax.core.rounding.intervals import NODES, bounds_of, has_closed_form, log_probability
+from mmljax.core.spaces import Circle, Space
+from mmljax.core.spaces.layout import Theta
+from mmljax.core.typing import AnyArray, Covariates
+
+# In a dataset this stands for an infinite end, so that every check on what is missing can still refuse inf.
+UNBOUNDED = float(np.finfo(float).max)
+# An open interval may hold shoulders and second peaks, which a cell is too narrow for. So a density that is
+# not known to have one peak gets this many times a cell's nodes.
+FINER = 3
+# In the scales, the rows that are open on one side weigh at most this share of the others. A sample that is
+# nearly all censored at one point would otherwise seem to have next to no spread.
+OPEN_SHARE = 0.5
+
+
+def ends_of(y: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """The low and high ends of rows, as they were given. It serves NumPy and JAX."""
+    xp = np if isinstance(y, np.ndarray) else jnp
+    ends = xp.where(xp.abs(y) >= xp.finfo(y.dtype).max, xp.copysign(np.inf, y), y)
+    return ends[..., 0], ends[..., 1]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ends(Space):
+    """The pairs of ends that hold some of the `values`."""
+
+    for_parameters = False
+    values: Space
+    shape: tuple[int, ...] = (2,)
+
+    def __repr__(self) -> str:
+        return repr(self.values)
+
+    def contains(self, value: Array) -> Array:
+        low, high = ends_of(value)
+        least, most = bounds_of(self.values)
+        is_value = (low == high) & (low >= least) & (high <= most)
+        is_finite = jnp.isfinite(low) & jnp.isfinite(high)
+        overlaps = (low < high) & (high > least) & (low < most)
+        return (is_value & is_finite) | (overlaps & (is_finite | (not isinstance(self.values, Circle))))
+
+    def reached(self, value: Array) -> Array:
+        """Whether an interval reaches the lower end of the support, and whether the upper."""
+        low, high = ends_of(value)
+        least, most = bounds_of(self.values)
+        return jnp.stack([low <= least, high >= most]) & (low < high)
+
+
+def _has_kink(likelihood: Likelihood, x: Covariates) -> bool:
+    """Whether the density has a corner that moves with the parameters, as Laplace's has."""
+    if likelihood.has_distribution and hasattr(likelihood.example_distribution(x), "fisher_terms"):
+        return False
+    flow = Dataflow(likelihood.log_prob, likelihood.example_theta(), jnp.zeros(()), x)
+    joint = flow.downstream(flow.arguments[0]) & flow.downstream(flow.arguments[1])
+    # A softplus or a logsumexp is smooth, though it is written with `abs`.
+    is_smoothed = any(op.name in {"exp", "log1p"} and op.inputs[0] in joint for op in flow.operations)
+    return not is_smoothed and any(op.name == "abs" and op.inputs[0] in joint for op in flow.operations)
+
+
+class Between(IndependentRows):
+    """The likelihood of intervals that hold values of the likelihood `uncensored`.
+
+    With a `width`, equal ends stand for a cell of that width, whose probability is divided by it.
+    """
+
+    def __init__(self, uncensored: Likelihood, width: AnyArray | None = None) -> None:
+        super().__init__(uncensored.layout)
+        self.width = width
+        self.uncensored = uncensored
+        self.takes_covariates = uncensored.takes_covariates
+        self.support_varies = uncensored.support_varies
+
+    def _nodes(self, x: Covariates) -> int:
+        return NODES * (1 if self.uncensored.is_unimodal(tree_take(x, None)) else FINER)
+
+    def _log_probability(self, theta: Theta, low: Array, high: Array, x: Covariates) -> Array:
+        least, most = bounds_of(self.uncensored.support_at(x))
+        is_certain = (low <= least) & (high >= most)
+        theta = select(is_certain, jax.lax.stop_gradient(theta), theta)
+        return jnp.where(is_certain, 0, log_probability(self.uncensored, theta, low, high, x, self._nodes(x)))
+
+    def log_prob(self, theta: Theta, y: Array, x: Covariates) -> Array:
+        low, high = ends_of(y)
+        is_exact = low == high
+        if self.width is not None:
+            low, high = select(is_exact, ends_of_cell(low, self.width), (low, high))
+            return self._log_probability(theta, low, high, x) - jnp.log(jnp.where(is_exact, high - low, 1))
+        # Masking the parameters too keeps a NaN in the unused case out of the derivatives.
+        frozen = jax.lax.stop_gradient(theta)
+        density = self.uncensored.log_prob(select(is_exact, theta, frozen), low, x)
+        high = jnp.where(is_exact, jnp.inf, high)
+        probability = self._log_probability(select(is_exact, frozen, theta), low, high, x)
+        return jnp.where(is_exact, density, probability)
+
+    def is_integrated(self, x: Covariates) -> bool:
+        return not self.uncensored.fact(has_closed_form, self.unit_form(x))
+
+    def total(self, theta: Theta, data: Data, *, row_elements: int = 1) -> Array:
+        elements = self.layout.size + CELL_ELEMENTS * FINER * self.is_integrated(data.x)
+        return super().total(theta, data, row_elements=row_elements * max(elements, 1))
+
+    def integration_error(self, theta: Theta, data: Data) -> Coarseness:
+        """The probabilities below, within and above each interval must sum to 1."""
+
+        def log_mass(row: tuple[Array, Covariates]) -> Array:
+            y, x = row
+            least, most = bounds_of(self.uncensored.support_at(x))
+            low, high = ends_of(y)
+            is_circle = isinstance(self.uncensored.support_at(x), Circle)
+            first, last = (high - 2 * np.pi, high) if is_circle else (least, most)
+            cuts = jnp.stack([first, low, high, last]).clip(first, last)
+            logs = jax.vmap(partial(self._log_probability, theta, x=x))(cuts[:-1], cuts[1:])
+            return jnp.where(low == high, 0, logsumexp(jnp.where(cuts[:-1] < cuts[1:], logs, -jnp.inf)))
+
+        return summed(jax.lax.map(log_mass, (data.y, data.x), batch_size=CELL_ELEMENTS), data.weights)
+
+    def route(self, x: Covariates) -> Route:
+        # A Hessian does not see a corner.
+        return Route.SCORES if self.uncensored.fact(_has_kink, self.unit_form(x)) else Route.OBSERVED
+
+    def support_at(self, x: Covariates) -> Ends:
+        return Ends(known_support(self.uncensored, x))
+
+    def has_cells(self, data: Data) -> np.ndarray:
+        return np.array(True)
+
+    def by_cells(self, widths: AnyArray, has_cells: np.ndarray) -> Likelihood:
+        return Between(self.uncensored, widths)
+
+    def exact_values(self, data: Data) -> tuple[Likelihood, Data]:
+        return self.uncensored, Data(data.y[:, 0], data.x, data.weights * (data.y[:, 0] == data.y[:, 1]))
+
+    def as_values(self, data: Data) -> Data:
+        """A typical value for each row: the middle of its interval, or a point beyond its only end."""
+
+        def cut(y: Array, x: Covariates) -> tuple[Array, Array, Array]:
+            space = self.support_at(x)
+            ends = jnp.stack(ends_of(y)).clip(*bounds_of(space.values))
+            return ends[0], ends[1], space.reached(y)
+
+        low, high, reached = jax.vmap(cut)(data.y, data.x)
+        is_empty = reached.all(1)
+        weights = jnp.where(is_empty, 0, data.weights)
+        middles = jnp.where(jnp.isinf(low), high, jnp.where(jnp.isinf(high), low, low + (high - low) / 2))
+        middles = jnp.where(is_empty, middles[jnp.argmax(weights)], middles)
+        total = weights.sum()
+        open_weights = weights @ reached
+        closed_weights = total - open_weights
+        # Measured from one of the values, constant data have no spread however the sum rounds.
+        offsets = middles - middles[0]
+        squares = weights @ (offsets - weights @ offsets / total) ** 2
+        beyond = jnp.sqrt(squares / jnp.where(closed_weights.min() > 0, closed_weights.min(), total))
+        values = middles + beyond * (1.0 * jnp.isinf(high) - jnp.isinf(low))
+        is_capped = (closed_weights > 0) & (open_weights > OPEN_SHARE * closed_weights)
+        shares = jnp.where(is_capped, OPEN_SHARE * closed_weights / open_weights, 1)
+        weights *= jnp.where(reached, shares, 1).prod(1)
+        return Data(values, data.x, weights * (data.weights.sum() / weights.sum()))
+
+
+@dataclass(frozen=True, eq=False)
+class _Uncensored(Submodel):
+    def data(self, data: Data) -> Data:
+        """Checks need only some value of each row. Its nearer end will do, and needs no program."""
+        xp = np if isinstance(data.y, np.ndarray) else jnp
+        low, high = ends_of(data.y)
+        return super().data(data._replace(y=xp.nan_to_num(xp.where(xp.isinf(low), high, low), posinf=0)))
+
+
+def _of_intervals(model: Model) -> Model:
+    likelihood = Between(model.unrounded)
+
+    def scales(y: Array, weights: Array, x: Covariates = None) -> Scales | None:
+        return model.scales_of(likelihood.as_values(Data(y, x, weights)))
+
+    def init(y: Array, x: Covariates = None, *, scales: Scales | None = None) -> Theta:
+        return model.starting_values(likelihood.as_values(Data(y, x, jnp.ones(len(y)))).y, x, scales)
+
+    def build(binder: Binder) -> Model:
+        y = jax.ShapeDtypeStruct(binder.example.y.shape[:1], float)
+        return _of_intervals(binder.model(model, binder.example._replace(y=y)))
+
+    twin = copy.copy(model)
+    twin.uncensored = model
+    twin.submodels = (_Uncensored(model),)
+    twin.log_likelihood = likelihood
+    twin.scales = model.scales and scales
+    twin.init = init if callable(model.init) else model.init
+    twin.made_by(build)
+    return twin
+
+
+def of_intervals(model: Model) -> Model:
+    """The model whose rows are intervals that hold values of `model`. Each model has just one."""
+    if model.code is not None:
+        raise ModelError(
+            f"{model.name or 'The model'} brings its own code, which takes no intervals. For a mixture, "
+            "write its likelihood with NumPyro's MixtureSameFamily, or as a plain function."
+        )
+    if not model.independent:
+        raise ModelError("`between` needs independent rows, but the model's rows depend on one another.")
+    if of_intervals not in model.cache:
+        model.cache[of_intervals] = _of_intervals(model)
+    return model.cache[of_intervals]

@@ -1,0 +1,180 @@
+"""Fitting a model whose support may move: by the formula where that holds, and else from posterior draws."""
+
+from contextlib import suppress
+from dataclasses import fields, replace
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from mmljax.core.dataset import Data, tree_set, tree_take
+from mmljax.core.fitter import Fitted, Fitter, Options, Prepared
+from mmljax.core.optimise.objective import Chart, Problem
+from mmljax.core.quadrature.edges import LEAST_POWER
+from mmljax.core.region.ensemble import Sampled, by_ensemble
+from mmljax.core.region.promises import choose, lies_inside
+from mmljax.core.region.walls import JUMP, declares_walls, may_have_walls, possible_points, survey
+from mmljax.core.status import Findings, Status
+from mmljax.host.fitters.dense import DENSE, DenseFitter, first_pass, screened
+from mmljax.host.fitters.minimiser import Minimiser
+from mmljax.host.records import blank_estimates
+from mmljax.host.runtime.engine import Engine
+from mmljax.host.smc.rounds import MAX_DIMENSION
+
+# The ways in which a descent ends when it has met a wall.
+BLOCKED = (
+    *(Status.MOVING_SUPPORT, Status.INEXACT_FISHER, Status.SAMPLER_MISMATCH),
+    *(Status.NO_START, Status.STALLED, Status.DIVERGED),
+)
+
+
+class Quantiles(NamedTuple):
+    """The unconstrained quantiles of each element of one fit, at `SCORES`."""
+
+    lines: np.ndarray
+
+
+def _is_served(problem: Problem) -> bool:
+    """The bare formula has nothing to fall back on, and walkers are too slow in many dimensions."""
+    is_small = 0 < problem.layout.size <= MAX_DIMENSION
+    return problem.method in {"mml", "ml", "map"} and problem.model.independent and is_small
+
+
+def has_walls(engine: Engine, problem: Problem) -> bool:
+    """Whether the support is known to move, and the model can be fitted all the same."""
+    return _is_served(problem) and engine.known(problem, declares_walls)
+
+
+def _possible_starts(minimiser: Minimiser, rows: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, ...]:
+    """A start that allows every row, whether one was found, and the powers of the walls around it."""
+    start = start.copy()
+    is_possible, powers = minimiser.run(survey, rows, start)
+    lost = np.flatnonzero(~is_possible)
+    if len(lost):
+        start[lost] = minimiser.run(possible_points, rows[lost], start[lost], lanes=1)[0][:, 0]
+        is_possible[lost], powers[lost] = minimiser.run(survey, rows[lost], start[lost])
+    return start, is_possible, powers
+
+
+def sampled(minimiser: Minimiser, rows: np.ndarray, start: np.ndarray) -> Sampled:
+    """What each dataset's posterior draws give."""
+    ends, is_possible = minimiser.run(possible_points, rows, start, lanes=1)
+    draws = minimiser.run(by_ensemble, rows, np.where(is_possible[..., None], ends, ends[:, :1]), lanes=1)
+    return draws._replace(status=np.where(is_possible[:, 0], draws.status, Status.NO_START))
+
+
+def _is_inside(problem: Problem, data: Data, key: Array, chart: Chart, point: Array) -> Array:
+    return lies_inside(problem.layout.difference(chart.anchor, point), (chart.basis**2).sum(1) ** 0.5)
+
+
+def _with_formula(minimiser: Minimiser, rows: np.ndarray, draws: Sampled, by_region: Fitted) -> Fitted:
+    """Where `F` is finite, the formula has the same chance against the region as in any other fit."""
+    minimum = screened(minimiser, rows, minimiser.minimise(rows, draws.chart.anchor))
+    anchors = minimum.descent.chart.anchor
+    formula_holds, keeps_minimum = choose(
+        minimum.descent.value,
+        is_minimum=minimum.is_minimum,
+        evidence=np.fmin(draws.evidence, draws.length),
+        region_length=draws.length,
+        is_inside=minimiser.run(_is_inside, rows, draws.chart, anchors),
+        passed_screen=minimum.passed_screen,
+    )
+    by_formula = minimum.fitted(minimiser.problem)
+    for name in ("values", "mml87", "log_likelihood", "cost"):
+        getattr(by_region.estimates, name)[keeps_minimum] = getattr(by_formula.estimates, name)[keeps_minimum]
+    centred = np.flatnonzero(~formula_holds & ~keeps_minimum)
+    if len(centred):
+        there = minimiser.evaluate(rows[centred], draws.chart.anchor[centred])
+        by_region.estimates.mml87[centred] = np.where(there.fault == Status.OK, there.value, np.nan)
+    # A profile knows nothing of a wall, so the intervals are the posterior's under either code.
+    by_formula.estimates.sampled[:] = by_region.estimates.sampled
+    tree_set(by_region, formula_holds, tree_take(by_formula, formula_holds))
+    return by_region
+
+
+def _from_draws(minimiser: Minimiser, rows: np.ndarray, start: np.ndarray) -> Fitted:
+    problem = minimiser.problem
+    draws = sampled(minimiser, rows, start)
+    is_infinite = problem.has_length & (draws.power <= 1)
+    estimates = blank_estimates(len(rows), problem.model)._replace(
+        **draws.summary._asdict(),
+        **{name: getattr(draws, name) for name in ("length", "detail", "log_likelihood", "cost", "status")},
+        mml87=np.where(is_infinite, np.inf, np.nan),
+        error=np.zeros(len(rows)),
+        region=np.full(len(rows), problem.has_length),
+        steps=draws.sweeps,
+        mass=np.ones(len(rows)),
+    )
+    for place in np.flatnonzero(draws.status != Status.NO_START):
+        estimates.sampled[place] = Quantiles(draws.quantiles[place])
+    fitted = Fitted.of(estimates)
+    regular = np.flatnonzero(problem.has_length & (draws.status == Status.OK) & (draws.power > LEAST_POWER))
+    if len(regular):
+        tree_set(fitted, regular, _with_formula(minimiser, *tree_take((rows, draws, fitted), regular)))
+    return fitted
+
+
+def _is_blocked(fitted: Fitted) -> np.ndarray:
+    """Whether a fit has failed as one does at a wall, or has a region in which `F` could not be found."""
+    estimates = fitted.estimates
+    return np.isin(fitted.findings.status, BLOCKED) | (estimates.region & np.isnan(estimates.mml87))
+
+
+class MovingFitter(DenseFitter):
+    """It is the dense fitter until a model declares a wall, or a fit fails at one."""
+
+    def prepare(self, runner: Engine, options: Options, rows: np.ndarray) -> Prepared:
+        is_declared = False
+        # Unsuitable data must be refused first. The fit raises any error that is still relevant.
+        with suppress(Exception):
+            is_declared = has_walls(runner, options.problem)
+        # A descent may never be needed, so none is compiled in advance.
+        return (
+            Fitter.prepare(self, runner, options, rows)
+            if is_declared
+            else super().prepare(runner, options, rows)
+        )
+
+    def fit(self, runner: Engine, options: Options, rows: np.ndarray, start: np.ndarray) -> Fitted:
+        problem = options.problem
+        minimiser = Minimiser(runner, problem, options.max_steps)
+        if has_walls(runner, problem):
+            return self._between_walls(minimiser, options, rows, start)
+        fitted = super().fit(runner, options, rows, start)
+        blocked = np.flatnonzero(_is_blocked(fitted))
+        if len(blocked) and _is_served(problem) and runner.known(problem, may_have_walls):
+            start, is_possible, powers = _possible_starts(minimiser, rows[blocked], start[blocked])
+            is_walled = is_possible & np.isfinite(powers).any(1)
+            if is_walled.any():
+                blocked = blocked[is_walled]
+                tree_set(fitted, blocked, _from_draws(minimiser, rows[blocked], start[is_walled]))
+        return fitted
+
+    def _between_walls(
+        self, minimiser: Minimiser, options: Options, rows: np.ndarray, start: np.ndarray
+    ) -> Fitted:
+        problem = options.problem
+        engine = minimiser.engine
+        fitted = Fitted(blank_estimates(len(rows), problem.model), Findings.blank(len(rows)))
+        fitted.findings.ending[:] = Status.NO_START
+        start, is_left, powers = _possible_starts(minimiser, rows, start)
+        smooth = np.flatnonzero(is_left & (np.abs(powers) > JUMP).all(1))
+        if len(smooth):
+            if options.optimizer is None:
+                # Adaptive quadrature would spend long on an `F` that is infinite.
+                descent = replace(minimiser, takes_care=False).minimise(rows[smooth], start[smooth])
+                first = screened(minimiser, rows[smooth], descent)
+            else:
+                first = first_pass(engine, options, rows[smooth], start[smooth])
+            is_clear = first.passed_screen & first.is_curved if problem.has_length else first.is_minimum
+            clear = smooth[is_clear]
+            if len(clear):
+                done = self.finish(engine, options, rows[clear], start[clear], tree_take(first, is_clear))
+                tree_set(fitted, clear, done)
+                is_left[clear] = _is_blocked(done) | done.estimates.region
+        if is_left.any():
+            tree_set(fitted, is_left, _from_draws(minimiser, rows[is_left], start[is_left]))
+        return fitted
+
+
+MOVING = MovingFitter(**{field.name: getattr(DENSE, field.name) for field in fields(DENSE)})
