@@ -38,6 +38,7 @@ from mmljax.host.fitting import fit, fit_many
 from mmljax.host.formula import fisher_information, message_length, solve
 from mmljax.host.results import Fit, Fits
 from mmljax.host.sampling import sample
+from mmljax.models.hidden_markov import hidden_markov
 from mmljax.models.mixtures import mixture
 from mmljax.searches.clusters.clustering import Clustering, cluster
 from mmljax.searches.strict.code import StrictMML, smml
@@ -85,6 +86,7 @@ __all__ = [
     "fisher_information",
     "fit",
     "fit_many",
+    "hidden_markov",
     "interval",
     "message_length",
     "mixture",

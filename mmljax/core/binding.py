@@ -194,7 +194,7 @@ class Binding:
         y, x, weights = self.example
         model.scales = self.function("scales", model.scales, y, weights, x=x)
         scales = self.uses[-1]
-        if model.independent and not scales.function.is_pure:
+        if self.source.unrounded.takes_padding and not scales.function.is_pure:
             size = longer_size(weights.shape[0])
             y, x, weights = jax.tree.map(lambda a: a.update(shape=(size, *a.shape[1:])), self.example)
             self.function("scales", model.scales, y, weights, x=x)
@@ -227,6 +227,9 @@ class Binding:
         n = None if model.independent else self.example.weights.shape[0]
         y, x = row_form(self.example[:2]) if model.independent else self.example[:2]
         if isinstance(model.log_likelihood, Likelihood):
+            if frozen := model.log_likelihood.frozen(self):
+                model.log_likelihood = frozen
+                return
             self.note(model.log_likelihood)
             self.function("log_likelihood", partial(model.log_likelihood), theta, y, x=x)
             self.uses[-1].by_value = True

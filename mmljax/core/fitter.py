@@ -139,7 +139,8 @@ def _prepare(problem: Problem, find_start: FindStart | None, data: Data, key: Ar
     if model.scales is not None:
         is_unmet = unmet(model.requires, problem.scales).any()
         # The catalogue's scales are known to respect their weights, and are dear to trace twice more.
-        if model.independent and not (isinstance(model.scales, Recorded) and model.scales.is_pure):
+        is_catalogue = isinstance(model.scales, Recorded) and model.scales.is_pure
+        if model.unrounded.takes_padding and not is_catalogue:
             is_padding_counted = counts_padding(model.scales, data)
     return problem.scales, is_unmet, is_padding_counted, find_start and find_start(problem, data, key, init)
 

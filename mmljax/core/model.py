@@ -30,6 +30,7 @@ from mmljax.core.prior.scales import Scales, scales_from
 from mmljax.core.prior.support import PriorSupport, find_support
 from mmljax.core.recipe import Binder, Recipe
 from mmljax.core.rounding.cells import middles
+from mmljax.core.series.steps import FromSteps, Steps
 from mmljax.core.settings import cached_property, in_float64
 from mmljax.core.spaces import Space
 from mmljax.core.spaces.layout import Layout, Theta
@@ -336,6 +337,50 @@ class Model(Picklable):
         model.distribution_function = likelihood
         return model
 
+    @classmethod
+    def from_steps(
+        cls,
+        prior: Factors | UserFunction,
+        start: UserFunction,
+        predict: UserFunction,
+        update: UserFunction,
+        *,
+        params: Mapping[str, Space] | None = None,
+        init: Mapping[str, ArrayLike] | UserFunction | None = None,
+        name: str | None = None,
+        scales: UserFunction | None = None,
+        requires: Mapping[str, UserFunction] | None = None,
+    ) -> "Model":
+        """A model of a sequence, from the distribution of each value given a state that sums up the past.
+
+        The likelihood, the sampler, the Fisher information and forecasts follow from the three functions.
+
+        Args:
+            prior, params: As for `from_distributions`.
+            start: `(theta)` to the first state, which may be any pytree of arrays.
+            predict: `(theta, state)` or `(theta, state, x)` to the NumPyro distribution of the next value.
+            update: `(theta, state, y)` or `(theta, state, y, x)` to the state after that value.
+            init, name, scales, requires: As for `Model`.
+
+        Examples:
+            >>> import mmljax as mml, numpyro.distributions as dist
+            >>> walk = mml.Model.from_steps(
+            ...     {"sd": dist.Exponential(1.0)},
+            ...     start=lambda theta: 0.0,
+            ...     predict=lambda theta, last: dist.Normal(last, theta["sd"]),
+            ...     update=lambda theta, last, y: y,
+            ... )
+            >>> mml.sample(walk, {"sd": 2.0}, n=50).shape
+            (50,)
+        """
+        steps = Steps(start, predict, update)
+        steps.check()
+        plain = cls.from_distributions(prior, predict, params=params)
+        likelihood = FromSteps(plain.layout, steps)
+        return cls(
+            prior, likelihood, params=plain.params, init=init, name=name, scales=scales, requires=requires
+        )
+
     @staticmethod
     def from_numpyro(program: UserFunction, *, observed: str = "y") -> "Model":
         """A model from a NumPyro program, whose latent sites become the parameters.
@@ -387,6 +432,9 @@ class Model(Picklable):
         model = self.restated(whole, lambda x: x)
         model.params = free(self.params)
         model.layout = Layout(model.params)
+        model.log_likelihood = (
+            self.unrounded.restated(model.layout, whole, lambda x: x) or model.log_likelihood
+        )
         model.parent = self
         model.fixed_values = {**self.fixed_values, **fixed}
         model.requires = {message: _knowing(test, fixed) for message, test in self.requires.items()}

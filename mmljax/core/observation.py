@@ -14,7 +14,7 @@ from mmljax.core.typing import Covariates
 def may_name(model: Model) -> bool:
     """Whether the model's support may have columns or labels, as far as is known without `x`."""
     has_names = callable(model.support) or isinstance(model.support, Record | Labels)
-    return model.independent and (has_names or isinstance(model.log_likelihood, Likelihood))
+    return model.unrounded.takes_padding and (has_names or isinstance(model.log_likelihood, Likelihood))
 
 
 def _without_traced_space(field: Field) -> Field:

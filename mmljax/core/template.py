@@ -115,7 +115,8 @@ def _twin(model: Model) -> Model:
     """A copy that accepts covariates, and does not read them."""
     twin = model.restated(lambda theta: theta, lambda x: None)
     if isinstance(model.log_likelihood, Likelihood):
-        twin.log_likelihood = model.log_likelihood.ignoring_covariates()
+        restated = model.log_likelihood.restated(model.layout, lambda theta: theta, lambda x: None)
+        twin.log_likelihood = (restated or model.log_likelihood).ignoring_covariates()
     twin.made_by(lambda binder: _twin(binder.model(model, binder.example._replace(x=None))))
     return twin
 

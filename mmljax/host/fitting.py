@@ -117,7 +117,8 @@ def failure(partial: Fit) -> FitError | DataError:
 def _tasks(group: Group, model: Model, chunk_size: int | None) -> list[Task]:
     """Equal chunks, in a multiple of the number of threads, keep every core busy to the end."""
     count = group.count
-    shape = shape_for(count, group.rows, group.dataset_bytes, width_of(model), chunk_size)
+    loops = model.unrounded.loops_over_rows
+    shape = shape_for(count, group.rows, group.dataset_bytes, width_of(model), chunk_size, loops=loops)
     # A card takes as long over a chunk that is partly empty.
     threads = 1 if shape.for_card else min(thread_count(), math.ceil(count / shape.lanes))
     chunks = threads * math.ceil(count / (threads * shape.capacity))

@@ -129,7 +129,7 @@ def _means(
     return means
 
 
-def _without_labels(model: Model, schema: Schema, means: np.ndarray) -> np.ndarray:
+def without_labels(model: Model, schema: Schema, means: np.ndarray) -> np.ndarray:
     """The mean of the codes says nothing of labels that are not those codes.
 
     A user's model of two outcomes keeps its mean, which is the probability of the second label.
@@ -143,7 +143,7 @@ def _without_labels(model: Model, schema: Schema, means: np.ndarray) -> np.ndarr
 def known_means(model: Model, values: np.ndarray, x: object, schema: Schema, n: int | None) -> np.ndarray:
     """`predict`, with NaN for any row that has no mean. It is for a caller that reports such rows itself."""
     means = _means(model, values, schema.new_covariates(x), n, 0, strict=False)
-    return _without_labels(model, schema, means)
+    return without_labels(model, schema, means)
 
 
 def predict(
@@ -152,7 +152,7 @@ def predict(
     """The mean of `y`, for each fit and each row of `x`. Dependent data without `x` have `n` rows."""
     means = _means(model, values, schema.new_covariates(x), n, seed, strict=True)
     _warn_of_nan(values, means, "predictions", "the distribution has no mean, or none that could be computed")
-    return _without_labels(model, schema, means)
+    return without_labels(model, schema, means)
 
 
 def log_prob(model: Model, values: np.ndarray, y: object, x: object, schema: Schema) -> np.ndarray:

@@ -21,7 +21,7 @@ from mmljax.core.nesting import nested
 from mmljax.core.prior.scales import Scales
 from mmljax.core.settings import cached_property
 from mmljax.core.status import SUCCESSES, Status
-from mmljax.host import prediction
+from mmljax.host import forecasting, prediction
 from mmljax.host.data.schema import Schema
 from mmljax.host.deterministic import Derived, derived
 from mmljax.host.names import ByKey, display_names, key_columns, labels_of, places_of
@@ -257,7 +257,13 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
 
         Without `x`, a model that has covariates gives the means of the rows that were fitted. An angle's mean
         is its circular one. `seed` is for a mean that only Monte Carlo can reach.
+
+        A Gaussian process predicts from all the observed values, and a sequence from those before each one.
         """
+        if self._reads_observed:
+            given = self.schema.new_covariates(x)
+            means = forecasting.means(*self._observed, given, seed)
+            return self._masked(prediction.without_labels(self.schema, means))
         if x is None and self.schema.x is not None:
             return self._fitted_values(seed)
         n = None
@@ -267,6 +273,35 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
                 raise DataError("The datasets have no one length to predict. Use fits[i].predict().")
             n = int(sizes[0])
         return self._masked(prediction.predict(self.bound, self._values, x, self.schema, n, seed))
+
+    @cached_property
+    def _reads_observed(self) -> bool:
+        if self.bound.independent or self.sources is None:
+            return False
+        return forecasting.reads_observed(self.bound, self.sources.dataset(int(np.argmax(self._visible))))
+
+    @property
+    def _observed(self) -> tuple[Model, np.ndarray, Sources | None, np.ndarray]:
+        return self.bound, self._values, self.sources, self._visible
+
+    def forecast(self, steps: int, x: object = None, *, level: float = 0.95, seed: int = 0) -> pd.DataFrame:
+        """For a sequence, a frame of each next value's `mean`, and the `low` and `high` of its interval.
+
+        It is the distribution at the estimate, so it leaves out the parameters' uncertainty. `x` has a row
+        for each step. `seed` is for the paths that are simulated, unless the model is linear and normal.
+        """
+        frame = forecasting.forecast(*self._observed, self.schema, steps, x, level, seed)
+        if not isinstance(self, Fits):
+            return frame
+        keys = pd.RangeIndex(len(self), name="dataset") if self.keys is None else self.keys
+        return frame.set_index(keys.repeat(steps), append=True).reorder_levels(
+            [*range(1, keys.nlevels + 1), 0]
+        )
+
+    @property
+    def states(self) -> np.ndarray:
+        """For `hidden_markov`: the probability of each state at each row, given the whole sequence."""
+        return self._masked(forecasting.states(*self._observed))
 
     def _fitted_values(self, seed: int) -> np.ndarray:
         sources = self.sources

@@ -1,9 +1,11 @@
 """The catalogue: ordinary models, with default priors that take their scale from the data."""
 
+from mmljax.models.arima import arima
 from mmljax.models.directional import von_mises, von_mises_fisher
 from mmljax.models.discrete import binomial, categorical, geometric, negative_binomial, poisson
 from mmljax.models.factors import factor
 from mmljax.models.gaps import gap, uniform
+from mmljax.models.garch import garch
 from mmljax.models.groups import neyman_scott
 from mmljax.models.location_scale import laplace, multivariate_normal, normal, student_t
 from mmljax.models.polynomials import polynomial
@@ -13,6 +15,7 @@ from mmljax.models.shape_scale import beta, exponential, gamma, lognormal, weibu
 from mmljax.models.tables import independent
 
 __all__ = [
+    "arima",
     "autoregressive",
     "beta",
     "binomial",
@@ -21,6 +24,7 @@ __all__ = [
     "factor",
     "gamma",
     "gap",
+    "garch",
     "geometric",
     "independent",
     "laplace",

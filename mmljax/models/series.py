@@ -1,4 +1,4 @@
-"""Time series."""
+"""The autoregression, and what series require of their noise."""
 
 from types import FunctionType
 from typing import Any
@@ -34,20 +34,23 @@ def _standardised(y: Array) -> tuple[Array, Scales]:
     return (y - scales["centre"]) / jnp.where(scales["spread"] > 0, scales["spread"], 1), scales
 
 
-def _noise(series: Array, order: int) -> Array:
+def recurrence_noise(series: Array, order: int, count: ArrayLike) -> Array:
     """The error of the best recurrence that serves forwards and backwards, as a stationary one must.
 
     Where it is zero the likelihood has no maximum. Burg's error would not show that: a sinusoid leaves some.
+    Only the first `count` values are used.
     """
     rows = len(series) - order
     if rows <= order // 2 + 1:  # Some recurrence fits any series so short.
         return jnp.ones(())
     windows = jnp.stack([series[start : start + rows] for start in range(order + 1)], 1)
-    both = jnp.vstack([windows - windows.mean(0), (windows - windows.mean(0))[:, ::-1]])
-    return jnp.abs(jnp.linalg.qr(both, mode="r")[-1, -1]) / len(both) ** 0.5
+    counted = (jnp.arange(rows) < count - order)[:, None]
+    windows = jnp.where(counted, windows - windows.mean(0, where=counted), 0)
+    error = jnp.abs(jnp.linalg.qr(jnp.vstack([windows, windows[:, ::-1]]), mode="r")[-1, -1])
+    return jnp.where(counted.sum() > order // 2 + 1, error / jnp.sqrt(2 * counted.sum()), 1)
 
 
-def _is_noisy(scales: Scales, fixed: Fixed = None) -> ArrayLike:
+def is_noisy(scales: Scales, fixed: Fixed = None) -> ArrayLike:
     if {"coefficients", "sd"} & set(fixed or ()):  # The likelihood then has a maximum.
         return True
     rounding = priors.ROUNDING * jnp.abs(scales["centre"])
@@ -89,7 +92,8 @@ def autoregressive(
 
     def scales(y: Array, weights: Array) -> Scales:
         series, moments = _standardised(y)
-        return moments | {"values": weights.sum(), "noise": moments["spread"] * _noise(series, order)}
+        noise = moments["spread"] * recurrence_noise(series, order, len(series))
+        return moments | {"values": weights.sum(), "noise": noise}
 
     def init(y: Array) -> Theta:
         series, moments = _standardised(y)
@@ -105,7 +109,7 @@ def autoregressive(
     short = f"the series is too short for order {order}, which needs {needed}"
     checks: dict[str, Any] = {}
     if order:
-        requires = {short: is_long_enough, **priors.VARYING, NOISELESS: _is_noisy}
+        requires = {short: is_long_enough, **priors.VARYING, NOISELESS: is_noisy}
         checks = {"scales": scales, "requires": requires}
     elif any(map(_reads_scales, prior.values())):
         checks = {"scales": priors.moments, "requires": priors.VARYING}

@@ -285,7 +285,8 @@ class Job(Picklable):
         # A code with a parameter for each row stores at most a few columns of their covariance.
         p = covariance_shape(model)[1]
         fit_bytes = 8 * (FIT_NUMBERS + p) * (model.layout.size - p)
-        return shape_for(max(self.replicates, 2 * LARGE_BATCH), n, data_bytes + fit_bytes, p, None)
+        count = max(self.replicates, 2 * LARGE_BATCH)
+        return shape_for(count, n, data_bytes + fit_bytes, p, None, loops=model.unrounded.loops_over_rows)
 
     def capacity(self, n: int) -> int:
         return min(self.shape(model, n).capacity for model in self.designs[n].all_models)

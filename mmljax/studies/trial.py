@@ -69,16 +69,10 @@ def _assignments(distances: np.ndarray) -> np.ndarray:
     return columns
 
 
-def relabelled(model: Model, fit: Estimates, source: Model, truth: np.ndarray) -> Estimates:
-    """Each fit with its components in the order that is nearest the truth, in typical standard errors.
-
-    Nothing changes unless the model has exchangeable components, and the same parameters as the `source`.
-    """
-    places = model.unrounded.exchangeable
-    if places is None or source.layout.element_names() != model.layout.element_names():
-        return fit
+def _nearest_orders(model: Model, places: np.ndarray, fit: Estimates, truth: np.ndarray) -> np.ndarray:
+    """For each fit, its component that matches each true one, in typical standard errors."""
     angles = model.layout.angles()[places[0]]
-    columns = np.tile(np.arange(places.size), (len(truth), 1))
+    orders = np.tile(np.arange(len(places)), (len(truth), 1))
     rows = np.flatnonzero(np.isfinite(fit.values + fit.stderr + truth).all(1))
     # These have the axes (replicates, components, parameters).
     values, stderr, true = (part[rows][:, places] for part in (fit.values, fit.stderr, truth))
@@ -89,7 +83,32 @@ def relabelled(model: Model, fit: Estimates, source: Model, truth: np.ndarray) -
         errors = values - true[:, [component]]
         errors[..., angles] = wrap(errors[..., angles])
         distances[:, component] = ((errors / scale) ** 2).sum(-1)
-    columns[rows[:, None, None], places] = places[_assignments(distances)]
+    orders[rows] = _assignments(distances)
+    return orders
+
+
+def state_columns(model: Model, fit: Estimates, source: Model, truth: np.ndarray) -> np.ndarray | None:
+    """For each fit, the order of its values that matches its hidden states to the truth's, if it has any."""
+    if model.unrounded.state_places is None or source.layout.element_names() != model.layout.element_names():
+        return None
+    places, moves = model.unrounded.state_places
+    orders = _nearest_orders(model, places, fit, truth)
+    columns = np.empty(truth.shape, int)
+    columns[:, places] = places[orders]
+    columns[:, moves] = moves[orders[:, :, None], orders[:, None]]
+    return columns
+
+
+def relabelled(model: Model, fit: Estimates, source: Model, truth: np.ndarray) -> Estimates:
+    """Each fit with its components in the order that is nearest the truth, in typical standard errors.
+
+    Nothing changes unless the model has exchangeable components, and the same parameters as the `source`.
+    """
+    places = model.unrounded.exchangeable
+    if places is None or source.layout.element_names() != model.layout.element_names():
+        return fit
+    columns = np.tile(np.arange(places.size), (len(truth), 1))
+    columns[:, places] = places[_nearest_orders(model, places, fit, truth)]
     names = ("values", "stderr", "centre", "spread", "precision")
     return fit._replace(**{name: np.take_along_axis(getattr(fit, name), columns, 1) for name in names})
 
@@ -280,9 +299,16 @@ class _Replicates:
         metrics = self.rules[place].metrics
         names = column_names(model)
         index = self._index(rows)
-        yield schema.places(names), fit.values[index]
+        # Intervals are found from the fit as it stands, so hidden states are matched only on the way out.
+        order = state_columns(model, fit, design.source, self._true_values) if design.source else None
+
+        def matched(numbers: np.ndarray, among: np.ndarray | slice = index) -> np.ndarray:
+            return numbers if order is None else np.take_along_axis(numbers, order[among], 1)
+
+        values = matched(fit.values, slice(None))
+        yield schema.places(names), values[index]
         if metrics is not None:
-            yield schema.places(design.metrics), self._apply(metrics, model, fit.values, rows)
+            yield schema.places(design.metrics), self._apply(metrics, model, values, rows)
         if design.source is not None:
             yield schema.places(["_kl"]), self._divergence_at_limit(place, fit, rows)[:, None]
         # A user's estimator has no standard errors.
@@ -292,9 +318,9 @@ class _Replicates:
         sizes = np.full(self.count, self.span.n)
         sources = Sources.of(ChunkSource(model, engine.chunk, sizes, engine.shape))[index]
         assessor = Assessor(model, method, tree_take(fit, index), sources, sizes[index], in_thread=True)
-        yield schema.places(names, "stderr_"), assessor.stderr
+        yield schema.places(names, "stderr_"), matched(assessor.stderr)
         if design.source is not None and design.labels is None and names:
-            low, high = assessor.ends(LEVEL)
+            low, high = map(matched, assessor.ends(LEVEL))
             yield schema.places(names, "_covered_"), _covered(self._true_values[index], low, high)
 
     def _fill_numbers(self, place: int, method: Hashable, columns: list[int]) -> None:

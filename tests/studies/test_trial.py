@@ -9,7 +9,7 @@ from mmljax.core.binding import bind
 from mmljax.core.dataset import Data
 from mmljax.core.settings import in_float64
 from mmljax.host.records import blank_estimates
-from mmljax.studies.trial import relabelled
+from mmljax.studies.trial import relabelled, state_columns
 
 
 def test_the_order_is_the_nearest_of_all_orders():
@@ -27,3 +27,15 @@ def test_the_order_is_the_nearest_of_all_orders():
         nearest = orders[(errors**2).sum((1, 2)).argmin()]
         np.testing.assert_array_equal(ordered.values[row, places], values[row, nearest])
         np.testing.assert_array_equal(ordered.stderr[row, places], stderr[row, nearest])
+
+
+def test_hidden_states_take_their_transitions_with_them():
+    with in_float64():
+        model = bind(mml.hidden_markov(mml.models.poisson(), 3), Data(np.zeros(9), None, np.ones(9)))
+        moves = np.random.default_rng(0).dirichlet(np.ones(3), 3)
+        rates = np.array([1.0, 5.0, 9.0])
+        truth = np.append(moves, rates)[None].repeat(6, 0)
+        values = np.array([np.append(moves[np.ix_(at, at)], rates[list(at)]) for at in permutations(range(3))])
+        fit = blank_estimates(6, model)._replace(values=values, stderr=np.ones_like(values))
+        columns = state_columns(model, fit, model, truth)
+    np.testing.assert_array_equal(np.take_along_axis(values, columns, 1), truth)

@@ -24,7 +24,7 @@ from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Categories, Circle, wrap
 from mmljax.core.spaces.record import Labels
 from mmljax.core.typing import Covariates, PyTree
-from mmljax.host import prediction
+from mmljax.host import forecasting, prediction
 from mmljax.host.data.schema import Schema
 from mmljax.host.data.support import Support, support_for
 from mmljax.host.presentation import Axes
@@ -125,6 +125,8 @@ class PlotSubject(NamedTuple):
         n = None if self.model.independent or x is not None else len(self.rows.y)
         schema = Schema(reading_of(self.model, self.rows.x), x=self.rows.x)
         try:
+            if forecasting.reads_observed(self.model, self.rows):
+                return forecasting.means_of(self.model, self.values[0], self.rows, x, 0)[None]
             means = prediction.known_means(self.model, self.values, x, schema, n)
         except ModelError:
             return None
@@ -387,7 +389,8 @@ def series(ax: Axes, subject: PlotSubject, place: int, title: str) -> Axes:
         ax.plot(predicted, linewidth=1, label=entry(f"{subject.label}, one step ahead"))
     elif (means := subject.means(subject.rows.x)) is not None:
         means = np.broadcast_to(means[0], subject.rows.y.shape).reshape(subject.y.shape)[:, place]
-        ax.plot(means, label=entry(f"{subject.label}, mean"))
+        kind = "one step ahead" if subject.model.unrounded.loops_over_rows else "mean"
+        ax.plot(means, label=entry(f"{subject.label}, {kind}"))
         title += _gaps_in(means)
     else:
         title += " The model gives no mean to draw."

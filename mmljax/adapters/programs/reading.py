@@ -182,7 +182,7 @@ class Reading:
         if from_y.intersection(self._values["likelihood", observed]):
             raise Refusal(
                 f"The distribution of the site {observed!r} reads `y` itself, so it does not say what other "
-                "data the model could generate. Use mml.Autoregression, or pass lagged values as `x`."
+                "data the model could generate. Use Model.from_steps, or pass lagged values as `x`."
             )
         (value,) = self._values["value", observed]
         steps = self.graph.needed_for([value])

@@ -95,6 +95,8 @@ def prior_rows(model: Model, scales: Scales | None) -> list[tuple[str, str]]:
     names = list(factors or model.described)
     if not names:
         return [("prior", _plain_function(model))] * bool(model.params) + fixed
+    # An empty array, such as the coefficients of order 0, is not stated.
+    names = [name for name in names if name not in model.params or model.params[name].shape != (0,)]
     rows = [
         (f"prior of {name}", _described(factors[name], scales) if factors else model.described[name])
         for name in names[:MAX_ROWS]

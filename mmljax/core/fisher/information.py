@@ -22,6 +22,7 @@ class Route(Enum):
     SUM = "expected, by summation over the support"
     QUADRATURE = "expected, by quadrature over the support"
     MONTE_CARLO = "expected, by Monte Carlo"
+    STEPS = "summed over the steps, each given the observed past"
     EMPTY = "none, as there are no parameters"
     OWN = "the model brings its own code"
 

@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from mmljax.core.errors import ModelError
 from mmljax.core.fisher.information import Information, Query, Route
 from mmljax.core.jaxpr.recording import Facts, within
 from mmljax.core.programs import compiled
+from mmljax.core.recipe import Binder
 from mmljax.core.spaces import Space
 from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.typing import AnyArray, Covariates, PyTree
@@ -47,6 +48,14 @@ def row_form(rows: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), rows)
 
 
+class Forecast(NamedTuple):
+    """The mean of each value to come, and the ends of an interval for it."""
+
+    mean: Array
+    low: Array
+    high: Array
+
+
 class Likelihood(ABC):
     """The distribution of a dataset, given the parameters `theta` and the covariates `x`.
 
@@ -65,6 +74,10 @@ class Likelihood(ABC):
         declared_route: `Route.FUNCTION` if it defines `given_fisher`, `Route.OBSERVED`, or else None.
         exchangeable: If groups of parameters can swap labels, as a mixture's components can, the places of
             each group among the flattened values, in one row for each group.
+        state_places: The same for hidden states; and the places of the transitions between them.
+        is_start_searched: Whether the model's `init` tries each peak, so that a clean fit needs no restarts.
+        has_observed_errors: Whether standard errors come from the curvature at the data, and not from `F`.
+        loops_over_rows: Whether it takes the rows one at a time.
     """
 
     independent = True
@@ -74,6 +87,10 @@ class Likelihood(ABC):
     support_varies = False
     declared_route: Route | None = None
     exchangeable: np.ndarray | None = None
+    state_places: tuple[np.ndarray, np.ndarray] | None = None
+    is_start_searched = False
+    has_observed_errors = False
+    loops_over_rows = False
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -82,6 +99,11 @@ class Likelihood(ABC):
     @property
     def is_pointwise(self) -> bool:
         """Whether `log_probs` has a value for each row."""
+        return self.independent
+
+    @property
+    def takes_padding(self) -> bool:
+        """Whether rows of weight zero may follow the last row."""
         return self.independent
 
     def __call__(self, theta: Theta, y: Array, x: Covariates = None) -> Array:
@@ -192,6 +214,42 @@ class Likelihood(ABC):
     def integration_error(self, theta: Theta, data: Data) -> tuple[AnyArray | float, AnyArray | float]:
         """The error that the quadrature leaves in the length, and in the estimate as standard errors."""
         return 0.0, 0.0
+
+    def is_known_normalised(self, x: Covariates) -> bool:
+        """Whether it needs no audit, being built from distributions that integrate to 1."""
+        return False
+
+    def reads_observed(self, x: Covariates) -> bool:
+        """Whether dependent rows with these covariates are predicted from the values that were observed."""
+        return False
+
+    def fitted_means(self, theta: Theta, data: Data, key: Array) -> Array:
+        """If it `reads_observed`, the mean of each row of `data`."""
+        return self.means_given(theta, data, data.x, key)
+
+    def means_given(self, theta: Theta, data: Data, x: Covariates, key: Array) -> Array:
+        """If it `reads_observed`, the mean at each row of `x`, given `data`."""
+        raise NotImplementedError
+
+    def forecast(
+        self, theta: Theta, data: Data, x: Covariates, steps: int, tail: Array, key: Array
+    ) -> Forecast:
+        """The values that follow `data`, with intervals that leave the probability `tail` on each side."""
+        raise ModelError("This model does not say how its data go on. Write it with Model.from_steps.")
+
+    def hidden_states(self, theta: Theta, data: Data) -> Array:
+        """The probability of each hidden state at each row."""
+        raise ModelError("This model has no hidden states. Only a fit of hidden_markov has `states`.")
+
+    def frozen(self, binder: Binder) -> Self | None:
+        """A copy whose user's functions have passed through `binder`, if it holds any."""
+        return None
+
+    def restated(
+        self, layout: Layout, theta_of: Callable[[Theta], Theta], x_of: Callable[..., Covariates]
+    ) -> Self | None:
+        """A copy that first passes its arguments through these, if the kind can make one."""
+        return None
 
     def ignoring_covariates(self) -> Self:
         """A copy that accepts an `x`, of a kind that never reads one."""

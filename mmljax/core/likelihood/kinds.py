@@ -22,13 +22,15 @@ from mmljax.core.fisher.routes import RULES, choose_route
 from mmljax.core.jaxpr.graph import Graph
 from mmljax.core.jaxpr.logs import in_logs, needs_logs
 from mmljax.core.jaxpr.recording import Facts
-from mmljax.core.likelihood.base import Likelihood, computed_now
+from mmljax.core.likelihood.base import Forecast, Likelihood, computed_now
 from mmljax.core.likelihood.numerical import Statistic, by_inversion, integrals, is_inverted, mean_by_sampling
 from mmljax.core.likelihood.unimodal import is_unimodal
 from mmljax.core.likelihood.vectors import draw_vectors, vector_integrals
 from mmljax.core.quadrature.vectors import is_covered
 from mmljax.core.rounding.cells import ByCells
 from mmljax.core.rounding.intervals import has_intervals
+from mmljax.core.series import conditioning
+from mmljax.core.series.forecasts import normal_forecast
 from mmljax.core.spaces import Categories, Circle, Space, Sphere, wrap
 from mmljax.core.spaces.base import is_traced
 from mmljax.core.spaces.layout import Layout, Theta
@@ -307,3 +309,18 @@ class RowsFromFunctions(FromFunctions, IndependentRows):
 
 class JointFromFunctions(FromFunctions, Joint):
     """The functions cover the whole dataset."""
+
+    def reads_observed(self, x: Covariates) -> bool:
+        return self.fact(conditioning.is_gaussian_process, x)
+
+    def means_given(self, theta: Theta, data: Data, x: Covariates, key: Array) -> Array:
+        return conditioning.gaussian_process(self, theta, data, x)[0]
+
+    def forecast(
+        self, theta: Theta, data: Data, x: Covariates, steps: int, tail: Array, key: Array
+    ) -> Forecast:
+        if self.reads_observed(data.x):
+            return normal_forecast(*conditioning.gaussian_process(self, theta, data, x), tail)
+        if self.fact(conditioning.is_autoregression, data.x):
+            return conditioning.autoregression(self, theta, data, x, steps, tail)
+        return super().forecast(theta, data, x, steps, tail, key)

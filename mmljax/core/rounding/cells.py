@@ -197,7 +197,7 @@ def _of_dependent(likelihood: Likelihood, theta: Theta, data: Data, widths: Arra
     half = jnp.where(_at_censoring_point(space, y), 0, widths / 2)
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (PROBES // 2, *y.shape))
     signs = np.concatenate([signs, -signs])
-    at = jax.value_and_grad(lambda y: likelihood.log_prob(theta, y, data.x))
+    at = jax.value_and_grad(lambda y: likelihood.total(theta, data._replace(y=y)))
     if isinstance(space, Constrained):
         at = jax.value_and_grad(lambda y: likelihood.log_prob(theta, jax.vmap(space.project)(y), data.x))
     logs, slopes = jax.lax.map(at, y + half * np.concatenate([np.zeros_like(signs[:1]), signs]))

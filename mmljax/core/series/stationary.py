@@ -1,6 +1,7 @@
-"""The space of the coefficients of a stationary autoregression."""
+"""The space of the coefficients of a stationary autoregression, and of an invertible moving average."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from scipy.special import betaln
 from mmljax.core.prior.factors import Prior
 from mmljax.core.series.autoregression import coefficients_of, partials_of
 from mmljax.core.spaces import Box, Space, whole_size
+from mmljax.core.typing import UserFunction
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,6 +76,33 @@ class Stationary(Space):
         roots = 2 * np.tri(self.size + 1, self.size, -1) - 1
         corners = np.array([-polyfromroots(row)[-2::-1] for row in roots])
         return Box(corners.min(0), corners.max(0), self.shape)
+
+
+class Invertible(Stationary):
+    """The coefficients of an invertible moving average, which are minus those of a stationary process."""
+
+    def __repr__(self) -> str:
+        return f"invertible({self.size})"
+
+    def uniform(self) -> Prior:
+        prior = super().uniform()
+        draw = cast(UserFunction, prior.sample)
+        return replace(
+            prior, description="uniform on the invertibility region", sample=lambda key: -draw(key)
+        )
+
+    def contains(self, value: Array) -> Array:
+        return super().contains(-value)
+
+    def value(self, point: Array) -> Array:
+        return -super().value(point)
+
+    def point(self, value: Array) -> Array:
+        return super().point(-value)
+
+    def envelope(self) -> Box:
+        box = super().envelope()
+        return Box(-box.high, -box.low, self.shape)
 
 
 def stationary(order: int) -> Stationary:

@@ -220,8 +220,10 @@ def chart_at(problem: Problem, data: Data, key: Array, values: Array, covariance
     return chart_of(anchor, jnp.linalg.solve(jacobian, whiten(covariance)[1].T))
 
 
-def curvature_errors(problem: Problem, data: Data, key: Array, values: Array, covariance: Array) -> Array:
-    """Each element's standard error from the curvature of the length, or NaN if the cost is not convex.
+def by_curvature(
+    problem: Problem, data: Data, key: Array, values: Array, covariance: Array
+) -> tuple[Array, Array]:
+    """The standard errors and covariance from the curvature of the length, or NaN if the cost is not convex.
 
     With few values for each parameter, `F` counts information that the other estimates use up. It gives a
     regression's `log sd` the precision `2n`, where the estimate has `2(n - p)`, which is this curvature.
@@ -232,4 +234,6 @@ def curvature_errors(problem: Problem, data: Data, key: Array, values: Array, co
     above, below = jnp.split(over_points(slope, STEP * jnp.vstack([basis.T, -basis.T]), data), 2)
     hessian = matmul(above - below, basis) / (2 * STEP)
     root = matmul(basis, whiten((hessian + hessian.T) / 2)[0])
-    return jnp.linalg.norm(layout.tangents(anchor, jnp.zeros(layout.size), root), axis=1)
+    tangents = layout.tangents(anchor, jnp.zeros(layout.size), root)
+    root = layout.coordinates(layout.theta(anchor), tangents)
+    return jnp.linalg.norm(tangents, axis=1), matmul(root, root.T)

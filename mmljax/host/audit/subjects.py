@@ -88,6 +88,8 @@ def needs_audit(model: Model, x: Covariates, fitted: bool = True) -> bool:
     # An own code answers for its own length, and a sum or a quadrature checks itself at every step.
     if model.code is not None or (fitted and likelihood.route(x) in {Route.SUM, Route.QUADRATURE}):
         return False
+    if likelihood.is_known_normalised(x):
+        return False
     if (fitted and likelihood.declared_route) or not likelihood.has_distribution:
         return True
     return not likelihood.fact(_is_known_normalised, likelihood.unit_form(x))

@@ -199,7 +199,7 @@ def _read_members(model: Model, batch: Batch) -> tuple[dict[int, Data], dict[int
                 inputs = inputs._replace(y=in_order(inputs.y, y_columns))
             data = schema.read(inputs)
             # A model of dependent data may suit only some lengths.
-            form = data.y.shape[model.independent :], form_of_rows(data.x)
+            form = data.y.shape[model.unrounded.takes_padding :], form_of_rows(data.x)
             # A missing value turns integers into floats, which the model may not be able to take.
             if shapes.get(form) is None and _has_missing(data.x):
                 fault = Status.MISSING_DATA
@@ -257,7 +257,8 @@ def _read_list(model: Model, batch: Batch) -> Datasets:
     for position, data in members.items():
         totals[position] = len(data.y) if data.weights is None else _totals(data.weights)
     lengths = {len(data.y) for data in members.values()}
-    padded = is_padded(model, len(batch), max(lengths)) or (model.independent and len(lengths) > 1)
+    is_ragged = model.unrounded.takes_padding and len(lengths) > 1
+    padded = is_padded(model, len(batch), max(lengths)) or is_ragged
     sizes = _ragged_sizes(model, list(members.values())) if padded else {n: n for n in lengths}
     by_form = defaultdict(list)
     for position, data in members.items():

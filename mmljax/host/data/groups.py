@@ -36,7 +36,7 @@ ROUNDING = 1e-6
 
 def is_padded(model: Model, count: int, n: int) -> bool:
     """Whether `count` datasets of `n` rows are padded. A large batch keeps its length, to keep its rate."""
-    return model.independent and (count == 1 or count * padded_size(n) <= SMALL_BATCH)
+    return model.unrounded.takes_padding and (count == 1 or count * padded_size(n) <= SMALL_BATCH)
 
 
 def _stacked(members: Sequence[Data], shared_x: bool) -> Data:

@@ -229,10 +229,12 @@ def _formula_or_region(
     return fitted
 
 
-def reconsider(minimiser: Minimiser, rows: np.ndarray, first: Candidate, start: np.ndarray) -> Fitted:
+def reconsider(
+    minimiser: Minimiser, rows: np.ndarray, first: Candidate, start: np.ndarray, modes: Modes | None = None
+) -> Fitted:
     """The best of several starts; and for `method="mml"`, a region where that is still in doubt."""
     problem = minimiser.problem
-    modes = modes_after(minimiser, rows, first.descent, start)
+    modes = modes or modes_after(minimiser, rows, first.descent, start)
     candidates = _restarted(minimiser, rows, first, modes)
     if not problem.has_length:
         candidates = candidates._replace(is_on_plateau=_are_on_plateaus(minimiser, rows, candidates))
@@ -287,10 +289,11 @@ def first_pass(engine: Engine, options: Options, rows: np.ndarray, start: np.nda
 def is_sure(engine: Engine, options: Options, first: Candidate) -> np.ndarray:
     """Whether a first pass found the estimate, with no sign of another peak or of a formula too short."""
     is_clean = first.passed_screen & first.is_curved & ~first.screen.conflict
-    return is_clean & (not engine.known(options.problem, may_be_multimodal))
+    is_searched = options.problem.model.unrounded.is_start_searched and not options.init
+    return is_clean & (is_searched or not engine.known(options.problem, may_be_multimodal))
 
 
-def _is_final(options: Options, descent: SolverResult) -> np.ndarray:
+def is_final(options: Options, descent: SolverResult) -> np.ndarray:
     """Whether a second pass could not change how a descent ended, or was not asked to."""
     problem = options.problem
     # The formula may have led to where the likelihood is all rounding error. A region then judges the fault.
@@ -330,7 +333,7 @@ class DenseFitter(Fitter[Engine]):
         """The rest of a fit, after its `first` pass."""
         problem = options.problem
         fitted = first.fitted(problem)
-        doubted = np.flatnonzero(~is_sure(runner, options, first) & ~_is_final(options, first.descent))
+        doubted = np.flatnonzero(~is_sure(runner, options, first) & ~is_final(options, first.descent))
         if len(doubted):
             lanes = FEW if len(doubted) <= FEW and len(rows) >= MANY else 0
             minimiser = Minimiser(runner, problem, lanes=lanes)

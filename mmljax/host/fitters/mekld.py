@@ -162,7 +162,7 @@ def _simulated(
         """With the axes (source, row). A dependent dataset is one row."""
         x = covariates(index)
         if not model.independent:
-            return jax.vmap(lambda y: model.unrounded.log_prob(theta, y, x))(ys)[:, None]
+            return jax.vmap(lambda y: model.unrounded.total(theta, data._replace(y=y)))(ys)[:, None]
         return jax.vmap(lambda y: jax.vmap(model.unrounded.log_prob, (None, 0, 0))(theta, y, x))(ys)
 
     def simulate(draw: tuple[Array, Theta]) -> _Rows:

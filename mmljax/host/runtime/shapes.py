@@ -8,6 +8,8 @@ from mmljax.host.runtime.devices import cards, memory_of, thread_count
 # On a CPU, the datasets that step together should stay in cache, and a chunk should be worth a dispatch.
 CPU_LANE_ELEMENTS = 2**15
 CPU_LANES = 64
+# Each turn of a loop over the rows has a fixed cost, which is best shared among this many times more.
+LOOP_BREADTH = 4
 CPU_CHUNK_BYTES = 2**23
 CPU_CHUNK = 4096
 # A CPU's call of a kernel that limits its lanes has room for this many blocks of them.
@@ -64,7 +66,9 @@ def _card_capacity(elements: int, held_bytes: int) -> int:
     return power_of_two(min(room, CARD_LANE_ELEMENTS / elements), CARD_LANES)
 
 
-def shape_for(count: int, rows: int, dataset_bytes: int, p: int, chunk_size: int | None) -> Shape:
+def shape_for(
+    count: int, rows: int, dataset_bytes: int, p: int, chunk_size: int | None, *, loops: bool = False
+) -> Shape:
     """On each kind of device it is the same for any `count` above 1, so that batches share a compilation."""
     if count == 1:
         return SINGLE
@@ -79,5 +83,7 @@ def shape_for(count: int, rows: int, dataset_bytes: int, p: int, chunk_size: int
         capacity = (
             min(chunk_size, count) if chunk_size else power_of_two(CPU_CHUNK_BYTES / held_bytes, CPU_CHUNK)
         )
-    lanes = power_of_two(min(CPU_LANE_ELEMENTS / elements, capacity), CPU_LANES)
+    lanes = power_of_two(
+        min(CPU_LANE_ELEMENTS * (LOOP_BREADTH if loops else 1) / elements, capacity), CPU_LANES
+    )
     return Shape(-(-capacity // lanes) * lanes, lanes, count > LARGE_BATCH, for_card)

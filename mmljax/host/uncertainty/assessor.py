@@ -16,9 +16,9 @@ from mmljax.core.model import Model
 from mmljax.core.optimise.objective import Problem
 from mmljax.core.programs import compiled
 from mmljax.core.settings import cached_property, in_float64
-from mmljax.core.status import Status
+from mmljax.core.status import SUCCESSES, Status
 from mmljax.core.typing import PyTree
-from mmljax.core.uncertainty.geometry import chart_at, curvature_errors, is_discrete
+from mmljax.core.uncertainty.geometry import by_curvature, chart_at, is_discrete
 from mmljax.core.uncertainty.posterior import SCORES, Spread, by_chains, by_importance
 from mmljax.core.uncertainty.profile import marginals, off_the_edge
 from mmljax.host.fitters.modes import KEPT
@@ -177,9 +177,9 @@ class Assessor:
         ends, closed = self._over(positions, work)
         return np.moveaxis(ends, -1, 0), closed
 
-    def _curvature_errors(self, run: Run, some: np.ndarray) -> np.ndarray:
+    def _by_curvature(self, run: Run, some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         fits = self.estimates
-        return run(curvature_errors, some, fits.values[some], fits.covariance[some], brief=True)
+        return run(by_curvature, some, fits.values[some], fits.covariance[some], brief=True)
 
     @property
     def _example(self) -> Data:
@@ -241,20 +241,40 @@ class Assessor:
         return np.flatnonzero(self._interior & ~self.estimates.region & is_scarce)
 
     @cached_property
+    def _observed(self) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        """The fits whose `F` overstates their precision, with their standard errors and covariances."""
+        fits = self.estimates
+        positions = np.flatnonzero(np.isin(fits.status, SUCCESSES) & ~fits.region)
+        if not (self.model.unrounded.has_observed_errors and self._has_formula and len(positions)):
+            return None
+        stderr, covariance = self._over(positions, self._by_curvature)
+        unknown = np.flatnonzero(np.isnan(stderr).any(1) & (self.method != "ml"))
+        if len(unknown):
+            spread = self._sampled(positions[unknown])
+            stderr[unknown[spread.trusted]] = spread.stderr[spread.trusted]
+            covariance[unknown[spread.trusted]] = spread.covariance[spread.trusted]
+        return positions, stderr, covariance
+
+    @cached_property
     def stderr(self) -> np.ndarray:
         scarce = self._scarce()
-        if not len(self._regions) and not len(scarce):
+        if not len(self._regions) and not len(scarce) and not self._observed:
             return self.estimates.stderr
         stderr = self.estimates.stderr.copy()
+        if self._observed:
+            stderr[self._observed[0]] = self._observed[1]
         if self._misjudged.any():
             stderr[self._regions[self._misjudged]] = self._posterior.stderr[self._misjudged]
         if len(scarce):
-            errors = self._over(scarce, self._curvature_errors)
+            errors = self._over(scarce, self._by_curvature)[0]
             stderr[scarce] = np.where(errors > WIDER * stderr[scarce], errors, stderr[scarce])
         return stderr
 
     def with_posterior_covariance(self, covariance: np.ndarray) -> np.ndarray:
         """The fits' own `covariance`, with the posterior's wherever a region's is not near that."""
+        if self._observed:
+            covariance = covariance.copy()
+            covariance[self._observed[0]] = self._observed[2]
         if self._misjudged.any():
             covariance = covariance.copy()
             covariance[self._regions[self._misjudged]] = self._posterior.covariance[self._misjudged]

@@ -1,0 +1,256 @@
+"""Hidden Markov models of any component."""
+
+import math
+from dataclasses import dataclass
+from typing import Never
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from mmljax.core.dataset import Data, tree_set, tree_take
+from mmljax.core.errors import ModelError
+from mmljax.core.fitter import Estimates, Fitted, Options
+from mmljax.core.mixture.prior import log_priors, with_several
+from mmljax.core.model import Model, Submodel, check_size
+from mmljax.core.optimise.objective import Problem
+from mmljax.core.prior.factors import Prior
+from mmljax.core.prior.scales import Scales
+from mmljax.core.series.hidden import HiddenMarkovLikelihood
+from mmljax.core.series.hidden_starts import hidden_start, in_order, start_count
+from mmljax.core.spaces import wrap
+from mmljax.core.spaces.layout import Theta
+from mmljax.core.status import SUCCESSES, Status
+from mmljax.core.table import factors_by_column
+from mmljax.core.template import Template
+from mmljax.core.typing import Covariates, PyTree
+from mmljax.core.user_code import call
+from mmljax.host.fitters.dense import DenseFitter, first_pass, is_final, reconsider
+from mmljax.host.fitters.minimiser import Minimiser
+from mmljax.host.fitters.modes import KEPT, Modes
+from mmljax.host.runtime.engine import Engine
+
+# The dense solver's work grows as the sixth power of the states.
+MAX_STATES = 12
+
+UNFIXABLE = "A hidden Markov model's parameters cannot be fixed. Fix the component's, and use that."
+
+
+def _starts(problem: Problem, data: Data, key: Array, init: Theta) -> Array:
+    """The user's values, if there are any, go into the first."""
+    model = problem.model
+    assert isinstance(model, HiddenMarkov)
+
+    def start(number: Array) -> Array:
+        theta = model.start_of(data, problem.scales, key, number)
+        given = {name: jnp.where(number == 0, value, theta[name]) for name, value in init.items()}
+        return problem.layout.point(theta | given)
+
+    return jax.vmap(start)(jnp.arange(start_count(model.k) + bool(init)))
+
+
+def _ordered(problem: Problem, data: Data, key: Array, point: Array) -> Array:
+    layout = problem.layout
+    first = next(name for name, space in list(layout.spaces.items())[1:] if space.size)
+    ordered = layout.point(in_order(layout.theta(point), first))
+    return jnp.where(jnp.isfinite(ordered).all(), ordered, point)
+
+
+def _label_credit(model: Model, estimates: Estimates) -> np.ndarray:
+    """What leaving out the states' order saves: `log k!`, less whatever relabelled estimates overlap.
+
+    The overlap of two states is the Bhattacharyya coefficient of their most distinct parameter's difference
+    and its negative, which bounds that of the whole (Kolchinsky and Tracey 2017).
+    """
+    assert model.unrounded.state_places is not None
+    places = model.unrounded.state_places[0]
+    values = estimates.values[:, places]
+    stderr = estimates.stderr[:, places]
+    gaps = values[:, :, None] - values[:, None]
+    gaps = np.where(model.layout.angles()[places[0]], wrap(gaps), gaps)
+    with np.errstate(all="ignore"):
+        distances = np.nan_to_num((gaps / (stderr[:, :, None] + stderr[:, None])) ** 2).max(-1)
+    return math.lgamma(len(places) + 1) - np.log1p(np.tril(np.exp(-distances / 2), -1).sum(2)).sum(1)
+
+
+class _HiddenFitter(DenseFitter):
+    """The dense fitter, from starts of its own, and about only one of a peak's `k!` relabellings."""
+
+    def _best_start(self, minimiser: Minimiser, options: Options, rows: np.ndarray) -> np.ndarray:
+        init = {name: np.broadcast_to(part, (len(rows), *part.shape)) for name, part in options.init.items()}
+        starts = minimiser.run(_starts, rows, init)
+        count = starts.shape[1]
+        ends = minimiser.approach(np.repeat(rows, count), starts.reshape(len(rows) * count, -1))
+        # A state that has closed in on one value has no peak, however low its cost.
+        costs = np.where(np.isin(ends.status, SUCCESSES), ends.cost, np.inf).reshape(-1, count)
+        best = ends.chart.anchor.reshape(starts.shape)[np.arange(len(rows)), costs.argmin(1)]
+        return minimiser.run(_ordered, rows, np.where(np.isfinite(costs).any(1)[:, None], best, starts[:, 0]))
+
+    def fit(self, runner: Engine, options: Options, rows: np.ndarray, start: np.ndarray) -> Fitted:
+        problem = options.problem
+        minimiser = Minimiser(runner, problem)
+        start = self._best_start(minimiser, options, rows)
+        first = first_pass(runner, options, rows, start)
+        fitted = first.fitted(problem)
+        doubted = np.flatnonzero(~first.passed_screen & ~is_final(options, first.descent))
+        if len(doubted) and problem.method == "mml":
+            mode = minimiser.approach(rows[doubted], start[doubted])
+            cost = np.full((len(doubted), KEPT), np.inf)
+            cost[:, 0] = np.where(mode.status == Status.OK, mode.cost, np.inf)
+            charts = tree_take(mode.chart, np.repeat(np.arange(len(doubted))[:, None], KEPT, 1))
+            parts = tree_take((rows, first, start), doubted)
+            tree_set(fitted, doubted, reconsider(minimiser, *parts, Modes(charts, cost)))
+        credit = _label_credit(problem.model, fitted.estimates)
+        fitted.estimates.length[:] -= credit
+        fitted.estimates.mml87[:] -= credit
+        return fitted
+
+
+_FITTER = _HiddenFitter(
+    name="mml87",
+    methods=("mml", "mml87", "ml", "map"),
+    fisher="that of the values with their hidden states, summed along the observed past",
+    minimises_formula=True,
+    is_dense=True,
+    takes_options=True,
+    may_state_rows=False,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class _State(Submodel):
+    def theta(self, theta: Theta) -> Theta:
+        """The component is checked at the parameters of the first state."""
+        return {name: theta[name][0] for name in self.model.params}
+
+
+def _check_component(model: Model) -> None:
+    if model.code is not None or not model.independent:
+        kind = "brings its own code" if model.code is not None else "is of dependent data"
+        raise ModelError(
+            "Given their states, the rows must be independent and be coded by the MML87 formula. But "
+            f"{model.name or 'this component'} {kind}."
+        )
+    if not model.layout.size:
+        raise ModelError("The component has no parameters, so all the states would be the same.")
+    for name in {"transitions", "weights"}.intersection(model.params):
+        raise ModelError(f"A hidden Markov model has its own {name!r}. Rename the component's parameter.")
+
+
+def _name(component: Model, k: int) -> str:
+    return f"hidden Markov model of {k} × {component.name or 'model'}"
+
+
+class HiddenMarkov(Model):
+    """A pure function of the component and `k`. Its prior is a mixture's, with a uniform one for each row."""
+
+    def __init__(self, component: Model, k: int) -> None:
+        _check_component(component)
+        self.component = component
+        self.k = k
+        likelihood = HiddenMarkovLikelihood(component.unrounded, k)
+        check_size(likelihood.layout.spaces)
+        few = f"the series has fewer values than the {k} states"
+        super().__init__(
+            self._log_prior,
+            likelihood,
+            params=likelihood.layout.spaces,
+            init=self._init,
+            sample_prior=component.sample_prior and self._sample_prior,
+            name=_name(component, k),
+            scales=self._scales,
+            requires={few: lambda scales: scales["observations"] >= k} | component.requires,
+            code=_FITTER,
+        )
+        part = _State(component)
+        self.submodels = (part,)
+        self.names_columns = component.names_columns
+        self.prior_defect = component.prior_defect
+        factors = component.factors or factors_by_column(component.submodels)
+        uniform = Prior(jnp.zeros_like, "uniform on each row")
+        self.factors = {"transitions": uniform} | factors if factors else None
+        self.made_by(lambda binder: HiddenMarkov(binder.model(component, part.data(binder.example)), k))
+
+    def sized(self, y: PyTree, x: Covariates, n: int | None = None) -> Model:
+        built = self.component.sized(y, x, n)
+        return self if built is self.component else _built(built, self.k)
+
+    def fix(self, /, **values: ArrayLike) -> Never:
+        raise ModelError(UNFIXABLE)
+
+    def start_of(self, data: Data, scales: Scales | None, key: Array, number: Array) -> Theta:
+        scales = with_several(self.component, scales, self.k > 1)
+        return hidden_start(self.component, self.k, self.submodels[0].data(data), scales, key, number)
+
+    def _init(self, y: Array, x: Covariates = None, *, scales: Scales) -> Theta:
+        weights = (jnp.arange(len(y)) < scales["observations"]).astype(float)
+        return self.start_of(Data(y, x, weights), scales, jax.random.key(0), jnp.zeros((), int))
+
+    def _scales(self, y: Array, weights: Array, x: Covariates = None) -> Scales:
+        own = self.component.scales_of(self.submodels[0].data(Data(y, x, weights))) or {}
+        return own | {"observations": weights.sum(), "several": jnp.asarray(self.k > 1)}
+
+    def _log_prior(self, theta: Theta, scales: Scales | None = None) -> Array:
+        thetas = {name: theta[name] for name in self.component.params}
+        each, gain = log_priors(self.component, thetas, scales, jnp.ones(self.k, bool))
+        return self.k * math.lgamma(self.k) + each.sum() + gain
+
+    def _sample_prior(self, key: Array) -> Theta:
+        def draw(key: Array) -> Theta:
+            assert self.component.sample_prior is not None
+            theta = call("sample_prior", self.component.sample_prior, key)
+            return self.component.layout.check(theta, "sample_prior")
+
+        first, second = jax.random.split(key)
+        transitions = jax.random.dirichlet(first, jnp.ones((self.k, self.k)))
+        return {"transitions": transitions} | jax.vmap(draw)(jax.random.split(second, self.k))
+
+
+def _built(component: Model, k: int) -> HiddenMarkov:
+    """The same object for each dataset of a batch, so that they agree on their model."""
+    if (HiddenMarkov, k) not in component.cache:
+        component.cache[HiddenMarkov, k] = HiddenMarkov(component, k)
+    return component.cache[HiddenMarkov, k]
+
+
+class _OfTemplate(Template):
+    """A hidden Markov model of whatever a template builds."""
+
+    def __init__(self, component: Template, k: int) -> None:
+        self.component = component
+        self.k = k
+        self.name = _name(component, k)
+        self.takes_covariates = component.takes_covariates
+        self.names_columns = component.names_columns
+
+    def sized(self, y: PyTree, x: Covariates, n: int | None = None) -> Model:
+        return _built(self.component.sized(y, x, n), self.k)
+
+    def fix(self, /, **values: ArrayLike) -> Never:
+        raise ModelError(UNFIXABLE)
+
+
+def hidden_markov(component: Model, k: int) -> Model:
+    """The sequence whose every value comes from one of `k` copies of `component`, chosen by a Markov chain.
+
+    Its parameters are `transitions`, with a row for each state that is left, and each of the component's with
+    the states on a new first axis. A fit lists the states in order of their first parameter, and its `states`
+    are their probabilities at each row. To find `k`, pass a model for each to `compare`.
+
+    Args:
+        component: Any model of independent rows, with covariates or without.
+        k: The number of states.
+
+    Examples:
+        >>> import mmljax as mml
+        >>> model = mml.hidden_markov(mml.models.poisson(), 2)
+        >>> mml.sample(model, {"transitions": [[0.9, 0.1], [0.2, 0.8]], "rate": [1, 9]}, n=200).shape
+        (200,)
+    """
+    if not isinstance(component, Model):
+        raise ModelError(f"`component` must be an mml.Model, not {type(component).__name__}.")
+    if isinstance(k, bool) or not hasattr(k, "__index__") or not 1 <= k <= MAX_STATES:
+        raise ModelError(f"`k` must be a whole number from 1 to {MAX_STATES}, not {k!r}.")
+    return (_OfTemplate if isinstance(component, Template) else HiddenMarkov)(component, int(k))
