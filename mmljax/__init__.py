@@ -4,6 +4,8 @@ from mmljax import models
 from mmljax.adapters import plots, reports  # noqa: F401  They register how results show themselves.
 from mmljax.adapters.programs import conversion  # noqa: F401  It registers `Model.from_numpyro`.
 from mmljax.core.code import Code, Coded, Groundwork, Packing
+from mmljax.core.effects import model as _  # noqa: F401  It registers `effects=`.
+from mmljax.core.effects.laws import effect
 from mmljax.core.errors import DataError, FitError, ModelError
 from mmljax.core.fisher.families import Family
 from mmljax.core.grouped.row_model import RowModel
@@ -82,6 +84,7 @@ __all__ = [
     "correlation",
     "counts",
     "covariance",
+    "effect",
     "evidence",
     "fisher_information",
     "fit",

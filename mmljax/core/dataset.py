@@ -74,6 +74,13 @@ class Withheld:
     missing: bool = field(default=False, compare=False, repr=False)
 
 
+@dataclass(frozen=True)
+class Unnamed(Withheld):
+    """A column whose labels only name groups. Its cells keep their codes, and its labels enter no program."""
+
+    levels: Levels = field(compare=False, repr=False, kw_only=True)
+
+
 class Label(tuple[AnyArray, ...]):
     """What `x["site"]` gives for a column of labels. It can index an array, and be compared with a label.
 

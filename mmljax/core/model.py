@@ -1,7 +1,7 @@
 """A model: a log-prior, a log-likelihood, and where their arguments live."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import singledispatch
 from types import MappingProxyType
@@ -91,6 +91,12 @@ def converted(program: object, observed: str) -> "Model":
     raise NotImplementedError("No adapter reads programs.")
 
 
+@singledispatch
+def integrate_out(effects: object, model: "Model") -> None:
+    """Turn a new model into one with these random effects. `core/effects` registers itself here."""
+    raise ModelError('`effects` must be a dict, such as {"u": mml.effect("subject", distribution)}.')
+
+
 @dataclass(frozen=True, eq=False)
 class Submodel:
     """A model within another, such as a table's column, a mixture's component or a grouped model's row.
@@ -170,6 +176,8 @@ class Model(Picklable):
             fails it, as in `{"the data are constant": lambda scales: scales["sd"] > 0}`. After `fix`,
             a test that declares `fixed=None` is passed the dict of fixed values.
         code: A `Code` that takes the place of the MML87 formula and its solver.
+        effects: Random effects, each an `effect` under its name. The functions of one observation find
+            its group's value in `theta`, and the matrix of `fisher` covers the effects after `params`.
 
     Examples:
         >>> import mmljax as mml
@@ -201,6 +209,8 @@ class Model(Picklable):
     coding: Labels | None = None
     # `(theta, x)` to two dicts of values that results report: those that do not read `x`, and those that do.
     deterministic: UserFunction | None = None
+    # The columns of `x` whose labels name the groups of its random effects.
+    groupings: tuple[str, ...] = ()
     # `with_cells` sets these for each element of a row: the "width" of its cell, and whether it has one.
     cells: Mapping[str, AnyArray] | None = None
     has_cells: np.ndarray | None = None
@@ -223,6 +233,7 @@ class Model(Picklable):
         scales: UserFunction | None = None,
         requires: Mapping[str, UserFunction] | None = None,
         code: Code | CodeInfo | None = None,
+        effects: Mapping[str, Any] | None = None,
     ) -> None:
         nests = is_nested(params) or is_nested(log_prior)
         params, log_prior, init = map(flattened, (params, log_prior, init))
@@ -282,6 +293,8 @@ class Model(Picklable):
         self.parent: Model | None = None
         self.fixed_values: Mapping[str, AnyArray] = {}
         self.prior_defect: str | None = None
+        if effects is not None:
+            integrate_out(effects, self)
 
     @classmethod
     def from_distributions(
@@ -297,6 +310,7 @@ class Model(Picklable):
         requires: Mapping[str, UserFunction] | None = None,
         sample_prior: UserFunction | None = None,
         code: Code | CodeInfo | None = None,
+        effects: Mapping[str, Any] | None = None,
     ) -> "Model":
         """A model from NumPyro distributions.
 
@@ -304,7 +318,7 @@ class Model(Picklable):
             prior: A distribution for each parameter, by name; or, with `params`, any `log_prior` of `Model`.
             likelihood: `(theta)` or `(theta, x)` to the distribution of one observation.
             params: The parameters' spaces. With distributions as priors, they follow from the supports.
-            init, independent, name, scales, requires, sample_prior, code: As for `Model`.
+            init, independent, name, scales, requires, sample_prior, code, effects: As for `Model`.
         """
         if not callable(likelihood) or isinstance(likelihood, Distribution):
             raise ModelError("`likelihood` must be a function from `theta` to a NumPyro distribution.")
@@ -335,6 +349,8 @@ class Model(Picklable):
             code=code,
         )
         model.distribution_function = likelihood
+        if effects is not None:
+            integrate_out(effects, model)
         return model
 
     @classmethod
@@ -485,6 +501,14 @@ class Model(Picklable):
     def sized(self, y: PyTree, x: Covariates, n: int | None = None) -> "Model":
         """The model for data like these, either of which may be None. An ordinary model does not change."""
         return self
+
+    def sized_for_all(self, xs: Iterable[Covariates]) -> "Model":
+        """The model for a batch with these covariates, once it has been `sized` for some of them."""
+        return self
+
+    def as_programs_see(self, x: Covariates, y_shape: tuple[int, ...]) -> Covariates:
+        """The covariates without any names that the model has no use for. `y_shape` is that of one row."""
+        return x
 
     def __repr__(self) -> str:
         return f"Model({self.name + ', ' if self.name else ''}params={self.params})"

@@ -34,10 +34,11 @@ class Status(IntEnum):
     EMPTY = 22
     UNSUITABLE = 23
     TOO_COARSE = 24
+    INEXACT_INTEGRAL = 25
     # The rest pass between the rounds of a fit, and are never reported.
-    RUNNING = 25
-    ILL_CONDITIONED = 26
-    KINKED = 27
+    RUNNING = 26
+    ILL_CONDITIONED = 27
+    KINKED = 28
 
 
 SUCCESSES = (Status.OK, Status.BOUNDARY)
@@ -145,6 +146,11 @@ EXPLANATIONS = {
         "this model's cells cannot be integrated. That needs independent rows, each a single value with a "
         "stated `support`, a multivariate normal or a table of those, and no code of the model's own. Use "
         "such a model, or leave out `accuracy` to treat the values as exact"
+    ),
+    Status.INEXACT_INTEGRAL: (
+        "the random effects could not be integrated out to 0.01 nit. The likelihood has kinks or is NaN at "
+        "likely values of an effect, or there are too many effects in a group for data that say so little "
+        "of each. Use a smooth likelihood that holds for any effect, or fewer effects"
     ),
 }
 

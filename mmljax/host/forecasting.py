@@ -176,7 +176,7 @@ def forecast(
     _check_indexes(model, data, future)
     stacked = _stacked(results, len(values))
     _warn_of_unknown(stacked[shown])
-    stacked = without_labels(schema, stacked)
+    stacked = without_labels(model, schema, stacked)
     columns = pd.Index(Forecast._fields)
     if stacked.ndim > 3:
         names = schema.record.columns if schema.record else schema.columns

@@ -23,6 +23,7 @@ from mmljax.core.settings import in_float64, standard_settings
 from mmljax.core.status import EXPLANATIONS, Status
 from mmljax.host.audit.likelihood import refuse_faults
 from mmljax.host.data.covariates import in_callers_precision
+from mmljax.host.data.groupings import groupings_of, with_labels
 from mmljax.host.data.schema import Inputs, read_for, sized_for
 
 
@@ -40,7 +41,7 @@ def read_traceable(model: Model, y: object, x: object, n: int | None = None) -> 
 
     Shapes are checked. Values are not, since they may be traced.
     """
-    inputs = Inputs.of(y, x)
+    inputs = Inputs.of(y, with_labels(x, groupings_of(model)))
     model = sized_for(model, inputs.y, inputs.covariates, n)
     check_size(model.params)
     if y is None and x is None:

@@ -24,6 +24,7 @@ from mmljax.core.status import SUCCESSES, Status
 from mmljax.host import forecasting, prediction
 from mmljax.host.data.schema import Schema
 from mmljax.host.deterministic import Derived, derived
+from mmljax.host.effects import FittedEffects
 from mmljax.host.names import ByKey, display_names, key_columns, labels_of, places_of
 from mmljax.host.presentation import Presented
 from mmljax.host.records import code_names
@@ -247,6 +248,28 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
         low, high = (self._by_flat_name(self._shown(end)) for end in self.uncertainty.ends(level))
         return nested({name: (low[name], high[name]) for name in low}, self.bound.params)
 
+    @property
+    def _effects(self) -> FittedEffects:
+        assert self.sources is not None
+        return FittedEffects(self.bound, self.schema, self._values, self._visible, self.sources)
+
+    @property
+    def effects(self) -> dict[str, pd.DataFrame]:
+        """For each random effect, a frame of each group's conditional `estimate` and `stderr`.
+
+        Those of a vector are `estimate[0]` and so on. A batch has its datasets on a first level of the index.
+        """
+        frames = self._effects.frames() if self.bound.groupings else {}
+        keys = getattr(self, "keys", None)
+
+        def joined(each: dict[int, pd.DataFrame]) -> pd.DataFrame:
+            if isinstance(self, Fit) or not each:
+                return each.get(0, pd.DataFrame(columns=["estimate", "stderr"]))
+            index = pd.Index(list(each), name="dataset") if keys is None else keys[list(each)]
+            return pd.concat(each.values(), keys=index, names=index.names)
+
+        return {name: joined(each) for name, each in frames.items()}
+
     def _masked(self, array: np.ndarray) -> np.ndarray:
         # A model without parameters has no NaN among its values to mark a failed fit.
         shown = self._shown(array)
@@ -263,9 +286,11 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
         if self._reads_observed:
             given = self.schema.new_covariates(x)
             means = forecasting.means(*self._observed, given, seed)
-            return self._masked(prediction.without_labels(self.schema, means))
+            return self._masked(prediction.without_labels(self.bound, self.schema, means))
         if x is None and self.schema.x is not None:
             return self._fitted_values(seed)
+        if self.bound.groupings:
+            return self._masked(self._effects.predict(x, seed))
         n = None
         if x is None and not self.bound.independent:
             sizes = np.unique(np.ravel(self.observations)[self._visible])
@@ -316,7 +341,9 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
         if len({len(jax.tree.leaves(x)[0]) for x in xs}) > 1:
             raise DataError("The datasets differ in length. Pass `x`, or use fits[i].predict().")
         means = [
-            prediction.predict(self.bound, self._values[[position]], x, self.schema, None, seed)[0]
+            self[position].predict(x, seed=seed)  # type: ignore[index]
+            if self.bound.groupings
+            else prediction.predict(self.bound, self._values[[position]], x, self.schema, None, seed)[0]
             for position, x in zip(positions, xs, strict=True)
         ]
         fitted = np.full((len(self._visible), *means[0].shape), np.nan)
@@ -327,6 +354,8 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
         """The log-density of each observation at the estimate, or of the whole of dependent data."""
         if x is None and self.schema.x is not None:
             raise DataError("The model was fitted with covariates. Pass `x`, with a row for each row of `y`.")
+        if self.bound.groupings:
+            return self._masked(self._effects.log_prob(y, x))
         return self._masked(prediction.log_prob(self.bound, self._values, y, x, self.schema))
 
     def scores(self, y: object) -> np.ndarray:

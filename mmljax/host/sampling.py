@@ -22,6 +22,7 @@ from mmljax.core.spaces.record import Labels, Record
 from mmljax.core.template import Template
 from mmljax.core.typing import Covariates
 from mmljax.host.data.checks import common_length
+from mmljax.host.data.groupings import groupings_of, with_labels
 from mmljax.host.data.labels import decode
 from mmljax.host.data.schema import Schema, sized_for
 from mmljax.host.data.support import bound_for, support_for
@@ -109,6 +110,7 @@ def sample(
         >>> print(mml.sample(coin, {"p": 0.3}, n=100_000).mean().round(1))
         0.3
     """
+    x = with_labels(x, groupings_of(model))
     x, (n,) = fixed_covariates(x, [] if n is None else [whole_number(n, "n", 1)])
     with in_float64(), up_to_date(model):
         model = bound_for(built_to_draw(model, params, x, n), None, x, n)

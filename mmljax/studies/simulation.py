@@ -22,6 +22,7 @@ from mmljax.core.typing import UserFunction
 from mmljax.core.user_code import accepts
 from mmljax.host.comparison import check_measures, check_proper, naming
 from mmljax.host.data.datasets import Datasets
+from mmljax.host.data.groupings import groupings_of, with_labels
 from mmljax.host.fitters.pipeline import first_scales
 from mmljax.host.fitting import MIN_FAILURES, raise_if_model_error, whole_number
 from mmljax.host.sampling import NOT_DRAWN, fixed_covariates
@@ -262,7 +263,8 @@ def simulate(
         if not all(isinstance(name, str) for name in metrics):
             raise ValueError(f"`metrics` become columns, so their names must be text, not {list(metrics)}.")
         criteria = _functions(criteria, "criteria", ("model", "ml_params", "y", "x"))
-        fixed, sizes = fixed_covariates(None if callable(x) else x, _sizes(n))
+        groupings = groupings_of(model, *(candidates or {}).values())
+        fixed, sizes = fixed_covariates(None if callable(x) else with_labels(x, groupings), _sizes(n))
         labelled, unasked = _methods(methods, criteria, candidates is not None)
         design = Design(
             source=None if truth is None else model,

@@ -184,6 +184,18 @@ def information(result: Fit | Fits) -> tuple[str, str]:
     return "Fisher information", result.route.value if result.bound.code is None else result.bound.code.fisher
 
 
+def approximation_of(result: Fit | Fits) -> str:
+    """The name of the method by which random effects were integrated out, unless that was exact."""
+    with in_float64():
+        return result.bound.unrounded.approximation(result.schema.x) if result.bound.groupings else ""
+
+
+def _effects(result: Fit | Fits) -> list[tuple[str, str]]:
+    groupings = " and ".join(result.bound.groupings)
+    how = f"by {method}" if (method := approximation_of(result)) else "exactly"
+    return [("random effects", f"of {groupings}, integrated out {how}")] if groupings else []
+
+
 def resolution_of(fit: Fit) -> list[tuple[str, str]]:
     """The fact that says what limits the width of a mixture's components, where anything does."""
     if fit.resolution is None:
@@ -278,6 +290,7 @@ def of_fit(fit: Fit) -> Page:
         verdict = f"Converged on a boundary: {EXPLANATIONS[Status.BOUNDARY]}."
     blocks += [*estimates_of(fit), *deterministic_of(fit)]
     facts = [information(fit), *resolution_of(fit), ("log-likelihood", f"{fit.log_likelihood:.3f}")]
+    facts[:0] = _effects(fit)
     if fit.bound.coding is not None:
         facts.append(("labels, from code 0", listed(fit.bound.coding.labels)))
     if fit.code == "none":
@@ -340,7 +353,7 @@ def of_fits(fits: Fits) -> Page:
     if not good:
         return Page(verdict, blocks)
     blocks += _quantiles(fits)
-    facts = [information(fits)]
+    facts = [*_effects(fits), information(fits)]
     if np.isnan(fits.length[ok]).all():
         return Page(verdict, [*blocks, *priors(fits), Table(None, [*facts, _NO_LENGTH])])
     usual = "mml87" if fits.bound.code is None else fits.bound.code.name

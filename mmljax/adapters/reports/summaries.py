@@ -65,6 +65,8 @@ def _notes(fits: Mapping[Hashable, Fit | Fits]) -> Iterator[str]:
         yield (f"Where the MML87 formula does not hold, the length is the region code's: {named}.")
     if named := labels(lambda fit: fit.route in {Route.OBSERVED, Route.SCORES}):
         yield f"With the observed information, the cost of stating the precision is left out: {named}."
+    if named := labels(lambda fit: "Laplace" in report.approximation_of(fit)):
+        yield f"Random effects are integrated out by Laplace's approximation, of unknown error: {named}."
     if named := labels(lambda fit: np.isnan(fit.estimates.mass) & fit.ok):
         yield (
             "It could NOT be checked that the likelihood integrates to 1, or that a Fisher information of "

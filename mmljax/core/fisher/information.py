@@ -23,6 +23,8 @@ class Route(Enum):
     QUADRATURE = "expected, by quadrature over the support"
     MONTE_CARLO = "expected, by Monte Carlo"
     STEPS = "summed over the steps, each given the observed past"
+    MIXED = "exact, of the linear mixed model"
+    LINEARISED = "expected, of the nearest linear mixed model"
     EMPTY = "none, as there are no parameters"
     OWN = "the model brings its own code"
 

@@ -251,6 +251,14 @@ class Likelihood(ABC):
         """A copy that first passes its arguments through these, if the kind can make one."""
         return None
 
+    def approximation(self, x: Covariates) -> str:
+        """The name of the method, if `total` holds an integral that is not exact for rows like `x`."""
+        return ""
+
+    def is_accurate(self, theta: Theta, data: Data) -> Array:
+        """Whether that `approximation` holds at `theta`, as far as it can tell."""
+        return jnp.asarray(True)
+
     def ignoring_covariates(self) -> Self:
         """A copy that accepts an `x`, of a kind that never reads one."""
         twin = copy.copy(self)

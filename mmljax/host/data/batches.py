@@ -326,6 +326,11 @@ class Batch:
             self._members[position] = Inputs(y, x, weights, read)
         return self._members[position]
 
+    def _readable_covariates(self) -> Iterator[Covariates]:
+        for position in range(1 if self.xs is None else len(self)):
+            with suppress(DataError):
+                yield self[position].covariates
+
     def sized(self, model: Model) -> Model:
         """The model as it is built for most of the datasets, with the labels of all of them."""
         ys = self.ys
@@ -349,7 +354,7 @@ class Batch:
                 errors = errors or [error]
         if not votes:
             raise errors[0]
-        model = votes.most_common(1)[0][0]
+        model = votes.most_common(1)[0][0].sized_for_all(self._readable_covariates())
         if is_weighted:
             refuse_dependent_weights(model)
         return model

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import DTypeLike
 
-from mmljax.core.dataset import Frame, Levels, Withheld, working_type
+from mmljax.core.dataset import Frame, Levels, Unnamed, Withheld, working_type
 from mmljax.core.errors import DataError
 from mmljax.core.typing import Covariates
 from mmljax.host.data.checks import check_finite, check_indexes, common_length, entry_name, not_finite
@@ -82,7 +82,8 @@ def read_like(table: pd.DataFrame, fitted: Frame, name: str) -> Frame:
     A column that is absent, or has a level that the fit did not, stops only a model that reads it.
     """
     columns = fitted.columns
-    withheld = fitted.withheld
+    # A column that was `Unnamed` is not coded again, so its zeros must not pass for one group.
+    withheld = {place: Withheld(kind.reason, kind.missing) for place, kind in fitted.withheld.items()}
     if tuple(table.columns) != columns:
         counts = Counter(table.columns)
         for place, column in enumerate(columns):
@@ -108,6 +109,7 @@ def as_pandas(frame: Frame) -> pd.DataFrame:
     columns = {}
     for place, cells in enumerate(np.array(frame.cells).T):
         kind = frame.kind(place)
+        kind = kind.levels if isinstance(kind, Unnamed) else kind
         if isinstance(kind, Levels):
             columns[place] = decode(kind, cells)
         else:

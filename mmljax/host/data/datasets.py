@@ -25,6 +25,7 @@ from mmljax.host.data.batches import Batch, first_columns, frames_in, in_order, 
 from mmljax.host.data.checks import common_length, named_parts
 from mmljax.host.data.conversion import Rows, to_pandas
 from mmljax.host.data.covariates import series_as_frame
+from mmljax.host.data.groupings import groupings_of, with_labels
 from mmljax.host.data.groups import Group, check_total, is_padded
 from mmljax.host.data.intervals import Intervals, OfIntervals, batch_of, is_exact, refuse_intervals, table_of
 from mmljax.host.data.observations import Observed, names_in, observations
@@ -323,8 +324,13 @@ def dataset_reader(y: object, x: object = None, weights: object = None) -> Calla
     y = to_pandas(y, "`y`")
     held_x = to_pandas(x, "`x`")
     weights = to_pandas(weights, "`weights`")
-    inputs = cache(lambda as_frame: Inputs.of(y, series_as_frame(held_x) if as_frame else held_x, weights))
-    return lambda model: _read_one(model, inputs(isinstance(held_x, pd.Series) and _names_columns(model)))
+
+    @cache
+    def inputs(as_frame: bool, groupings: tuple[str, ...]) -> Inputs:
+        return Inputs.of(y, with_labels(series_as_frame(held_x) if as_frame else held_x, groupings), weights)
+
+    is_series = isinstance(held_x, pd.Series)
+    return lambda model: _read_one(model, inputs(is_series and _names_columns(model), groupings_of(model)))
 
 
 def batch_reader(ys: object, xs: object, x: object, weights: object) -> Callable[[Model], Datasets]:
@@ -333,8 +339,13 @@ def batch_reader(ys: object, xs: object, x: object, weights: object) -> Callable
         read = batch_reader(pairs, xs, x, weights)
         return lambda model: _without_needless_intervals(read(OfIntervals(model)))
     held = to_pandas(ys, "`ys`"), to_pandas(xs, "`xs`"), to_pandas(x, "`x`"), to_pandas(weights, "`weights`")
-    batch = cache(lambda as_frame: Batch(*held, as_frame))
-    return lambda model: _read_many(model, batch(_names_columns(model)))
+
+    @cache
+    def batch(as_frame: bool, groupings: tuple[str, ...]) -> Batch:
+        ys, xs, x, weights = held
+        return Batch(ys, with_labels(xs, groupings), with_labels(x, groupings), weights, as_frame)
+
+    return lambda model: _read_many(model, batch(_names_columns(model), groupings_of(model)))
 
 
 def one_dataset(model: Model, y: object, x: object = None, weights: object = None) -> Datasets:

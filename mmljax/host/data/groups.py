@@ -123,6 +123,7 @@ class Group:
         faults: np.ndarray | None = None,
     ) -> None:
         self._held = held
+        self._as_programs_see = model.as_programs_see
         self.count = len(held.y if isinstance(held, Data) else held)
         self.rows = rows or self.own_rows(0)
         self.shared_x = shared_x
@@ -182,7 +183,7 @@ class Group:
             y = y[each]
             x = tree_take(x, index[0] if self.shared_x else each)
         weights = padded[0] if self.shared_weights else np.broadcast_to(padded, (len(y), self.rows))
-        return Data(np.asarray(y, float), widen(x), weights)
+        return Data(np.asarray(y, float), self._as_programs_see(widen(x), y.shape[2:]), weights)
 
     def chunk(self, start: int, stop: int) -> Chunk:
         """The group's datasets from `start` up to `stop`, or to its end. Threads may call this at once."""

@@ -253,7 +253,9 @@ class Assessor:
             spread = self._sampled(positions[unknown])
             stderr[unknown[spread.trusted]] = spread.stderr[spread.trusted]
             covariance[unknown[spread.trusted]] = spread.covariance[spread.trusted]
-        return positions, stderr, covariance
+        # On an edge there is no curvature to measure, and `F` still serves the other parameters.
+        stands = np.isnan(stderr).any(1) & (fits.status[positions] == Status.BOUNDARY)
+        return positions[~stands], stderr[~stands], covariance[~stands]
 
     @cached_property
     def stderr(self) -> np.ndarray:

@@ -1,0 +1,158 @@
+"""What a fit's own data say of its groups' effects, and predictions that use that."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from mmljax.core.dataset import Data, padded_size, tree_take
+from mmljax.core.effects.model import MarginalModel
+from mmljax.core.fitter import Estimates
+from mmljax.core.model import Model
+from mmljax.core.optimise.objective import Problem
+from mmljax.core.programs import compiled
+from mmljax.core.settings import in_float64
+from mmljax.core.spaces.layout import element_names
+from mmljax.core.status import SUCCESSES, Status
+from mmljax.core.typing import Covariates, PyTree
+from mmljax.host.data.checks import common_length
+from mmljax.host.data.conversion import to_pandas
+from mmljax.host.data.groupings import column_of, distinct, places_among, with_labels
+from mmljax.host.data.schema import Schema, in_support
+from mmljax.host.data.support import bound_for, support_for
+from mmljax.host.runtime.engine import Engine
+from mmljax.host.sources import Sources
+
+
+def _is_accurate(problem: Problem, data: Data, key: Array, values: Array) -> Array:
+    return problem.model.likelihood.is_accurate(problem.layout.unflatten(values), data)
+
+
+def check_integrals(engine: Engine, model: Model, estimates: Estimates) -> None:
+    """Fail each fit whose likelihood is an integral that is not accurate at the estimate."""
+    if not model.unrounded.approximation(engine.example.x):
+        return
+    # An integral that is rough is also the likeliest reason for a search to stall.
+    rows = np.flatnonzero(np.isin(estimates.status, [*SUCCESSES, Status.STALLED]))
+    if len(rows):
+        holds = engine.run(_is_accurate, (Problem(model, "ml"),), rows, estimates.values[rows], brief=True)
+        estimates.status[rows[~holds]] = Status.INEXACT_INTEGRAL
+
+
+def _effects(model: MarginalModel, values: Array, data: Data) -> PyTree:
+    return model.marginal.effects(model.layout.unflatten(values), data)
+
+
+def _means(model: MarginalModel, values: Array, data: Data, given: PyTree, seed: Array) -> Array:
+    return model.marginal.means_at(model.layout.unflatten(values), data.x, given, jax.random.key(seed))
+
+
+def _log_probs(model: MarginalModel, values: Array, data: Data, given: PyTree, seed: Array) -> Array:
+    return model.marginal.log_probs_at(model.layout.unflatten(values), data.y, data.x, given)
+
+
+class Estimated(NamedTuple):
+    """One effect of one fit, with its groups on the first axes."""
+
+    labels: pd.Index
+    estimates: np.ndarray
+    errors: np.ndarray
+
+    def to_frame(self) -> pd.DataFrame:
+        shape = self.estimates.shape[1:]
+        names = [*element_names("estimate", shape), *element_names("stderr", shape)]
+        parts = [part.reshape(len(self.labels), -1) for part in (self.estimates, self.errors)]
+        return pd.DataFrame(np.hstack(parts), self.labels, names)
+
+
+@dataclass(frozen=True, eq=False)
+class FittedEffects:
+    """The effects of a batch of fits, whose flattened `values` are NaN unless they are `visible`."""
+
+    model: Model
+    schema: Schema
+    values: np.ndarray
+    visible: np.ndarray
+    sources: Sources
+
+    @property
+    def _columns(self) -> dict[str, str]:
+        """The grouping of each effect."""
+        return {law.name: law.by for law in self.model.marginal.laws}  # type: ignore[attr-defined]
+
+    def _estimated(self) -> Iterator[tuple[int, dict[str, Estimated]]]:
+        for position in np.flatnonzero(self.visible).tolist():
+            data = self.sources.dataset(position)
+            model = self.sources.parts[self.sources.owners[position]].model
+            with in_float64():
+                estimates, errors = jax.device_get(compiled(_effects, model)(self.values[position], data))
+            found = {}
+            for name, by in self._columns.items():
+                labels, rows = distinct(column_of(data.x, by), by)
+                found[name] = Estimated(labels, estimates[name][rows], errors[name][rows])
+            yield position, found
+
+    def frames(self) -> dict[str, dict[int, pd.DataFrame]]:
+        """For each effect, the frame of each fit by its position."""
+        frames: dict[str, dict[int, pd.DataFrame]] = {name: {} for name in self._columns}
+        for position, found in self._estimated():
+            for name, estimated in found.items():
+                frames[name][position] = estimated.to_frame()
+        return frames
+
+    def _over_fits(self, kernel: Callable[..., PyTree], x: object, data: Data, seed: int) -> np.ndarray:
+        """A kernel's result for each fit and each of the new rows, whose labels are in the user's `x`."""
+        n = len(data.weights)
+        index = np.arange(padded_size(n)) % n
+        rows = tree_take(data, index)
+        model = bound_for(self.model, rows.y, rows.x, len(index))
+        results = {}
+        for position, found in self._estimated():
+            given = {}
+            for name, by in self._columns.items():
+                places = places_among(column_of(x, by), found[name].labels.tolist(), by)[index]
+                given[name] = (None if (places >= 0).all() else places >= 0, found[name].estimates[places])
+            with in_float64():
+                result = compiled(kernel, model)(self.values[position], rows, given, seed)
+            results[position] = np.asarray(result)[:n]
+        shape = next((result.shape for result in results.values()), (n, *(self.schema.shape or ())))
+        stacked = np.full((len(self.values), *shape), np.nan)
+        stacked[list(results)] = np.reshape(list(results.values()), (-1, *shape))
+        return stacked
+
+    def _warn_of_nan(self, results: np.ndarray, what: str) -> None:
+        if count := int(np.isnan(results[self.visible]).sum()):
+            message = f"{count:,} {what} are NaN: they do not exist, or could not be integrated accurately."
+            warnings.warn(message, RuntimeWarning, 4)
+
+    def predict(self, x: object, seed: int) -> np.ndarray:
+        """The mean of each row, at its group's estimated effects or averaged over those of a new group."""
+        held = with_labels(x, self.model.groupings)
+        read = self.schema.new_covariates(held)
+        n = common_length(x=read) or 0
+        like_y = np.zeros((n, *(self.schema.shape or ())))
+        support_for(self.model, like_y, read).check_indexes(like_y, read)
+        means = self._over_fits(_means, held, Data(like_y, read, np.ones(n)), seed)
+        self._warn_of_nan(means, "predictions")
+        return means
+
+    def log_prob(self, y: object, x: Covariates) -> np.ndarray:
+        """The log-density of each row by itself, with effects as for `predict`."""
+        held = with_labels(x, self.model.groupings)
+        rows = to_pandas(y, "`y`")
+        data = self.schema.new_data(np.reshape(rows, 1) if np.isscalar(rows) else rows, held)
+        # Outside the support a likelihood's formula may give any number at all.
+        possible = in_support(self.model, data)
+        densities = np.full((len(self.values), len(possible)), -np.inf)
+        if possible.any():
+            inside = np.where(possible, np.arange(len(possible)), possible.argmax())
+            found = self._over_fits(_log_probs, held, tree_take(data, inside), 0)
+            densities = np.where(possible, found.reshape(len(found), len(possible), -1)[..., 0], -np.inf)
+        densities[~self.visible] = np.nan
+        self._warn_of_nan(densities, "log-densities")
+        return densities[:, 0] if np.isscalar(rows) else densities
