@@ -73,13 +73,22 @@ def _growth(family, groups):
         ys, xs = intercepts_data(1, count, 10 * count, family)
         x = {name: part[0] for name, part in xs.items()}
         fit, seconds = timed(lambda y=ys[0], x=x: mml.fit(model, y, x))
-        assert all(np.all(np.abs(fit.params[name] - TRUTH[name]) < 5 * fit.stderr[name]) for name in fit.params)
+        assert all(
+            np.all(np.abs(fit.params[name] - TRUTH[name]) < 5 * fit.stderr[name]) for name in fit.params
+        )
         if count == groups:
             work = f"{10 * count:,} {family} rows in {count:,} groups, with compilation"
             yield memory_row(work, seconds, peak_gigabytes(), 2)
         warm.append(min(timed(lambda y=ys[0], x=x: mml.fit(model, y, x))[1] for _ in range(2)))
     ratio = warm[0] / warm[1]
-    yield "ten times the groups", f"{warm[0]:.2f} s", f"a tenth: {warm[1]:.3f} s", f"{ratio:.3g}", "≤ 12", ratio <= 12
+    yield (
+        "ten times the groups",
+        f"{warm[0]:.2f} s",
+        f"a tenth: {warm[1]:.3f} s",
+        f"{ratio:.3g}",
+        "≤ 12",
+        ratio <= 12,
+    )
 
 
 def many_groups(groups=GROUPS):

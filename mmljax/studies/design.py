@@ -266,7 +266,9 @@ def _with_names(space: Record | Labels | None, y: np.ndarray) -> object:
     """A stand-in for drawn data that has the names of their columns, and declares their labels."""
 
     def column(space: Space | None) -> object:
-        return decode(space, np.zeros((len(y), *space.shape))) if isinstance(space, Labels) else np.zeros(len(y))
+        return (
+            decode(space, np.zeros((len(y), *space.shape))) if isinstance(space, Labels) else np.zeros(len(y))
+        )
 
     if isinstance(space, Record):
         return pd.DataFrame({name: column(field.space) for field in space.fields for name in field.columns})

@@ -35,7 +35,9 @@ def test_hidden_states_take_their_transitions_with_them():
         moves = np.random.default_rng(0).dirichlet(np.ones(3), 3)
         rates = np.array([1.0, 5.0, 9.0])
         truth = np.append(moves, rates)[None].repeat(6, 0)
-        values = np.array([np.append(moves[np.ix_(at, at)], rates[list(at)]) for at in permutations(range(3))])
+        values = np.array(
+            [np.append(moves[np.ix_(at, at)], rates[list(at)]) for at in permutations(range(3))]
+        )
         fit = blank_estimates(6, model)._replace(values=values, stderr=np.ones_like(values))
         columns = state_columns(model, fit, model, truth)
     np.testing.assert_array_equal(np.take_along_axis(values, columns, 1), truth)

@@ -175,7 +175,9 @@ class Groups(NamedTuple):
         """Each inner group as a cluster of its own."""
         count, size = self.shape[:2]
         places = self.places[:, :0]
-        return self._replace(cluster=self.inner, parent=jnp.arange(count), places=places, shape=(count, size, count, 0))
+        return self._replace(
+            cluster=self.inner, parent=jnp.arange(count), places=places, shape=(count, size, count, 0)
+        )
 
     def by_inner(self, rows: Array) -> Array:
         """The sum over each inner group's rows."""
@@ -244,4 +246,13 @@ def separate_rows(n: int, groupings: int, size: int) -> Groups:
     """Each of `n` rows is a group, with effects from all the groupings that have `size` coordinates in all."""
     rows = jnp.arange(n)
     places = jnp.zeros((n, 0), int)
-    return Groups(rows, rows, rows, jnp.ones_like(rows), places, jnp.ones((n, groupings)), (n, size, n, 0), jnp.asarray(True))
+    return Groups(
+        rows,
+        rows,
+        rows,
+        jnp.ones_like(rows),
+        places,
+        jnp.ones((n, groupings)),
+        (n, size, n, 0),
+        jnp.asarray(True),
+    )

@@ -224,7 +224,9 @@ def information_of(
     covariances = factor.inverse.of_rows(groups)
     # This is `I - S`. Its diagonal is taken from `S AᵀA`, which keeps its digits as a scale goes to zero.
     reliabilities = Vector.summed(groups, (covariances * squares).sum(2)).of_rows(groups)
-    explained = plus_diagonals(jnp.where(np.eye(conditional.size, dtype=bool), 0, -covariances), reliabilities)
+    explained = plus_diagonals(
+        jnp.where(np.eye(conditional.size, dtype=bool), 0, -covariances), reliabilities
+    )
     # This is the change in `R⁻¹ A`, in the whitened basis.
     weighted = of_loadings if of_noise is None else of_loadings - times(of_noise, loadings)
 

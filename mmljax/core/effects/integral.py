@@ -63,7 +63,11 @@ def _sums(integrand: Integrand, mode: Mode, rule: Rule) -> tuple[Array, Array]:
 
 
 def _logs(integrand: Integrand, mode: Mode, sums: Array) -> Array:
-    return stop_gradient(mode.values) + jnp.log(jnp.where(integrand.is_used, sums, 1)) - mode.factor.half_log_dets
+    return (
+        stop_gradient(mode.values)
+        + jnp.log(jnp.where(integrand.is_used, sums, 1))
+        - mode.factor.half_log_dets
+    )
 
 
 class _Climb(NamedTuple):
@@ -90,7 +94,9 @@ def _by_ladder(integrand: Integrand, mode: Mode, ladder: Ladder) -> tuple[Array,
         return select(state.is_done, state, select(block.is_last, ended, onward))
 
     def if_needed(state: _Climb, block: Ladder) -> tuple[_Climb, None]:
-        return jax.lax.cond(largest_in_batch(~state.is_done), climb, lambda state, _: state, state, block), None
+        return jax.lax.cond(
+            largest_in_batch(~state.is_done), climb, lambda state, _: state, state, block
+        ), None
 
     is_hopeless = ~jnp.isfinite(mode.values.sum())
     start = _Climb(zeros, zeros, jnp.full((), jnp.inf, zeros.dtype), is_hopeless, jnp.asarray(False))
@@ -173,7 +179,10 @@ def with_error(integrand: Integrand, is_normal: bool) -> tuple[Array, Array]:
             lambda: (values, jnp.zeros((), values.dtype)),
         )
 
-    pairs = [(True, has_rival), *((own, other) for own, other in zip(_parts(mode), _parts(rival), strict=True))]
+    pairs = [
+        (True, has_rival),
+        *((own, other) for own, other in zip(_parts(mode), _parts(rival), strict=True)),
+    ]
     logs, errors = jax.lax.map(about, tuple(jnp.stack(pair) for pair in pairs))
     # A light peak may be a poor centre, but no more than its own mass can have been missed.
     missed = jnp.fmin(jnp.abs(logs[1] - logs[0]), jax.nn.softplus(odds))
@@ -193,4 +202,6 @@ def is_accurate(integrand: Integrand, is_normal: bool) -> Array:
         return mode.is_found
     z = _recentred(integrand, mode)
     logs, error = with_error(integrand.given(z.outer), is_normal)
-    return mode.is_found & (error + jnp.abs((logs - _inner_logs(integrand, z, mode.factor)).sum()) <= INNER_ACCURACY)
+    return mode.is_found & (
+        error + jnp.abs((logs - _inner_logs(integrand, z, mode.factor)).sum()) <= INNER_ACCURACY
+    )

@@ -129,7 +129,9 @@ def _differenced(equation: JaxprEqn) -> JaxprEqn:
         direction, _ = ravel_pytree([tangents[place] for place in places])
         jacobians = jax.lax.map(column, jnp.arange(flat.size))
         results = function(*operands)
-        return results, with_zeros(results, [jnp.tensordot(direction, j, 1).astype(j.dtype) for j in jacobians])
+        return results, with_zeros(
+            results, [jnp.tensordot(direction, j, 1).astype(j.dtype) for j in jacobians]
+        )
 
     return as_call(equation, function)
 

@@ -14,7 +14,14 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
 from mmljax.core.jaxpr import foreign
 from mmljax.core.jaxpr.graph import Graph, is_float
-from mmljax.core.jaxpr.primitives import REARRANGING, apply, constants_of, nested_equations, nested_jaxprs, scan_sizes
+from mmljax.core.jaxpr.primitives import (
+    REARRANGING,
+    apply,
+    constants_of,
+    nested_equations,
+    nested_jaxprs,
+    scan_sizes,
+)
 from mmljax.core.jaxpr.rewriting import Rules, as_call, rewritten_jaxpr
 from mmljax.core.typing import PyTree
 
@@ -89,7 +96,9 @@ def _parts(
     return going, step, list(operands[state:])
 
 
-def _run(going: Callable[[State], Array], step: Callable[[State], State], state: State, limit: Array | int) -> State:
+def _run(
+    going: Callable[[State], Array], step: Callable[[State], State], state: State, limit: Array | int
+) -> State:
     """The state after at most `limit` passes. Under a user's `vmap`, `going` has a flag for each member."""
 
     def unfinished(loop: tuple[Array, State]) -> Array:

@@ -37,7 +37,9 @@ def _of_equation(equation: JaxprEqn, is_in_loop: bool) -> Risk:
     if name in _COMPARISONS:
         return Risk.WRONG_SLOPE if is_in_loop and is_float(equation.invars[0].aval) else Risk.NONE
     risk = Risk.NONE
-    if name == "custom_vjp_call" or (name == "custom_jvp_call" and _is_users(equation.params["jvp_jaxpr_fun"])):
+    if name == "custom_vjp_call" or (
+        name == "custom_jvp_call" and _is_users(equation.params["jvp_jaxpr_fun"])
+    ):
         risk = Risk.WRONG_SLOPE
     for body in bodies:
         # What JAX's own functions compare, they allow for.

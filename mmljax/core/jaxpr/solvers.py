@@ -20,7 +20,15 @@ from jax.flatten_util import ravel_pytree
 from mmljax.core.digest import Identity, combined, identity_of, is_named, name_for
 from mmljax.core.errors import ModelError
 from mmljax.core.jaxpr import foreign
-from mmljax.core.jaxpr.forward import Flat, Tangents, in_forward_mode, moving_places, needs_rule, of_some, with_zeros
+from mmljax.core.jaxpr.forward import (
+    Flat,
+    Tangents,
+    in_forward_mode,
+    moving_places,
+    needs_rule,
+    of_some,
+    with_zeros,
+)
 from mmljax.core.jaxpr.graph import is_float
 from mmljax.core.jaxpr.guards import guarded, without_errors
 from mmljax.core.jaxpr.primitives import apply, nested_jaxprs

@@ -106,7 +106,9 @@ def _changed_places(layout: Layout, style: Array, pick: Array, included: Array) 
     return places | ((style > 0.85) & (included[:, np.searchsorted(owner, owner)] < 0.5))
 
 
-def random_moves(layout: Layout, key: Array, index: Array, draw: Callable[[Array], Theta] | None, *, is_brief: bool = False) -> Moves:
+def random_moves(
+    layout: Layout, key: Array, index: Array, draw: Callable[[Array], Theta] | None, *, is_brief: bool = False
+) -> Moves:
     """Those of the search numbered `index`. One search in four begins at the given point.
 
     `draw`, if given, takes a key to a draw from the prior, for a third of the trials. The shares of the moves

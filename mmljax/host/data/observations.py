@@ -218,7 +218,9 @@ class Observed:
         try:
             numbers(self.value, self.name)
         except DataError:
-            return not isinstance(self.value, Mapping) and self.ndim <= 2 and math.prod(self.shape[1:]) <= width
+            return (
+                not isinstance(self.value, Mapping) and self.ndim <= 2 and math.prod(self.shape[1:]) <= width
+            )
         return False
 
     def labels(self) -> Levels | None:

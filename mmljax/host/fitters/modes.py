@@ -10,7 +10,12 @@ import numpy as np
 from jax import Array
 
 from mmljax.core.dataset import Data, tree_set, tree_take
-from mmljax.core.jaxpr.multimodality import has_frequency, may_be_multimodal, may_be_multimodal_prior, may_have_narrow_modes
+from mmljax.core.jaxpr.multimodality import (
+    has_frequency,
+    may_be_multimodal,
+    may_be_multimodal_prior,
+    may_have_narrow_modes,
+)
 from mmljax.core.jaxpr.risks import Risk
 from mmljax.core.linalg import SMALL, matmul
 from mmljax.core.optimise.loop import SolverResult

@@ -71,7 +71,9 @@ def _anchor(problem: Problem, data: Data, key: Array, values: Array) -> tuple[Ar
     return point, jnp.where(layout.curved(), 1, layout.resolution(point))
 
 
-def _along_lines(problem: Problem, data: Data, key: Array, anchor: Array, steps: Array, lines: Array) -> PyTree:
+def _along_lines(
+    problem: Problem, data: Data, key: Array, anchor: Array, steps: Array, lines: Array
+) -> PyTree:
     def read(step: Array, line: Array) -> tuple[Array, ...]:
         (cost, log_likelihood), slope = jax.value_and_grad(problem.cost, 2, has_aux=True)(data, anchor, step)
         log_prior = problem.log_weight(anchor, step)

@@ -75,7 +75,9 @@ def test_a_linear_mixed_model_has_the_exact_likelihood_and_information(x):
     both = jax.jit(lambda values: (moments(values), jax.jacfwd(moments)(values)))
     (mean, covariance), (of_mean, of_covariance) = jax.device_get(both(values))
     y = np.random.default_rng(1).multivariate_normal(mean, covariance)
-    assert integral(model, theta, y, x)[0] == pytest.approx(stats.multivariate_normal(mean, covariance).logpdf(y))
+    assert integral(model, theta, y, x)[0] == pytest.approx(
+        stats.multivariate_normal(mean, covariance).logpdf(y)
+    )
     precision = np.linalg.inv(covariance)
     scaled = np.einsum("ij,jka->aik", precision, of_covariance)
     exact = of_mean.T @ precision @ of_mean + np.einsum("aij,bji->ab", scaled, scaled) / 2
@@ -107,7 +109,9 @@ LAWS = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "normal")) for name in LAWS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "normal")) for name in LAWS]
+)
 def test_binary_pairs_are_integrated_to_a_hundredth_of_a_nit(name):
     """Three hundred groups share three outcomes, so their errors add up and cannot cancel."""
     ours, theirs = LAWS[name]
@@ -203,6 +207,13 @@ def test_nested_groupings_cost_in_proportion_to_their_size():
 
 def test_degrees():
     def function(z):
-        return 3 - z[0] / 2, (z @ z) * z[1], jnp.exp(z[0]), 1 / z[0], jnp.where(z[0] > 0, z[0], 0), jnp.ones(())
+        return (
+            3 - z[0] / 2,
+            (z @ z) * z[1],
+            jnp.exp(z[0]),
+            1 / z[0],
+            jnp.where(z[0] > 0, z[0], 0),
+            jnp.ones(()),
+        )
 
     assert degrees(function, jnp.zeros(2)) == [1, 3, np.inf, np.inf, np.inf, 0]
