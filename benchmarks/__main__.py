@@ -15,12 +15,12 @@ os.environ["MMLJAX_CACHE"] = "off"
 
 import jax
 
-from benchmarks import breadth, classes, cold, gpu, hierarchy, scale, speed, studies
+from benchmarks import breadth, classes, cold, effects, gpu, hierarchy, scale, sequences, speed, studies
 
 if __name__ == "__main__":
     cases = {
         case.__name__: case
-        for part in (speed, cold, scale, classes, hierarchy, studies)
+        for part in (speed, cold, scale, classes, hierarchy, sequences, effects, studies)
         for case in part.BENCHMARKS
     }
     names = sys.argv[1:] or [*cases, "samples"]
