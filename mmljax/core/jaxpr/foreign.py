@@ -61,7 +61,7 @@ def is_adjoint(equation: JaxprEqn) -> bool:
 
 
 def is_error(equation: JaxprEqn) -> bool:
-    """Whether it is equinox's `error_if`. Its operands are the values that it passes on, and then the test."""
+    """Whether it is equinox's `error_if`. Its operands are the values that it passes on, then the test."""
     if equation.primitive.name != "custom_jvp_call":
         return False
     body = equation.params["call_jaxpr"]

@@ -25,7 +25,7 @@ from mmljax.core.typing import PyTree
 
 # The rows of a Jacobian that are made at once, which keeps memory linear in the size of a function's result.
 ROWS = 256
-# A difference over this share of a number keeps four digits if a callback has eight, and eight if it is exact.
+# A difference over this share of a number keeps four digits if a callback has eight, and eight at best.
 RELATIVE_STEP = 1e-4
 
 Flat = Callable[..., list[Array]]
@@ -40,7 +40,7 @@ def moving_places(tangents: Tangents) -> tuple[int, ...]:
 
 
 def of_some(function: Flat, operands: Sequence[Array], places: Sequence[int]) -> Callable[..., PyTree]:
-    """The function of a list of the operands at these places. It gives its floats, and then all its results."""
+    """The function of a list of the operands at these places. It gives its floats, then all its results."""
 
     def restricted(moved: list[Array]) -> tuple[list[Array], list[Array]]:
         changed = dict(zip(places, moved, strict=True))
@@ -83,7 +83,7 @@ def _pushed(
     floats, pullback, results = jax.vjp(function, moved, has_aux=True)
 
     def transposed(tangents: list[Array]) -> list[Array]:
-        # The rule is linear, so its own reverse derivative, taken anywhere, is the forward one that is wanted.
+        # The rule is linear, so its own reverse derivative, taken anywhere, is the forward one.
         _, pushforward = jax.vjp(pullback, list(map(jnp.zeros_like, floats)))
         return pushforward((tangents,))[0]
 
@@ -166,7 +166,7 @@ def _with_forward_rule(adapt: Adapter, equation: JaxprEqn) -> JaxprEqn:
 
 
 def in_forward_mode(jaxpr: ClosedJaxpr, adapt: Adapter = lambda jaxpr: jaxpr) -> ClosedJaxpr:
-    """The same jaxpr with a forward derivative of the first order, or of any if `adapt` gives its rules one."""
+    """The same jaxpr with a first derivative in forward mode, or all if `adapt` gives its rules theirs."""
     rule = partial(_with_forward_rule, adapt)
     rules: Rules = {"custom_vjp_call": rule, "custom_jvp_call": rule, "scan": checked_odeint}
     return rewritten_jaxpr(jaxpr, rules, inside_first=True)

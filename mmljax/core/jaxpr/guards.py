@@ -234,7 +234,7 @@ def _error_tests(jaxpr: Any) -> Iterator[JaxprEqn]:
 
 
 def without_errors(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-    """The jaxpr with NaN in place of each error of equinox, for only those members of a batch that raise it."""
+    """The jaxpr with NaN in place of each error of equinox, for just the members of a batch that raise it."""
     tests = set(map(id, _error_tests(jaxpr)))
     rules: Rules = {
         "unvmap_any": lambda equation: _by_member(equation) if id(equation) in tests else equation,
