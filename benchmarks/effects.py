@@ -1,4 +1,4 @@
-"""Random intercepts: a batch against a loop of statsmodels' `MixedLM`, and growth with the number of groups."""
+"""Random intercepts: a batch against a loop of statsmodels' `MixedLM`, and growth with the groups."""
 
 import warnings
 

@@ -74,8 +74,7 @@ EXPLANATIONS = {
     ),
     Status.INEXACT_FISHER: (
         "the Fisher information could not be integrated accurately, because the density is too irregular "
-        "or is computed with too much rounding error. Pass `fisher`, or `sample` in place of `support`. With "
-        "`between` it is the intervals' probabilities, which need a density without jumps or separate peaks"
+        "or is computed with too much rounding error. Pass `fisher`, or `sample` in place of `support`"
     ),
     Status.UNNORMALISED: (
         "the likelihood does not integrate to 1 over its `support`. Restore any normalising constant that "
@@ -148,9 +147,9 @@ EXPLANATIONS = {
         "such a model, or leave out `accuracy` to treat the values as exact"
     ),
     Status.INEXACT_INTEGRAL: (
-        "the random effects could not be integrated out to 0.01 nit. The likelihood has kinks or is NaN at "
-        "likely values of an effect, or there are too many effects in a group for data that say so little "
-        "of each. Use a smooth likelihood that holds for any effect, or fewer effects"
+        "an integral within the likelihood is not accurate. The intervals of `between` need a density "
+        "without jumps or separate peaks. Random effects need a smooth likelihood that holds at every likely "
+        "value of an effect, and few effects in a group if the data say little of each"
     ),
 }
 

@@ -12,36 +12,17 @@ from jax import Array
 
 from mmljax.core.dataset import Data, padded_size, tree_take
 from mmljax.core.effects.model import MarginalModel
-from mmljax.core.fitter import Estimates
 from mmljax.core.model import Model
-from mmljax.core.optimise.objective import Problem
 from mmljax.core.programs import compiled
 from mmljax.core.settings import in_float64
 from mmljax.core.spaces.layout import element_names
-from mmljax.core.status import SUCCESSES, Status
 from mmljax.core.typing import Covariates, PyTree
 from mmljax.host.data.checks import common_length
 from mmljax.host.data.conversion import to_pandas
 from mmljax.host.data.groupings import column_of, distinct, places_among, with_labels
 from mmljax.host.data.schema import Schema, in_support
 from mmljax.host.data.support import bound_for, support_for
-from mmljax.host.runtime.engine import Engine
 from mmljax.host.sources import Sources
-
-
-def _is_accurate(problem: Problem, data: Data, key: Array, values: Array) -> Array:
-    return problem.model.likelihood.is_accurate(problem.layout.unflatten(values), data)
-
-
-def check_integrals(engine: Engine, model: Model, estimates: Estimates) -> None:
-    """Fail each fit whose likelihood is an integral that is not accurate at the estimate."""
-    if not model.unrounded.approximation(engine.example.x):
-        return
-    # An integral that is rough is also the likeliest reason for a search to stall.
-    rows = np.flatnonzero(np.isin(estimates.status, [*SUCCESSES, Status.STALLED]))
-    if len(rows):
-        holds = engine.run(_is_accurate, (Problem(model, "ml"),), rows, estimates.values[rows], brief=True)
-        estimates.status[rows[~holds]] = Status.INEXACT_INTEGRAL
 
 
 def _effects(model: MarginalModel, values: Array, data: Data) -> PyTree:

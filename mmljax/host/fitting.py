@@ -23,7 +23,6 @@ from mmljax.host.audit.likelihood import fault_in_model
 from mmljax.host.data.accuracy import cells_of, too_coarse
 from mmljax.host.data.datasets import Datasets, many_datasets, one_dataset
 from mmljax.host.data.groups import Group
-from mmljax.host.effects import check_integrals
 from mmljax.host.fitters.dense import DENSE
 from mmljax.host.fitters.minimiser import Minimiser
 from mmljax.host.fitters.modes import find_modes
@@ -150,7 +149,6 @@ def fit_datasets(
         cells = cells_of(group, options.accuracy)
         engine = Engine(chunk, shape, options.seed)
         estimates = fit_recorded(engine, options.with_model(group.model), cells)
-        check_integrals(engine, group.model, estimates)
         keeper.keep(group, chunk, start, shape, cells)
         return chunk.positions, estimates
 

@@ -38,7 +38,7 @@ def plus_diagonals(matrices: Array, values: Array) -> Array:
 
 
 def whitener(matrices: Array) -> Array:
-    """The inverse of the Cholesky factor of each of a stack. It is not finite unless the matrix is definite."""
+    """The inverse of the Cholesky factor of each of a stack. It is finite only for a definite matrix."""
     size = matrices.shape[-1]
     identity = jnp.broadcast_to(jnp.eye(size, dtype=matrices.dtype), matrices.shape)
     if size > UNROLLED:

@@ -60,7 +60,7 @@ class Conditional:
         return {name: value for name, (value, _) in pairs.items()}, [log for _, log in pairs.values()]
 
     def term(self, arguments: PyTree, z: Array, row: PyTree) -> Array:
-        """One row's term of an `Integrand`. Any effect that is `given`, by a flag and a value, is held there."""
+        """One row's term of an `Integrand`. An effect that is `given`, by a flag and a value, is held."""
         theta, frames = arguments
         y, x, weight, shares, given = row
         effects, log_densities = self.effects(theta, frames, z)

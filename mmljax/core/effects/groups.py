@@ -1,4 +1,4 @@
-"""Which rows share an effect. A program finds that from the labels, so it serves any groups that fit its plan.
+"""Which rows share an effect. A program reads the labels, so it serves any groups that fit its plan.
 
 The effects of one grouping, the *inner* one, meet no others of their own kind, and are eliminated first. The
 rest are *outer*. If every grouping is nested in one, each of that one's groups is an independent *cluster*.
@@ -102,7 +102,7 @@ def _room(count: int) -> int:
 
 
 def census(columns: Sequence[np.ndarray]) -> np.ndarray:
-    """At `[i, j]`, the most groups of grouping `j` within one of `i`, or infinity if `j` is not nested in `i`.
+    """At `[i, j]`, the most groups of grouping `j` within one of `i`, or infinity unless nested in `i`.
 
     The last row has the numbers of groups in the whole dataset. The census of a batch is the largest of each.
     """
@@ -153,7 +153,7 @@ class Groups(NamedTuple):
         counts: The number of rows in each inner group.
         places: For each row, where its outer effects stand among its cluster's.
         shares: For each row and grouping, in the plan's order, its share of its group's weight.
-        shape: The numbers of inner groups, of coordinates in one, of clusters, and of outer coordinates in one.
+        shape: The numbers of inner groups, of coordinates in one, of clusters, and of outer coordinates.
         has_room: Whether the groups fit the plan.
     """
 
@@ -243,7 +243,7 @@ def groups_of(plan: Plan, columns: Sequence[Array], sizes: Sequence[int], weight
 
 
 def separate_rows(n: int, groupings: int, size: int) -> Groups:
-    """Each of `n` rows is a group, with effects from all the groupings that have `size` coordinates in all."""
+    """Each of `n` rows is a group, whose effects from all the groupings have `size` coordinates."""
     rows = jnp.arange(n)
     places = jnp.zeros((n, 0), int)
     return Groups(

@@ -7,7 +7,7 @@ For a linear mixed model it is the exact matrix of `y ~ N(μ, A Aᵀ + R)`, whic
 worked out through the sparse `S = (I + Aᵀ R⁻¹ A)⁻¹`. Any other model is given the matrix of the linear mixed
 model that is nearest to it. Each row's score in a parameter is regressed on the scores of a shift and of a
 linear map of its effects, over the effects' distribution. Those two stand for `dμ` and `dA`, and the residual
-is information that no effect can hide. Every part is semi-definite, and needs no data and no minimum of groups.
+is information that no effect can hide. Every part is semi-definite, and needs no data.
 """
 
 from collections.abc import Callable
@@ -44,8 +44,8 @@ INTEGRAL_SIZE = 512
 # Noise dilutes the third cumulant of an effect by the power 3/2 of its reliability. Information is the square
 # of that, and higher cumulants lose more.
 SHAPE_POWER = 3
-# A residual of less than this share is the regression's ridge and rounding. It would swamp the information in a
-# scale that is going to zero.
+# A residual of less than this share is the regression's ridge and rounding. It would swamp the information
+# in a scale that is going to zero.
 EXPLAINED = 1e-8
 
 # From a step along the query's tangents to the shared parameters.
@@ -113,7 +113,7 @@ def _regressed(matrices: Array, p: int) -> tuple[Array, Array, Array, Array]:
     )
     squares = squares.reshape(count, count)
     products = jnp.einsum("ks,kia->sia", weights[:, None] * factors, matrices[:, p:, :p]).reshape(count, p)
-    # A row that sees its effects through one predictor has a singular matrix. Any solution gives the same fit.
+    # A row that sees its effects through one predictor has a singular matrix. Any solution fits alike.
     scale = diagonals(squares)
     ridge = jnp.where(scale > 0, jnp.finfo(scale.dtype).eps ** (2 / 3) * scale, 1)
     white = whitener(plus_diagonals(squares, ridge))

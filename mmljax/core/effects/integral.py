@@ -1,9 +1,9 @@
 """The integral of each cluster over its effects.
 
 Quadrature is centred on the conditional mode and scaled by the curvature there, as in Liu and Pierce (1994),
-"A note on Gauss-Hermite quadrature". For one grouping it climbs a ladder of rules until two agree. With several
-it takes the inner effects by one rule, and Laplace's method takes the outer ones. Derivatives pass through the
-mode and the curvature, so they are exactly those of the value, as a line search needs.
+"A note on Gauss-Hermite quadrature". For one grouping it climbs a ladder of rules until two agree. With
+several it takes the inner effects by one rule, and Laplace's method takes the outer ones. Derivatives pass
+through the mode and the curvature, so they are exactly those of the value, as a line search needs.
 """
 
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from mmljax.core.linalg import largest_in_batch, select
 ACCURACY = 0.01
 # With several groupings the inner integrals may be out by this many nits in all, as a length itself may.
 INNER_ACCURACY = 1.0
-# The finer of two rules is taken once they agree to this many nits, summed over the groups without their signs.
+# The finer of two rules is taken once they agree to this many nits, summed over the groups without signs.
 # It is then usually a hundred times closer, so a change of rule makes no step that a fit could notice.
 AGREEMENT = 3e-3
 # A node that lies this many nits below the mode adds nothing, and its derivatives may have overflowed.

@@ -156,7 +156,7 @@ class Marginal(Joint):
         return jax.vmap(of_row)(mode.z.of_rows(groups), mode.factor.inverse.of_rows(groups))
 
     def means_at(self, theta: Theta, x: Covariates, given: PyTree, key: Array) -> Array:
-        """Each row's mean. An effect is `given` for some rows, by a flag and a value, and else averaged over."""
+        """Each row's mean. An effect is averaged over, except where it is `given` by a flag and a value."""
         return prediction.means(self.conditional, self.whole(theta), x, given, key)
 
     def log_probs_at(self, theta: Theta, y: Array, x: Covariates, given: PyTree) -> Array:

@@ -179,7 +179,7 @@ def highest_of(integrand: Integrand, points: np.ndarray) -> Vector:
 
 
 def find_mode(integrand: Integrand, order: int = 1, start: Vector | None = None) -> Mode:
-    """Its derivatives are exact up to this `order`, since each step from the mode itself corrects one more."""
+    """Its derivatives are exact up to this `order`, since each step from the mode corrects one more."""
     groups = integrand.groups
     unused = integrand.unused
     start = Vector.zeros(groups) if start is None else start

@@ -20,12 +20,12 @@ LADDERS = {
 }
 # For each dimension, the nodes along one axis for the inner effects of several groupings.
 INNER_NODES = {1: 16, 2: 7, 3: 5, 4: 4, 5: 3, 6: 3}
-# Gauss-Hermite rules with more nodes than this spend them far out. They converge slowly on a skewed integrand,
-# such as that of a group whose binary outcomes all agree, where the trapezium rule in `asinh` does not.
+# Gauss-Hermite rules with more nodes than this spend them far out. They converge slowly on a skewed
+# integrand, as of a group whose binary outcomes all agree, where the trapezium rule in `asinh` does not.
 HERMITE_NODES = 24
 # Under a normal law a rule reaches this many conditional standard deviations, which is enough for a group of
-# like binary outcomes whose effects have a standard deviation of 100. Rows with heavy tails need more, so a rule
-# with more nodes than this reaches as many as it has, and a comparison of two rules sees what one leaves out.
+# like binary outcomes whose effects have a standard deviation of 100. Rows with heavy tails need more, so a
+# rule with more nodes reaches as many as it has, and a comparison of two rules sees what one leaves out.
 NORMAL_REACH = 40.0
 # Under any other law, `asinh` of the reach is this multiple of the root of the number of nodes. That balances
 # the two errors for tails that fall as a power, and lets a comparison of two rules see both.

@@ -207,13 +207,13 @@ class Likelihood(ABC):
         """The likelihood and the rows to which an `accuracy` applies. Any other row has no weight."""
         return self, data
 
-    def is_integrated(self, x: Covariates) -> bool:
-        """Whether `log_prob` rests on a quadrature that `integration_error` must check."""
-        return False
+    def approximation(self, x: Covariates) -> str:
+        """The name of the method, if `total` holds an integral that is not exact for rows like `x`."""
+        return ""
 
-    def integration_error(self, theta: Theta, data: Data) -> tuple[AnyArray | float, AnyArray | float]:
-        """The error that the quadrature leaves in the length, and in the estimate as standard errors."""
-        return 0.0, 0.0
+    def is_accurate(self, theta: Theta, data: Data) -> Array:
+        """Whether that `approximation` holds at `theta`, as far as it can tell."""
+        return jnp.asarray(True)
 
     def is_known_normalised(self, x: Covariates) -> bool:
         """Whether it needs no audit, being built from distributions that integrate to 1."""
@@ -250,14 +250,6 @@ class Likelihood(ABC):
     ) -> Self | None:
         """A copy that first passes its arguments through these, if the kind can make one."""
         return None
-
-    def approximation(self, x: Covariates) -> str:
-        """The name of the method, if `total` holds an integral that is not exact for rows like `x`."""
-        return ""
-
-    def is_accurate(self, theta: Theta, data: Data) -> Array:
-        """Whether that `approximation` holds at `theta`, as far as it can tell."""
-        return jnp.asarray(True)
 
     def ignoring_covariates(self) -> Self:
         """A copy that accepts an `x`, of a kind that never reads one."""

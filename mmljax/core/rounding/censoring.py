@@ -26,7 +26,7 @@ from mmljax.core.linalg import select
 from mmljax.core.model import Model, Submodel
 from mmljax.core.prior.scales import Scales
 from mmljax.core.recipe import Binder
-from mmljax.core.rounding.cells import CELL_ELEMENTS, Coarseness, ends_of_cell, summed
+from mmljax.core.rounding.cells import CELL_ELEMENTS, MATERIAL, ends_of_cell, summed
 from mmljax.core.rounding.intervals import NODES, bounds_of, has_closed_form, log_probability
 from mmljax.core.spaces import Circle, Space
 from mmljax.core.spaces.layout import Theta
@@ -121,14 +121,14 @@ class Between(IndependentRows):
         probability = self._log_probability(select(is_exact, frozen, theta), low, high, x)
         return jnp.where(is_exact, density, probability)
 
-    def is_integrated(self, x: Covariates) -> bool:
-        return not self.uncensored.fact(has_closed_form, self.unit_form(x))
+    def approximation(self, x: Covariates) -> str:
+        return "" if self.uncensored.fact(has_closed_form, self.unit_form(x)) else "quadrature"
 
     def total(self, theta: Theta, data: Data, *, row_elements: int = 1) -> Array:
-        elements = self.layout.size + CELL_ELEMENTS * FINER * self.is_integrated(data.x)
+        elements = self.layout.size + CELL_ELEMENTS * FINER * bool(self.approximation(data.x))
         return super().total(theta, data, row_elements=row_elements * max(elements, 1))
 
-    def integration_error(self, theta: Theta, data: Data) -> Coarseness:
+    def is_accurate(self, theta: Theta, data: Data) -> Array:
         """The probabilities below, within and above each interval must sum to 1."""
 
         def log_mass(row: tuple[Array, Covariates]) -> Array:
@@ -141,7 +141,8 @@ class Between(IndependentRows):
             logs = jax.vmap(partial(self._log_probability, theta, x=x))(cuts[:-1], cuts[1:])
             return jnp.where(low == high, 0, logsumexp(jnp.where(cuts[:-1] < cuts[1:], logs, -jnp.inf)))
 
-        return summed(jax.lax.map(log_mass, (data.y, data.x), batch_size=CELL_ELEMENTS), data.weights)
+        errors = summed(jax.lax.map(log_mass, (data.y, data.x), batch_size=CELL_ELEMENTS), data.weights)
+        return jnp.maximum(*errors) <= MATERIAL
 
     def route(self, x: Covariates) -> Route:
         # A Hessian does not see a corner.

@@ -27,7 +27,7 @@ from mmljax.core.rounding.cells import AGREES, MATERIAL, Coarseness, coarseness,
 from mmljax.core.settings import in_float64
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.staged import CodeFitter
-from mmljax.core.status import MODEL_FAULTS, Findings, Status
+from mmljax.core.status import MODEL_FAULTS, SUCCESSES, Findings, Status
 from mmljax.core.typing import PyTree
 from mmljax.host.audit.likelihood import audit, fault_in_model
 from mmljax.host.audit.subjects import needs_audit
@@ -81,25 +81,21 @@ def check_likelihood(engine: Engine, problem: Problem, fitted: Fitted, starts: n
     is_routed &= True if sampled is None else ~sampled.astype(bool)
     _audit(engine, problem, fitted, starts, is_routed, by_route=True)
     _audit(engine, problem, fitted, starts, ~is_routed, by_route=False)
-    rows = np.flatnonzero(fitted.findings.succeeded)
+    # An integral that is rough is also the likeliest reason for a search to stall.
+    rows = np.flatnonzero(np.isin(fitted.findings.status, [*SUCCESSES, Status.STALLED]))
     inexact = is_misintegrated(engine, problem.model, rows, fitted.estimates.values[rows])
-    fitted.findings.fault[rows[inexact]] = Status.INEXACT_FISHER
+    fitted.findings.fault[rows[inexact]] = Status.INEXACT_INTEGRAL
 
 
-def _is_integrated(problem: Problem, data: Data) -> bool:
-    return problem.model.likelihood.is_integrated(data.x)
-
-
-def _integration_error(problem: Problem, data: Data, key: Array, values: Array) -> Array:
-    return jnp.maximum(*problem.model.likelihood.integration_error(problem.layout.unflatten(values), data))
+def _is_accurate(problem: Problem, data: Data, key: Array, values: Array) -> Array:
+    return problem.model.likelihood.is_accurate(problem.layout.unflatten(values), data)
 
 
 def is_misintegrated(engine: Engine, model: Model, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """For each of `rows`, whether a quadrature within the likelihood errs by enough to matter."""
-    problem = Problem(model, "ml")
-    if not (len(rows) and model.uncensored is not None and engine.known(problem, _is_integrated)):
+    """For each of `rows`, whether an integral within the likelihood errs by enough to matter."""
+    if not (len(rows) and model.unrounded.approximation(engine.example.x)):
         return np.zeros(len(rows), bool)
-    return engine.run(_integration_error, (problem,), rows, values) > MATERIAL
+    return ~engine.run(_is_accurate, (Problem(model, "ml"),), rows, values, brief=True)
 
 
 def _audit(

@@ -20,7 +20,7 @@ PRIOR = {"b": dist.Normal(0, 5), "tau": dist.HalfNormal(3), "s": dist.HalfNormal
 
 
 def _integral(model, theta, data):
-    return model.likelihood.total(theta, data), model.likelihood.integration_error(theta, data)
+    return model.likelihood.total(theta, data), model.likelihood.is_accurate(theta, data)
 
 
 def integral(model, theta, y, x, weights=None):
@@ -132,8 +132,8 @@ def test_binary_pairs_are_integrated_to_a_hundredth_of_a_nit(name):
 
             return integrate.tanhsinh(at_quantile, [0, 0.5], [0.5, 1]).integral.sum()
 
-        total, error = integral(model, {"b": -1.0, "tau": tau}, y, x)
-        assert error < 0.01
+        total, is_accurate = integral(model, {"b": -1.0, "tau": tau}, y, x)
+        assert is_accurate
         assert total == pytest.approx(100 * np.log([chance(ones) for ones in range(3)]).sum(), abs=0.005)
 
 
@@ -150,8 +150,8 @@ def test_gamma_frailty_is_the_negative_multinomial():
         y = random.poisson(np.exp(b) * random.gamma(k, 1 / k, 50)[x["g"]]).reshape(4, 50)
         totals = stats.nbinom.logpmf(y.sum(0), k, k / (k + 4 * np.exp(b)))
         shares = stats.multinomial.logpmf(y.T, y.sum(0), np.full(4, 0.25))
-        total, error = integral(model, {"b": b, "k": k}, y.ravel(), x)
-        assert error < 0.01 and total == pytest.approx(totals.sum() + shares.sum(), abs=0.005)
+        total, is_accurate = integral(model, {"b": b, "k": k}, y.ravel(), x)
+        assert is_accurate and total == pytest.approx(totals.sum() + shares.sum(), abs=0.005)
 
 
 @pytest.mark.slow
@@ -171,8 +171,8 @@ def test_two_effects_of_binary_data_agree_with_a_fine_grid():
     logits = 0.5 + 3 * z[:, None, None] + 2 * z[:, None] * x["t"]
     chances = special.expit(np.where(y, logits, -logits)).reshape(201, 201, 4, 40).prod(2)
     weights = stats.norm.pdf(z) * (z[1] - z[0])
-    total, error = integral(model, {"b": 0.5, "tau": 3.0, "s": 2.0}, y, x)
-    assert error < 0.01
+    total, is_accurate = integral(model, {"b": 0.5, "tau": 3.0, "s": 2.0}, y, x)
+    assert is_accurate
     assert total == pytest.approx(np.log(np.einsum("i,j,ijg", weights, weights, chances)).sum(), abs=0.005)
 
 
