@@ -31,7 +31,7 @@ BLOCK = 512
 
 _UNKNOWN = (
     "predictions are NaN or infinite. Either the distribution has no mean, or new rows of `x` change that of "
-    "the fitted rows, as they do if the model scales `x` by its own mean, or inverts a matrix of all the rows."
+    "the fitted rows, as they do if the model scales `x` by its own mean, or inverts a matrix of all rows."
 )
 
 

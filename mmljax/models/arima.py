@@ -98,7 +98,7 @@ def _differenced(y: Array, count: Array, differencing: np.ndarray) -> tuple[Arra
 
 
 def _profile(theta: Theta, series: Array, weights: Array, period: int) -> tuple[Array, Array]:
-    """For a centred series, minus twice the log-likelihood at the best `sd`, less a constant; and that `sd`."""
+    """Minus twice the log-likelihood of a centred series at its best `sd`, less a constant; and that `sd`."""
     ar, ma = _polynomials(theta, period)
 
     def advance(state: Filter, value: Array) -> tuple[Filter, tuple[Array, Array]]:

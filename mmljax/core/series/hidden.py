@@ -26,7 +26,7 @@ LEAK = 1e-30
 
 
 def stationary_distribution(transitions: Array) -> Array:
-    """By state reduction, which subtracts nothing and so loses no digits (Grassmann, Taksar and Heyman 1985)."""
+    """By state reduction, which subtracts nothing and so keeps its digits (Grassmann et al. 1985)."""
     matrix = transitions + LEAK
     arrivals = []
     for last in range(len(matrix) - 1, 0, -1):
