@@ -158,9 +158,9 @@ def predict(
 def log_prob(model: Model, values: np.ndarray, y: object, x: object, schema: Schema) -> np.ndarray:
     """The log-density of each row of `y`, or of the whole of dependent data, under each fit."""
     if isinstance(y, Intervals):
-        y = table_of(y)
+        y = table = table_of(y)
         schema = replace(schema, shape=(2,), columns=None)
-        refuse_reversed(y, Data(y.to_numpy(), None, np.ones(len(y))))
+        refuse_reversed(table, Data(table.to_numpy(), None, np.ones(len(table))))
         model = OfIntervals(model).sized(Observed(y), schema.x)
     rows = to_pandas(y, "`y`")
     single = not isinstance(rows, list | tuple | Mapping) and np.ndim(rows) == 0

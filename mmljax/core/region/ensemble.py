@@ -193,7 +193,8 @@ def _cooled(problem: Problem, data: Data, key: Array, anchor: Array, walkers: Wa
         walkers = _swept(costs_of, walkers, temperature, jax.random.fold_in(key, number), sweeps)
         return _gathered(walkers, temperature)[0], walkers.costs.min()
 
-    walkers, least = jax.lax.scan(cool, Walkers(walkers.steps, costs_of(walkers.steps)), np.arange(COOLINGS))
+    warm = Walkers(walkers.steps, costs_of(walkers.steps))
+    walkers, least = jax.lax.scan(cool, warm, jnp.arange(COOLINGS))
     return walkers.steps[jnp.argmin(walkers.costs)], least[-LAST_COOLINGS] - least[-1] < SETTLED
 
 

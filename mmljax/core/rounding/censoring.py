@@ -8,6 +8,7 @@ the observed one.
 import copy
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -41,8 +42,10 @@ FINER = 3
 # nearly all censored at one point would otherwise seem to have next to no spread.
 OPEN_SHARE = 0.5
 
+Pairs = TypeVar("Pairs", Array, np.ndarray)
 
-def ends_of(y: AnyArray) -> tuple[AnyArray, AnyArray]:
+
+def ends_of(y: Pairs) -> tuple[Pairs, Pairs]:
     """The low and high ends of rows, as they were given. It serves NumPy and JAX."""
     xp = np if isinstance(y, np.ndarray) else jnp
     ends = xp.where(xp.abs(y) >= xp.finfo(y.dtype).max, xp.copysign(np.inf, y), y)

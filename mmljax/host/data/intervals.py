@@ -82,7 +82,7 @@ def _member(y: object) -> Rows:
         return [str(error)]
 
 
-def _split(end: object, name: str) -> object:
+def _split(end: object, name: str) -> Rows:
     held = to_pandas(end, name)
     return dict(iter(held)) if isinstance(held, GroupBy) else held
 
@@ -102,7 +102,7 @@ def batch_of(ys: object) -> Rows | None:
             raise DataError("`low` and `high` must have the same keys. Group both in the same way.")
         return {key: _member(Intervals(*(e if _is_single(e) else e[key] for e in ends))) for key in many[0]}
     if any(isinstance(end, list | tuple) and len(end) and not _is_single(end[0]) for end in many):
-        count = common_length(**dict(zip(("low", "high"), many, strict=False)))
+        count = common_length(**dict(zip(("low", "high"), many, strict=False))) or 0
         return [_member(Intervals(*(e if _is_single(e) else e[at] for e in ends))) for at in range(count)]
     check_indexes(low=ends[0], high=ends[1])
     pairs = _stacked(*ends)

@@ -211,7 +211,7 @@ class Support:
 
     def is_one_sided(self, y: np.ndarray, x: Covariates, shared_x: bool) -> np.ndarray:
         """For each dataset of intervals, whether all of them reach the same end of the support."""
-        return np.asarray(self._compiled(_ends_reached, y, x, shared_x).all(1).any(1))
+        return np.any(np.all(self._compiled(_ends_reached, y, x, shared_x), axis=1), axis=1)
 
     def describe(self, x: Covariates, row: int) -> str:
         """The support of one row of a dataset, in words."""
