@@ -21,7 +21,7 @@ from mmljax.core.fisher.information import Route
 from mmljax.core.jaxpr.recording import Facts, Values
 from mmljax.core.likelihood.base import Likelihood
 from mmljax.core.likelihood.kinds import Functions, JointFromFunctions, RowsFromFunctions
-from mmljax.core.nesting import TakesNested, flattened, is_nested, nested
+from mmljax.core.nesting import check_paths, flattened, is_nested, nested, taking_nested
 from mmljax.core.padding import Padding
 from mmljax.core.pickling import Picklable
 from mmljax.core.prior.factors import FactorSampler, Prior, ProductPrior, factors_of, seeing_nested
@@ -65,10 +65,17 @@ def _check_params(params: object) -> None:
             )
 
 
-def _nested_for(function: Any, names: Mapping[str, Space], place: int = 0) -> Any:
+def _nested_for(function: Any, names: Iterable[str], place: int = 0) -> Any:
     """A user's function, which sees `theta` nested. The library's own parts take it flat."""
     is_own = isinstance(function, Likelihood | distributions.LogDensity | distributions.Sampler)
-    return TakesNested(function, names, place) if callable(function) and not is_own else function
+    return taking_nested(function, names, place) if callable(function) and not is_own else function
+
+
+def _names_in_theta(params: Mapping[str, Space], effects: object) -> list[str]:
+    """The flat names of all that a likelihood finds in `theta`."""
+    names = [*params, *(flattened(effects) if isinstance(effects, Mapping) else ())]
+    check_paths(names)
+    return names
 
 
 def check_size(params: Mapping[str, Space]) -> None:
@@ -235,14 +242,15 @@ class Model(Picklable):
         code: Code | CodeInfo | None = None,
         effects: Mapping[str, Any] | None = None,
     ) -> None:
-        nests = is_nested(params) or is_nested(log_prior)
+        nests = any(map(is_nested, (params, log_prior, effects)))
         params, log_prior, init = map(flattened, (params, log_prior, init))
         _check_params(params)
         if nests:
             log_prior = seeing_nested(log_prior, params)
-            log_likelihood = _nested_for(log_likelihood, params)
-            sample = _nested_for(sample, params, 1)
-            fisher = _nested_for(fisher, params)
+            names = _names_in_theta(params, effects)
+            log_likelihood = _nested_for(log_likelihood, names)
+            sample = _nested_for(sample, names, 1)
+            fisher = _nested_for(fisher, names)
         if code is None:
             check_size(params)
         else:
@@ -322,7 +330,7 @@ class Model(Picklable):
         """
         if not callable(likelihood) or isinstance(likelihood, Distribution):
             raise ModelError("`likelihood` must be a function from `theta` to a NumPyro distribution.")
-        nests = is_nested(params) or is_nested(prior)
+        nests = any(map(is_nested, (params, prior, effects)))
         params, prior = map(flattened, (params, prior))
         _check_params(params or {})
         if isinstance(prior, Mapping):
@@ -332,7 +340,7 @@ class Model(Picklable):
         elif params is None:
             raise ModelError("A `prior` that is a function needs `params`, the space of each parameter.")
         if nests:
-            likelihood = TakesNested(likelihood, params)
+            likelihood = taking_nested(likelihood, _names_in_theta(params, effects))
             params = nested(params, params)
 
         model = cls(
@@ -361,7 +369,7 @@ class Model(Picklable):
         predict: UserFunction,
         update: UserFunction,
         *,
-        params: Mapping[str, Space] | None = None,
+        params: Spaces | None = None,
         init: Mapping[str, ArrayLike] | UserFunction | None = None,
         name: str | None = None,
         scales: UserFunction | None = None,
@@ -392,10 +400,9 @@ class Model(Picklable):
         steps = Steps(start, predict, update)
         steps.check()
         plain = cls.from_distributions(prior, predict, params=params)
-        likelihood = FromSteps(plain.layout, steps)
-        return cls(
-            prior, likelihood, params=plain.params, init=init, name=name, scales=scales, requires=requires
-        )
+        likelihood = FromSteps(plain.layout, Steps(*(taking_nested(step, plain.params) for step in steps)))
+        spaces = nested(plain.params, plain.params)
+        return cls(prior, likelihood, params=spaces, init=init, name=name, scales=scales, requires=requires)
 
     @staticmethod
     def from_numpyro(program: UserFunction, *, observed: str = "y") -> "Model":

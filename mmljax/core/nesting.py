@@ -58,6 +58,14 @@ def flattened(tree: PyTree) -> PyTree:
     return flat
 
 
+def check_paths(names: Iterable[str]) -> None:
+    """Refuse names, gathered from several dicts, that could not all be in one nested dict."""
+    paths = [path_of(name) for name in names]
+    branches = {path[:depth] for path in paths for depth in range(1, len(path))}
+    for path in branches.intersection(paths):
+        raise ModelError(f"{'.'.join(path)!r} names both a value and a dict of values. Rename one of them.")
+
+
 def nested(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
     """Flat values, nested as the parameters with these `names` are. Any other entry stays at the top."""
     paths = {name: path_of(name) for name in names}
@@ -88,3 +96,9 @@ class TakesNested:
         if len(given) > self.place:
             given[self.place] = nested(flattened(given[self.place]), self.names)
         return self.function(*given, **keywords)
+
+
+def taking_nested(function: UserFunction, names: Iterable[str], place: int = 0) -> UserFunction:
+    """A user's function as the library calls it, which is the function itself unless these `names` nest."""
+    names = tuple(names)
+    return TakesNested(function, names, place) if any(len(path_of(name)) > 1 for name in names) else function

@@ -26,12 +26,13 @@ def _at(
     model: Model, by_row: bool, x: Covariates, values: Array, root: Array
 ) -> tuple[dict[str, Array], ...]:
     """The values, and their derivatives along the columns of `root`."""
-    assert model.deterministic is not None
+    sites = model.deterministic
+    assert sites is not None
     theta = model.layout.unflatten(values)
 
     def displaced(change: Array) -> dict[str, Array]:
         moved = {**model.fixed_values, **model.layout.displace(theta, change)}
-        shared, of_rows = call("deterministic", model.deterministic, moved, x=x)
+        shared, of_rows = call("deterministic", sites, moved, x=x)
         return shared | of_rows if by_row else shared
 
     return jvp_columns(displaced, 0 * values, root)

@@ -1,6 +1,7 @@
 """Finding the rows that a likelihood rules out, to explain a fit that found no start."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -20,7 +21,7 @@ def ruled_out_note(model: Model, data: Data | None) -> str:
     layout = model.layout
 
     def log_probs(step: Array, data: Data) -> Array:
-        return model.unrounded.log_probs(layout.theta(layout.move(layout.origin(), step)), data)
+        return model.unrounded.log_probs(layout.theta(layout.move(jnp.asarray(layout.origin()), step)), data)
 
     steps = np.random.default_rng(0).normal(size=(POINTS, layout.size))
     with in_float64():

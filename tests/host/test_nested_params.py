@@ -8,6 +8,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from jax.scipy import stats
+from scipy.stats import multivariate_normal
 
 import mmljax as mml
 
@@ -96,3 +97,37 @@ def test_batches_draws_mixtures_and_studies_nest(tmp_path):
     frame = mml.simulate(NESTED, **options).to_frame()
     np.testing.assert_allclose(frame["ratio"], frame["noise.sd"] / 0.5)
     assert mml.simulate(NESTED, **options).to_frame().equals(frame)
+
+
+@pytest.mark.slow
+def test_steps_see_nested_parameters():
+    model = mml.Model.from_steps(
+        {"pull": {"rate": dist.Uniform(-1, 1)}, "noise": {"sd": dist.HalfNormal(2)}},
+        start=lambda t: 0 * t["pull"]["rate"],
+        predict=lambda t, state: dist.Normal(state, t["noise"]["sd"]),
+        update=lambda t, state, y: t["pull"]["rate"] * y,
+    )
+    y = mml.sample(model, {"pull": {"rate": 0.6}, "noise": {"sd": 0.5}}, n=80)
+    fit = mml.fit(model, y)
+    assert fit.forecast(1)["mean"].iloc[0] == pytest.approx(fit.params["pull"]["rate"] * y[-1])
+    slope = mml.fit(model.fix(noise={"sd": 0.5}), y, method="ml").params["pull"]["rate"]
+    assert slope == pytest.approx(y[1:] @ y[:-1] / (y[:-1] @ y[:-1]), abs=1e-5)
+
+
+@pytest.mark.slow
+def test_effects_nest_beside_the_parameters():
+    def likelihood(t):
+        return dist.Normal(t["line"]["at"]["mean"] + t["line"]["u"], t["noise"]["sd"])
+
+    effect = mml.effect("site", lambda t: dist.Normal(0, 2 * t["noise"]["sd"]))
+    model = mml.Model.from_distributions(PRIOR, likelihood, effects={"line": {"u": effect}})
+    site = np.arange(30) % 6
+    y = Y + np.linspace(-1, 1, 6)[site]
+    fit = mml.fit(model, y, {"site": site})
+    assert is_nested_alike(fit.params) and len(fit.effects["line.u"]) == 6
+    covariance = fit.params["noise"]["sd"] ** 2 * (np.eye(30) + 4 * (site[:, None] == site))
+    mean = np.full(30, fit.params["line"]["at"]["mean"])
+    assert fit.log_likelihood == pytest.approx(multivariate_normal.logpdf(y, mean, covariance))
+    assert list(model.fix(noise={"sd": 0.5}).params) == ["line.at.mean"]
+    with pytest.raises(mml.ModelError, match="'line' names both a value and a dict"):
+        mml.Model.from_distributions(PRIOR, likelihood, effects={"line": effect})

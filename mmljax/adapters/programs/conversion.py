@@ -224,14 +224,10 @@ def _assemble(reading: Reading, x: Covariates, y: np.ndarray, independent: bool,
     drawable = not (reading.factors or reading.flat)
     model.sample_prior = partial(parts.sample_prior, Values({})) if drawable else None
     if reading.has_deterministic:
-        model.deterministic = recorded(parts.deterministic)
+        sites = model.deterministic = recorded(parts.deterministic)
         # This first trace is what any later one is checked against, should the program change.
         theta = {name: jax.ShapeDtypeStruct(space.shape, float) for name, space in params.items()}
-        jax.eval_shape(
-            lambda theta, x: call("deterministic", model.deterministic, theta, x=x),
-            theta,
-            blank(x, reading.n),
-        )
+        jax.eval_shape(lambda theta, x: call("deterministic", sites, theta, x=x), theta, blank(x, reading.n))
     model = model.fix(**fixed)
     if not drops:
         return model

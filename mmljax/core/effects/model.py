@@ -20,6 +20,7 @@ from mmljax.core.grouped.parts import FLAT, prior_only
 from mmljax.core.jaxpr.recording import Values
 from mmljax.core.likelihood.base import Likelihood, row_form, without_computing
 from mmljax.core.model import Model, Submodel, integrate_out
+from mmljax.core.nesting import flattened, taking_nested
 from mmljax.core.prior.scales import Scales
 from mmljax.core.prior.support import PriorSupport
 from mmljax.core.recipe import Binder
@@ -233,7 +234,9 @@ def _check(effects: Mapping[str, Effect], model: Model) -> None:
 def _integrate_out(effects: Mapping[str, Effect], model: Model) -> None:
     if not effects:
         return
+    effects = flattened(effects)
     _check(effects, model)
+    effects = {name: Effect(by, taking_nested(law, model.params)) for name, (by, law) in effects.items()}
     with in_float64():
         theta = _types(model.params)
         laws = without_computing(lambda theta: [Law.of(*pair, theta) for pair in effects.items()], theta)

@@ -67,8 +67,10 @@ def _guesses(space: Space, moments: Moments) -> list[ArrayLike]:
         return [jnp.eye(space.shape[0]) * variance, jnp.eye(space.shape[0]) / variance]
     if isinstance(space, Ordered):
         offsets = np.linspace(-1, 1, space.size)
-        ranges = [(moments.mean, moments.sd), (moments.x_mean, moments.x_sd)]
-        return [centre.mean() + width.mean() * offsets for centre, width in ranges if width is not None]
+        about_y = moments.mean.mean() + moments.sd.mean() * offsets
+        if moments.x_mean is None or moments.x_sd is None:
+            return [about_y]
+        return [about_y, moments.x_mean + moments.x_sd * offsets]
     if not isinstance(space, Box):
         return []
     size = jnp.abs(mean)

@@ -133,7 +133,8 @@ def _find_frame(space: Space, integrand: Integrand) -> Frame:
         ), None
 
     start = jnp.asarray(space.origin(), dtype)
-    last, _ = jax.lax.scan(search, _Search(start, start, identity, jnp.zeros((), dtype)), _plan(d))
+    first = _Search(start, start, identity, jnp.zeros((), dtype))
+    last, _ = jax.lax.scan(search, first, jnp.asarray(_plan(d)))
     return Frame(last.point, last.basis)
 
 

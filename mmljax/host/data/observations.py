@@ -70,8 +70,8 @@ def observations(y: Rows, coding: Record | Labels | None) -> np.ndarray:
     if coding is None:
         return numbers(y, "`y`")
     if isinstance(coding, Labels) and coding.shape:
-        stack = jnp.stack if isinstance(y, jax.core.Tracer) else np.stack
-        return stack([encode(column, coding.labels, "`y`") for column in columns_in(y)], 1)
+        xp = jnp if isinstance(y, jax.core.Tracer) else np
+        return xp.stack([encode(column, coding.labels, "`y`") for column in columns_in(y)], 1)
     if isinstance(coding, Labels):
         return encode(y, coding.labels, "`y`")
     given = pick(y, coding.columns)

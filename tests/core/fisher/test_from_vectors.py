@@ -1,6 +1,6 @@
 """The information, draws and means of vector observations, against closed forms and SciPy."""
 
-from functools import cache
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ def fisher(model, *values):
 
 
 def log_chain(a, y):
-    """Normals with the means and spreads in `a`, each of which has the last as its correlation with the next."""
+    """Normals with the means and spreads in `a`, whose last element is the correlation of neighbours."""
     d = len(y)
     z = (y - a[:d]) / a[d:-1]
     later = stats.norm.logpdf(z[1:], a[-1] * z[:-1], jnp.sqrt(1 - a[-1] ** 2))
@@ -143,10 +143,13 @@ def test_categories_index_arrays_in_each_row():
 
 
 def test_supports_past_the_limits_need_a_sampler():
+    def ones(shape, key, theta):
+        return jnp.ones(shape)
+
     for support, message in (mml.binary(17), "100,000 outcomes"), (mml.real(4), "does not reach"):
         with pytest.raises(mml.ModelError, match=message):
             fisher(model_of(log_seen, 1, support), 0.3)
-        sampled = model_of(log_seen, 1, support, sample=lambda key, theta: jnp.ones(support.shape))
+        sampled = model_of(log_seen, 1, support, sample=partial(ones, support.shape))
         assert sampled.route(None) is Route.MONTE_CARLO
 
 
