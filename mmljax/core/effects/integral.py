@@ -6,10 +6,12 @@ several it takes the inner effects by one rule, and Laplace's method takes the o
 through the mode and the curvature, so they are exactly those of the value, as a line search needs.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
@@ -32,7 +34,7 @@ NEGLIGIBLE = 60.0
 NEAR = 4.0
 
 
-def _sums(integrand: Integrand, mode: Mode, rule: Rule) -> tuple[Array, Array]:
+def _sums(integrand: Integrand, mode: Mode, rule: Rule, *, has_slopes: bool = True) -> tuple[Array, Array]:
     """Each group's sum over the nodes, relative to its peak; and whether the likelihood was NaN near one."""
     centre = mode.z.inner
     root = mode.factor.inner.mT
@@ -41,11 +43,12 @@ def _sums(integrand: Integrand, mode: Mode, rule: Rule) -> tuple[Array, Array]:
 
     def at(node: Array, log_weight: Array) -> tuple[Array, Array]:
         z = centre + times(root, node[:, None])[..., 0]
-        seen = stop_gradient(integrand.frozen.values(Vector(stop_gradient(z)))) - peak + log_weight
-        counts = is_used & jnp.isfinite(seen) & (seen > -NEGLIGIBLE)
-        values = integrand.values(Vector(jnp.where(counts[:, None], z, centre)))
-        is_faulty = jnp.isnan(seen).any() & (node @ node < NEAR**2)
-        return jnp.exp(jnp.where(counts, values - peak + log_weight, -jnp.inf)), is_faulty
+        logs = integrand.frozen.values(Vector(stop_gradient(z))) - peak + log_weight
+        counts = is_used & jnp.isfinite(logs) & (logs > -NEGLIGIBLE)
+        is_faulty = jnp.isnan(logs).any() & (node @ node < NEAR**2)
+        if has_slopes:
+            logs = integrand.values(Vector(jnp.where(counts[:, None], z, centre))) - peak + log_weight
+        return jnp.exp(jnp.where(counts, logs, -jnp.inf)), is_faulty
 
     def of_nodes(rule: Rule) -> tuple[Array, Array]:
         sums, faults = jax.vmap(at)(*rule)
@@ -71,37 +74,79 @@ def _logs(integrand: Integrand, mode: Mode, sums: Array) -> Array:
 
 
 class _Climb(NamedTuple):
-    """Each group's sum by the last whole rule and by the rule under way, and how the last two differed."""
+    """How far a ladder has been climbed.
+
+    Attributes:
+        whole, partial: Each group's sum by the last whole rule, and by the rule under way.
+        error: How the last two rules differed, or infinity if the likelihood was NaN near a mode.
+        first, stop, block: The blocks that the last whole rule spans, and the next block.
+    """
 
     whole: Array
     partial: Array
     error: Array
-    is_done: Array
     is_faulty: Array
+    first: Array
+    stop: Array
+    block: Array
 
 
-def _by_ladder(integrand: Integrand, mode: Mode, ladder: Ladder) -> tuple[Array, Array]:
-    """The log of each group's integral, for one grouping; and a generous estimate of their total error."""
+def _climb(integrand: Integrand, mode: Mode, ladder: Ladder) -> _Climb:
+    """For one grouping, take ever finer rules until two agree. The result has no derivatives."""
+    z, values, root = stop_gradient(_parts(mode))
+    mode = Mode(Vector(z), values, Factor(integrand.groups, root), mode.is_found)
     zeros = jnp.zeros_like(mode.values)
 
-    def climb(state: _Climb, block: Ladder) -> _Climb:
-        sums, is_faulty = _sums(integrand, mode, Rule(block.nodes, block.log_weights))
-        onward = state._replace(partial=state.partial + sums, is_faulty=state.is_faulty | is_faulty)
-        new, old = stop_gradient((onward.partial, state.whole))
+    def climb(state: _Climb) -> _Climb:
+        sums, is_faulty = _sums(integrand, mode, ladder.block(state.block), has_slopes=False)
+        new = state.partial + sums
+        onward = state._replace(partial=new, is_faulty=state.is_faulty | is_faulty, block=state.block + 1)
         # This is the difference of the logs wherever that is small, and spares the logarithms.
-        error = jnp.where(integrand.is_used, jnp.abs(new - old) / jnp.minimum(new, old), 0).sum()
-        ended = _Climb(onward.partial, zeros, error, error < AGREEMENT, onward.is_faulty)
-        return select(state.is_done, state, select(block.is_last, ended, onward))
+        gaps = jnp.abs(new - state.whole) / jnp.minimum(new, state.whole)
+        error = jnp.where(integrand.is_used, gaps, 0).sum()
+        ended = _Climb(new, zeros, error, onward.is_faulty, state.stop, onward.block, onward.block)
+        return select(jnp.asarray(ladder.is_last)[state.block], ended, onward)
 
-    def if_needed(state: _Climb, block: Ladder) -> tuple[_Climb, None]:
-        return jax.lax.cond(
-            largest_in_batch(~state.is_done), climb, lambda state, _: state, state, block
-        ), None
+    def goes_on(state: _Climb) -> Array:
+        is_possible = jnp.isfinite(mode.values.sum())
+        return is_possible & ~(state.error < AGREEMENT) & (state.block < len(ladder.is_last))
 
-    is_hopeless = ~jnp.isfinite(mode.values.sum())
-    start = _Climb(zeros, zeros, jnp.full((), jnp.inf, zeros.dtype), is_hopeless, jnp.asarray(False))
-    end = jax.lax.scan(jax.checkpoint(if_needed, prevent_cse=False), start, ladder)[0]
-    return _logs(integrand, mode, end.whole), jnp.where(end.is_faulty, jnp.inf, end.error)
+    none = jnp.zeros((), int)
+    start = _Climb(zeros, zeros, jnp.full((), jnp.inf, zeros.dtype), jnp.asarray(False), none, none, none)
+    end = jax.lax.while_loop(goes_on, climb, start)
+    return end._replace(error=jnp.where(end.is_faulty, jnp.inf, end.error))
+
+
+@jax.custom_jvp
+def _with_slopes_of(values: Array, twin: Array) -> Array:
+    """`values`, with the derivatives of a `twin` that is equal to them and so is never itself computed."""
+    return values
+
+
+_with_slopes_of.defjvp(lambda arguments, changes: (_with_slopes_of(*arguments), changes[1]))
+
+
+def _by_ladder(integrand: Integrand, mode: Mode, ladder: Ladder) -> Array:
+    """The log of each group's integral, for one grouping. Derivatives pass through the last rule alone.
+
+    Reverse mode needs loops of fixed length. With one loop inside another, most idle blocks are never met.
+    """
+    end = _climb(integrand, mode, ladder)
+
+    def over(blocks: Array, total: Array) -> Array:
+        if not blocks.ndim:
+            sums = _sums(integrand, mode, ladder.block(jnp.minimum(blocks, end.stop - 1)))[0]
+            return total + jnp.where(blocks < end.stop, sums, 0)
+
+        def if_needed(total: Array, blocks: Array) -> tuple[Array, None]:
+            is_needed = largest_in_batch(blocks.min() < end.stop)
+            return jax.lax.cond(is_needed, over, lambda _, total: total, blocks, total), None
+
+        return jax.lax.scan(jax.checkpoint(if_needed, prevent_cse=False), total, blocks)[0]
+
+    side = math.ceil(math.sqrt(ladder.longest))
+    twin = over(end.first + np.arange(side**2).reshape(side, side), jnp.zeros_like(end.whole))
+    return _logs(integrand, mode, _with_slopes_of(end.whole, twin))
 
 
 def _inner_logs(integrand: Integrand, z: Vector, factor: Factor) -> Array:
@@ -137,7 +182,7 @@ def log_integrals(integrand: Integrand, mode: Mode, is_normal: bool) -> Array:
     if size not in LADDERS:
         return mode.laplace
     if not groups.has_outer:
-        return _by_ladder(integrand, mode, ladder_for(size, is_normal))[0]
+        return _by_ladder(integrand, mode, ladder_for(size, is_normal))
     inner = _inner_logs(integrand, _recentred(integrand, mode), mode.factor)
     return groups.of_children(inner) + jnp.log(diagonals(mode.factor.outer)).sum(1)
 
@@ -173,11 +218,12 @@ def with_error(integrand: Integrand, is_normal: bool) -> tuple[Array, Array]:
     def about(centre: tuple[Array, ...]) -> tuple[Array, Array]:
         is_needed, z, values, root = centre
         there = Mode(Vector(z), values, Factor(integrand.groups, root), mode.is_found)
-        return jax.lax.cond(
-            largest_in_batch(is_needed),
-            lambda: _by_ladder(integrand, there, ladder_for(size, is_normal)),
-            lambda: (values, jnp.zeros((), values.dtype)),
-        )
+
+        def integrated() -> tuple[Array, Array]:
+            end = _climb(integrand, there, ladder_for(size, is_normal))
+            return _logs(integrand, there, end.whole), end.error
+
+        return jax.lax.cond(largest_in_batch(is_needed), integrated, lambda: (values, jnp.zeros(())))
 
     pairs = [
         (True, has_rival),

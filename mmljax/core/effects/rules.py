@@ -4,9 +4,13 @@ from collections.abc import Iterator
 from functools import cache, reduce
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from scipy import special
 from scipy.stats import qmc
+
+from mmljax.core.typing import AnyArray
 
 # For each dimension: the nodes in a block, and the nodes along one axis in each rule of the ladder. Each rule
 # has at least twice the nodes of the last, and all of them fill at most about a hundred blocks.
@@ -41,8 +45,8 @@ POINTS_PER_AXIS = 16
 class Rule(NamedTuple):
     """`∫ f(z) dz / (2π)^(d/2) ≈ Σ exp(log_weights) f(nodes)`."""
 
-    nodes: np.ndarray
-    log_weights: np.ndarray
+    nodes: AnyArray
+    log_weights: AnyArray
 
 
 def product_rule(count: int, size: int, *, is_normal: bool) -> Rule:
@@ -71,6 +75,14 @@ class Ladder(NamedTuple):
     nodes: np.ndarray
     log_weights: np.ndarray
     is_last: np.ndarray
+
+    @property
+    def longest(self) -> int:
+        """The most blocks in one rule."""
+        return int(np.diff(np.flatnonzero(self.is_last)).max())
+
+    def block(self, number: Array) -> Rule:
+        return Rule(jnp.asarray(self.nodes)[number], jnp.asarray(self.log_weights)[number])
 
 
 @cache
