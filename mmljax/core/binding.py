@@ -4,8 +4,9 @@ import copy
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache, partial, reduce
 from itertools import chain
+from operator import or_
 from typing import Any, Self, cast
 
 import jax
@@ -21,6 +22,7 @@ from mmljax.core.digest import Identity, combined, identity_of_object, is_librar
 from mmljax.core.errors import ModelError
 from mmljax.core.jaxpr.integers import forget_plans
 from mmljax.core.jaxpr.recording import Constants, Facts, Recording, Values, within
+from mmljax.core.jaxpr.risks import Risk
 from mmljax.core.likelihood.base import Likelihood, form_of, row_form
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import FactorSampler, Prior, ProductPrior
@@ -105,6 +107,8 @@ def _answers(likelihood: UserFunction, theta: Theta, y: Array, x: Covariates = N
     inner = distributions.innermost(distribution)
     questions = (
         lambda: distributions.observe(distribution, y),
+        # Only as it was written does the density show its own rules for derivatives.
+        lambda: distribution.log_prob(y.reshape(distribution.shape())),
         lambda: distributions.draw(distribution, jax.random.key(0)),
         lambda: distributions.bounds_of(distribution),
         lambda: distribution.mean,
@@ -359,6 +363,13 @@ class BoundModel(Model, programs.Bound):
         binding = self.binding
         replayed = [use.recording for use in binding.uses if use.recording is not None and not use.by_value]
         return [*chain(*(part.constants for part in binding.parts)), *replayed, *binding.lifted]
+
+    @property
+    def risks(self) -> Risk:
+        """What may go wrong in the solvers of the user's functions, and of their classes of distribution."""
+        uses = [use for use in self.binding.uses if not use.by_value or use.name == "distribution"]
+        recordings = [use.recording for use in uses if use.recording is not None]
+        return reduce(or_, (part.risks for part in (*self.binding.parts, *recordings)), Risk.NONE)
 
     @property
     def is_traced(self) -> bool:  # type: ignore[override]

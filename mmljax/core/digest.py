@@ -313,12 +313,7 @@ def _custom_derivative(equation: JaxprEqn, depth: int) -> Identity:
 
 def _composite(equation: JaxprEqn, depth: int) -> Identity:
     """Newer JAX has primitives that hold functions and do not print them, as that of `custom_root` does."""
-    primitive = equation.params["_prim"]
-    parts = [
-        _traced_identity(
-            lambda *leaves: primitive.expand(*primitive.in_tree.unflatten(leaves)), equation, depth
-        )
-    ]
+    parts = [_traced_identity(foreign.implementation(equation), equation, depth)]
     if not depth:
         parts += [_derivative(equation, DERIVATIVES - 2, in_reverse=flag) for flag in (False, True)]
     return combined("composite", parts)._replace(holds_data=True)

@@ -17,6 +17,7 @@ from numpyro.distributions import Distribution, constraints
 from mmljax.core import spaces
 from mmljax.core.densities import accurate, innermost
 from mmljax.core.errors import DataError, ModelError
+from mmljax.core.jaxpr.solvers import with_solvers
 from mmljax.core.series.autoregression import Autoregression
 from mmljax.core.spaces import Space
 from mmljax.core.spaces.base import is_traced
@@ -330,9 +331,11 @@ def observe(distribution: Distribution, y: Array) -> Array:
         )
     y = y.reshape(distribution.shape())
     constraint = elementwise(distribution.support)
+    # No recording replays the methods of a user's own class, so any solver in those is adapted here.
+    density = log_prob if is_normalised(distribution) else with_solvers(log_prob)
     if not any(constraint is wider for wider in WIDER):
-        return log_prob(accurate(distribution), y)
-    total = log_prob(accurate(unmasked(distribution)), y)
+        return density(accurate(distribution), y)
+    total = density(accurate(unmasked(distribution)), y)
     # Where a density vanishes at zero, as the log-normal's does, its formula may be NaN there.
     vanishes = jnp.isnan(total) & jnp.any(y == 0)
     return jnp.where(admits(distribution, y).all() & ~vanishes, total, -jnp.inf)

@@ -24,6 +24,10 @@ _WRAPPERS = ("/equinox/_ad.py", "/equinox/_module/")
 _ADJOINTS = ("/equinox/internal/_loop/checkpointed.py", "/diffrax/_adjoint.py")
 # Equinox's primitives that hold Python objects, and whose implementations are ordinary JAX code.
 COMPOSITES = {"vprim", "linear_solve"}
+# Newer JAX has primitives of this name, which hide their functions in the same way.
+HIGH_LEVEL = "call_hi_primitive"
+# JAX's derivatives of these are loops, which have no reverse mode.
+_SERIES = {"hyp1f1", "hyp2f1"}
 
 
 def source_of(traced: Any) -> str:
@@ -83,6 +87,14 @@ def has_packaged_rule(equation: JaxprEqn) -> bool:
     return any(f" at {Path(module.__path__[0]).as_posix()}/" in source for module in modules)
 
 
+def has_written_rule(equation: JaxprEqn) -> bool:
+    """Whether a `custom_jvp` was given its rule by a user, with `defjvp`, `defjvps` or equinox's wrapper."""
+    rule = equation.params["jvp_jaxpr_fun"]
+    if "custom_derivatives.py" in source_of(rule):
+        return not in_library(equation.params["call_jaxpr"])
+    return not (in_library(rule) or has_packaged_rule(equation))
+
+
 def package_versions(equation: JaxprEqn) -> list[object]:
     """Those of the packages that a recognised rule or primitive may run, whichever others are imported."""
     rule = equation.params.get("jvp_jaxpr_fun") or equation.params.get("bwd")
@@ -91,8 +103,16 @@ def package_versions(equation: JaxprEqn) -> list[object]:
     return [getattr(sys.modules.get(name), "__version__", None) for name in names]
 
 
+def is_composite(equation: JaxprEqn) -> bool:
+    """Whether it is a solver that hides its code: one of the `COMPOSITES`, or `custom_root` in newer JAX."""
+    is_root = type(equation.params.get("_prim")).__name__ == "CustomRoot"
+    return is_root or equation.primitive.name in COMPOSITES
+
+
 def implementation(equation: JaxprEqn) -> Callable[..., list[jax.Array]]:
-    """One of the `COMPOSITES`, as a function of its operands."""
+    """One of the `COMPOSITES` or a `HIGH_LEVEL` primitive, as a function of its operands."""
+    if (primitive := equation.params.get("_prim")) is not None:
+        return lambda *operands: jax.tree.leaves(primitive.expand(*primitive.in_tree.unflatten(operands)))
     return lambda *operands: list(equation.primitive.impl(*operands, **equation.params))
 
 
@@ -101,17 +121,22 @@ def is_users_loop(equation: JaxprEqn) -> bool:
     if equation.primitive.name != "while":
         return False
     body = equation.params["body_jaxpr"]
-    return is_odeint(body) or "control_flow" in source_of(body) or not in_library(body)
+    is_optimiser = "/jax/_src/scipy/optimize/" in source_of(body)
+    return is_odeint(body) or is_optimiser or "control_flow" in source_of(body) or not in_library(body)
+
+
+def may_not_end(equation: JaxprEqn) -> bool:
+    return is_users_loop(equation) or is_composite(equation)
+
+
+def _is_series(equation: JaxprEqn) -> bool:
+    body = equation.params.get("call_jaxpr")
+    return body is not None and body.debug_info.func_name.lstrip("_") in _SERIES
 
 
 def is_solver(equation: JaxprEqn) -> bool:
-    return is_users_loop(equation) or equation.primitive.name in COMPOSITES
-
-
-def is_callback(equation: JaxprEqn) -> bool:
-    """Whether it calls out of JAX, by itself or in a jitted function."""
-    inner = equation.params["jaxpr"].eqns if equation.primitive.name == "jit" else ()
-    return equation.primitive.name == "pure_callback" or any(map(is_callback, inner))
+    """Whether it runs a loop that JAX alone may not differentiate in both modes."""
+    return may_not_end(equation) or _is_series(equation)
 
 
 def draws_at_random(equation: JaxprEqn) -> bool:

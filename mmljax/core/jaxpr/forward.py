@@ -17,10 +17,11 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 from jax.flatten_util import ravel_pytree
 
 from mmljax.core.jaxpr import foreign
-from mmljax.core.jaxpr.graph import is_float
+from mmljax.core.jaxpr.graph import Graph, is_float, run
 from mmljax.core.jaxpr.guards import checked_odeint
-from mmljax.core.jaxpr.primitives import apply
+from mmljax.core.jaxpr.primitives import apply, nested_equations
 from mmljax.core.jaxpr.rewriting import Rules, as_call, rewritten_jaxpr
+from mmljax.core.jaxpr.risks import is_search
 from mmljax.core.typing import PyTree
 
 # The rows of a Jacobian that are made at once, which keeps memory linear in the size of a function's result.
@@ -94,16 +95,20 @@ def _pushed(
     return results, _by_rows(pullback, floats, tangents)
 
 
+def _has_no_slope(equation: JaxprEqn) -> bool:
+    """Whether its result may have a derivative only by a rule."""
+    return equation.primitive.name in {"pure_callback", "stop_gradient"} or is_search(equation)
+
+
 def needs_rule(equation: JaxprEqn) -> bool:
-    """Whether it has a rule in reverse only, or one for a callback, which may be of the first order only."""
-    if equation.primitive.name == "custom_jvp_call" and not foreign.is_error(equation):
-        is_users = not foreign.in_library(equation.params["jvp_jaxpr_fun"])
-        return is_users and any(map(foreign.is_callback, equation.params["call_jaxpr"].eqns))
-    return equation.primitive.name == "custom_vjp_call"
+    """Whether it has a rule in reverse only, or a user's rule that may be right in the first order only."""
+    if equation.primitive.name != "custom_jvp_call":
+        return equation.primitive.name == "custom_vjp_call"
+    return foreign.has_written_rule(equation) and any(map(_has_no_slope, nested_equations(equation)))
 
 
 def _differenced(equation: JaxprEqn) -> JaxprEqn:
-    """A callback within a rule, with central differences for the derivative that it lacks.
+    """A callback or a search within a rule, with central differences for the derivative that it lacks.
 
     That is of the second order in the model. It gives the slope of `F`, and never `F` itself.
     """
@@ -123,7 +128,7 @@ def _differenced(equation: JaxprEqn) -> JaxprEqn:
             width = RELATIVE_STEP * jnp.where(flat[index] == 0, 1, jnp.abs(flat[index]))
             above, below = (moved(unravel(flat.at[index].add(side)))[0] for side in (width, -width))
             slopes = [(high - low) / (2 * width) for high, low in zip(above, below, strict=True)]
-            # A step may leave the callback's domain, from an edge that does not move.
+            # A step may leave the function's domain, from an edge that does not move.
             return [jnp.where(jnp.isfinite(slope), slope, 0) for slope in slopes]
 
         direction, _ = ravel_pytree([tangents[place] for place in places])
@@ -137,9 +142,33 @@ def _differenced(equation: JaxprEqn) -> JaxprEqn:
 
 
 def _with_differences(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-    """Only a callback that has no rule of its own is differenced."""
+    """Only a callback or a search that has no rule of its own is differenced."""
+
+    def if_search(equation: JaxprEqn) -> JaxprEqn:
+        return _differenced(equation) if is_search(equation) else equation
+
     kept = dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), lambda equation: equation)
-    return rewritten_jaxpr(jaxpr, {**kept, "pure_callback": _differenced})
+    return rewritten_jaxpr(
+        jaxpr, {**kept, "pure_callback": _differenced, "scan": if_search, "while": if_search}
+    )
+
+
+def _changes(equation: JaxprEqn, places: Sequence[int], operands: list[Array], tangents: list[Array]) -> Flat:
+    """The changes in a call's floats, as a function of its operands, their tangents and its results.
+
+    A rule often finds the results again, by code that has no derivative or a wrong one. Taking them from the
+    call itself gives them the rule's own derivative, and so makes the second order right.
+    """
+    graph = Graph(partial(_pushed, equation, places), operands, tangents)
+    count = len(equation.outvars)
+    made = graph.results[:count]
+
+    def changes(operands: list[Array], tangents: list[Array], results: list[Array]) -> list[Array]:
+        known = dict(zip(made, results, strict=True)) | graph.given(operands, tangents)
+        values = run(graph.needed_for(graph.results[count:], made), known)
+        return [values[change] for change in graph.results[count:]]
+
+    return changes
 
 
 def _with_forward_rule(adapt: Adapter, equation: JaxprEqn) -> JaxprEqn:
@@ -157,10 +186,12 @@ def _with_forward_rule(adapt: Adapter, equation: JaxprEqn) -> JaxprEqn:
     def _(operands: Sequence[Array], tangents: Tangents) -> tuple[list[Array], list[Array]]:
         places = moving_places(tangents)
         moved = [tangents[place] for place in places]
-        traced = jax.make_jaxpr(partial(_pushed, equation, places))(list(operands), moved)
-        outputs = jaxpr_as_fun(adapt(_with_differences(traced)))(*operands, *moved)
-        results = outputs[: len(equation.outvars)]
-        return results, with_zeros(results, outputs[len(results) :])
+        results = reversible(*operands)
+        traced = jax.make_jaxpr(_changes(equation, places, list(operands), moved))(
+            list(operands), moved, results
+        )
+        changes = jaxpr_as_fun(adapt(_with_differences(traced)))(*operands, *moved, *results)
+        return results, with_zeros(results, changes)
 
     return as_call(equation, reversible)
 

@@ -247,12 +247,14 @@ def without_errors(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
 
 
 def _expanded(equation: JaxprEqn) -> JaxprEqn:
+    if not foreign.is_composite(equation):
+        return equation
     call = as_call(equation, jax.jit(foreign.implementation(equation)))
     return call.replace(params=call.params | {"jaxpr": _without_composites(call.params["jaxpr"])})
 
 
 def _without_composites(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-    return rewritten_jaxpr(jaxpr, dict.fromkeys(foreign.COMPOSITES, _expanded))
+    return rewritten_jaxpr(jaxpr, dict.fromkeys([*foreign.COMPOSITES, foreign.HIGH_LEVEL], _expanded))
 
 
 def guarded(jaxpr: ClosedJaxpr) -> ClosedJaxpr:

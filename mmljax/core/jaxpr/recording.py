@@ -9,8 +9,6 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import reduce
-from operator import or_
 from typing import Any, Self, cast
 
 import jax
@@ -278,8 +276,3 @@ class Recording(Constants):
             else self.exact_digest == other.exact_digest
             for ours, theirs in zip(self.arrays, other.arrays, strict=True)
         )
-
-
-def risks_in(constants: Sequence[Constants]) -> Risk:
-    """Those of all the recordings among a bound model's constants. Nothing is traced."""
-    return reduce(or_, (part.risks for part in constants if isinstance(part, Recording)), Risk.NONE)

@@ -215,8 +215,18 @@ def adapted(jaxpr: Any) -> Any:
     equations = []
     for equation, flag in zip(inner.eqns, holds_solver, strict=True):
         if not flag:
-            earlier.append(next(plain))
-            equations.append(earlier[-1])
+            equations.append(next(plain))
+            # A digest does not see the user's rule within an adapted equation, so no solver takes one in.
+            earlier += [equation] * (equations[-1] is equation)
         elif outputs := [variable for variable in equation.outvars if id(variable) in read]:
             equations.append(_as_solver(equation, outputs, earlier))
     return inner.replace(eqns=equations)
+
+
+def with_solvers(function: Callable[..., Array]) -> Callable[..., Array]:
+    """The same function, of any objects, with the solvers that it runs `adapted`."""
+
+    def replaced(*arguments: object) -> Array:
+        return jaxpr_as_fun(adapted(jax.make_jaxpr(lambda: function(*arguments))()))()[0]
+
+    return replaced

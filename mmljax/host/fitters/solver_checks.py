@@ -14,9 +14,9 @@ import numpy as np
 from jax import Array
 from scipy.integrate import simpson
 
+from mmljax.core.binding import bind
 from mmljax.core.dataset import Data, tree_take
 from mmljax.core.fitter import Fitted
-from mmljax.core.jaxpr.recording import risks_in
 from mmljax.core.jaxpr.risks import Risk
 from mmljax.core.optimise.objective import Problem
 from mmljax.core.status import Status
@@ -32,11 +32,15 @@ HARMLESS = 2.8
 HALVINGS = 9
 # The slope is integrated over this many standard errors, on finer grids for as long as it seems to be wrong.
 SPAN = 2.0
-INTERVALS = (2, 16, 128)
-# The integral may miss the change in the cost by so many nits, which allows for a solver's own error, and by
-# this share of the change. A slope that is out by a quarter misses by more.
-SLACK = 0.15
-SLACK_SHARE = 0.1
+INTERVALS = (4, 16, 128)
+# The integral may miss the change in the cost by so many nits, and by this share of the change. A slope that
+# is out by 4%, and a standard error with it, misses by more.
+SLACK = 0.03
+SLACK_SHARE = 0.025
+# A solver's own error makes small jumps in the cost, between which the slope is right. Those may add up to
+# this many times as much, which is a third of a nit. They are told apart over this many standard errors.
+ROUGH = 4.0
+NEAR = 1e-3
 # After these endings the curvature gives a scale on which to look.
 HAVE_ERRORS = (Status.OK, Status.STALLED, Status.MAX_STEPS)
 # After the others, this share of each coordinate stands for its standard error.
@@ -61,7 +65,7 @@ Probe = Callable[[np.ndarray, np.ndarray | float], Reading]
 
 
 def risks_of_model(engine: Engine, problem: Problem) -> Risk:
-    return risks_in(engine.bound(problem).model.constants)  # type: ignore[attr-defined]
+    return bind(problem.model, engine.example).risks
 
 
 def _anchor(problem: Problem, data: Data, key: Array, values: Array) -> tuple[Array, Array]:
@@ -100,11 +104,11 @@ def _meets_failure(probe: Probe, centre: Reading) -> np.ndarray:
     return is_near.any(1)
 
 
-def _has_wrong_slope(probe: Probe, centre: Reading) -> np.ndarray:
-    """Whether the slope fails to add up to the change in the cost, along some line."""
-    is_wrong = np.ones(centre.cost.shape, bool)
+def _misses(probe: Probe, centre: Reading) -> np.ndarray:
+    """Along each line, by how many times the slack the slope fails to add up to the change in the cost."""
+    misses = np.full(centre.cost.shape, np.inf)
     for count in INTERVALS:
-        among = np.flatnonzero(is_wrong.any(1))
+        among = np.flatnonzero((misses > 1).any(1))
         if not len(among):
             break
         distances = np.linspace(0, SPAN, count + 1)
@@ -112,7 +116,22 @@ def _has_wrong_slope(probe: Probe, centre: Reading) -> np.ndarray:
         with np.errstate(invalid="ignore", over="ignore"):
             change = readings[-1].cost - readings[0].cost
             integral = simpson(np.stack([reading.slope for reading in readings]), x=distances, axis=0)
-            is_wrong[among] &= np.abs(integral - change) > SLACK + SLACK_SHARE * np.abs(change)
+            miss = np.abs(integral - change) / (SLACK + SLACK_SHARE * np.abs(change))
+        misses[among] = np.minimum(misses[among], miss)
+    return misses
+
+
+def _has_wrong_slope(probe: Probe, centre: Reading) -> np.ndarray:
+    """Whether the slope misses the change in the cost, along some line, by more than small jumps explain."""
+    misses = _misses(probe, centre)
+    is_wrong = misses > ROUGH
+    among = np.flatnonzero((misses > 1).any(1) & ~is_wrong.any(1))
+    if len(among):
+        before, after = (probe(among, SPAN + side) for side in (-NEAR, NEAR))
+        with np.errstate(invalid="ignore", over="ignore"):
+            slope = (after.cost - before.cost) / (2 * NEAR)
+            differs = np.abs((before.slope + after.slope) / 2 - slope) > SLACK_SHARE * np.abs(slope)
+        is_wrong[among] = differs & (misses[among] > 1)
     return is_wrong.any(1)
 
 
