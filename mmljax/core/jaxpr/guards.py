@@ -28,6 +28,8 @@ from mmljax.core.typing import PyTree
 # A loop with no limit of its own fails after this many passes. That takes an iteration to float64's precision
 # if it gains 0.4% a pass, and is over twice diffrax's limit. A search may pay for it at a thousand trials.
 MAX_PASSES = 10_000
+# A long series needs more, so `odeint` may take this many more steps for each of its times.
+STEPS_PER_TIME = 16
 # A loop that draws random numbers is a simulation, whose passes are events. No search for a start runs it.
 MAX_EVENTS = 1_000_000
 
@@ -184,7 +186,8 @@ def checked_odeint(equation: JaxprEqn) -> JaxprEqn:
         return (left, outputs[:carried]), outputs[carried:]
 
     def solve(*operands: Array) -> State:
-        start = (jnp.asarray(MAX_PASSES), list(operands[first : first + carried]))
+        most = MAX_PASSES + STEPS_PER_TIME * equation.params["length"]
+        start = (jnp.asarray(most), list(operands[first : first + carried]))
         (_, state), stacked = jax.lax.scan(
             partial(interval, list(operands[:first])),
             start,

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import optax
 
+from mmljax.core.binding import bind
 from mmljax.core.dataset import tree_set, tree_take
+from mmljax.core.jaxpr.risks import Risk
 from mmljax.core.optimise.loop import MAX_ROUNDS, Plan, SolverResult, descend, is_sampled, step_limit
 from mmljax.core.optimise.objective import ANY_METHOD, Chart, Problem, has_dear_fisher
 from mmljax.core.status import MODEL_FAULTS, Status
@@ -94,14 +96,19 @@ class Minimiser:
     ) -> SolverResult[np.ndarray]:
         """Go to the mode, and give a chart that whitens the curvature there."""
         plan = Plan(steps, finding_mode=True, stop_at_mode=True)
-        # A large batch repays a leaner program, which takes the same steps.
-        problem = replace(self.problem, seeks_mode=self.engine.is_large and self.problem.has_length)
+        # A large batch or a solver repays a leaner program, which takes the same steps.
+        is_dear = self.engine.is_large or Risk.LONG_RUN in self.risks
+        problem = replace(self.problem, seeks_mode=is_dear and self.problem.has_length)
         return replace(self, problem=problem)._in_tiers(rows, self._charts(anchors), plan)
 
     def scout(self, rows: np.ndarray, anchors: np.ndarray) -> SolverResult[np.ndarray]:
         """Go as far towards the mode as a few steps will, without `F`. The end is only a start."""
         scout = replace(self, problem=replace(self.problem, scouts=True, seeks_mode=True))
         return scout._in_rounds(rows, self._charts(anchors), Plan(SCOUT_STEPS, True, stop_at_mode=True))
+
+    @property
+    def risks(self) -> Risk:
+        return bind(self.problem.model, self.engine.example).risks
 
     @property
     def has_dear_fisher(self) -> bool:

@@ -26,7 +26,6 @@ from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.status import Status
 from mmljax.core.typing import PyTree
 from mmljax.host.fitters.minimiser import MATRICES, Minimiser
-from mmljax.host.fitters.solver_checks import risks_of_model
 
 # Starts are made in waves. More waves follow the first only where it found several modes.
 STARTS = 8
@@ -91,7 +90,7 @@ def _moves(minimiser: Minimiser, wave: int) -> PyTree:
     # Methods differ only in whether they keep to the prior's bounds.
     problem = replace(problem, method="ml" if problem.method == "ml" else "mml")
     # A solver spends more on a few absurd trials than on a whole descent. Only a frequency needs them all.
-    is_brief = Risk.LONG_RUN in risks_of_model(engine, problem) and not engine.known(problem, has_frequency)
+    is_brief = Risk.LONG_RUN in minimiser.risks and not engine.known(problem, has_frequency)
     program = compiled(moves_of_problem, problem, is_brief, thorough=False)
     return jax.device_get(program(engine.seed, np.arange(STARTS) + wave * STARTS))
 

@@ -14,7 +14,6 @@ import numpy as np
 from jax import Array
 from scipy.integrate import simpson
 
-from mmljax.core.binding import bind
 from mmljax.core.dataset import Data, tree_take
 from mmljax.core.fitter import Fitted
 from mmljax.core.jaxpr.risks import Risk
@@ -62,10 +61,6 @@ class Reading(NamedTuple):
 
 # From some of the datasets, and a distance along each of their lines.
 Probe = Callable[[np.ndarray, np.ndarray | float], Reading]
-
-
-def risks_of_model(engine: Engine, problem: Problem) -> Risk:
-    return bind(problem.model, engine.example).risks
 
 
 def _anchor(problem: Problem, data: Data, key: Array, values: Array) -> tuple[Array, Array]:
@@ -147,14 +142,14 @@ def _lines(basis: np.ndarray, sizes: np.ndarray, has_errors: np.ndarray) -> np.n
 
 def check_solvers(engine: Engine, problem: Problem, fitted: Fitted) -> None:
     """Record the `fault` of each fit that a solver may have misled. A model without one costs nothing."""
-    risks = risks_of_model(engine, problem)
+    minimiser = Minimiser(engine, problem)
+    risks = minimiser.risks
     if not (risks and 0 < problem.layout.size <= MOST_PARAMETERS):
         return
     status = fitted.findings.status
     rows = np.flatnonzero(np.isin(status, CHECKED) & np.isfinite(fitted.estimates.values).all(1))
     if not len(rows):
         return
-    minimiser = Minimiser(engine, problem)
     anchors, sizes = minimiser.run(_anchor, rows, fitted.estimates.values[rows])
     # A model with a code of its own may have no `F` that can be held whole.
     scout = Minimiser(engine, replace(problem, scouts=problem.model.code is not None))
