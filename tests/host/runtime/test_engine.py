@@ -43,8 +43,10 @@ def card(monkeypatch):
     def spy(program, *arguments):
         if program.function is engine._over_datasets:
             kernel, _, _, lanes = program.static
-            calls.append(SimpleNamespace(kernel=kernel.__name__, lanes=lanes, items=arguments[3]))
-            calls[-1].bytes = program.working_bytes(*arguments)
+            needed = program.working_bytes(*arguments)
+            calls.append(
+                SimpleNamespace(kernel=kernel.__name__, lanes=lanes, items=arguments[3], bytes=needed)
+            )
         return call(program, *arguments)
 
     monkeypatch.setattr(programs.compiled, "__call__", spy)
