@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
+from mmljax.core.binding import bind
 from mmljax.core.dataset import Data, padded_size, tree_take
 from mmljax.core.effects.model import MarginalModel
 from mmljax.core.model import Model
@@ -18,10 +19,10 @@ from mmljax.core.settings import in_float64
 from mmljax.core.spaces.layout import element_names
 from mmljax.core.typing import Covariates, PyTree
 from mmljax.host.data.checks import common_length
-from mmljax.host.data.conversion import to_pandas
-from mmljax.host.data.groupings import column_of, distinct, places_among, with_labels
+from mmljax.host.data.groupings import check_like, column_of, distinct, places_among, with_labels
 from mmljax.host.data.schema import Schema, in_support
 from mmljax.host.data.support import bound_for, support_for
+from mmljax.host.prediction import read_new, without_labels
 from mmljax.host.sources import Sources
 
 
@@ -59,6 +60,7 @@ class FittedEffects:
     schema: Schema
     values: np.ndarray
     visible: np.ndarray
+    by_cells: np.ndarray
     sources: Sources
 
     @property
@@ -69,8 +71,9 @@ class FittedEffects:
     def _estimated(self) -> Iterator[tuple[int, dict[str, Estimated]]]:
         for position in np.flatnonzero(self.visible).tolist():
             data = self.sources.dataset(position)
-            model = self.sources.parts[self.sources.owners[position]].model
+            source = self.sources.parts[self.sources.owners[position]]
             with in_float64():
+                model = bind(source.fitted_model(self.by_cells[position]), data)
                 estimates, errors = jax.device_get(compiled(_effects, model)(self.values[position], data))
             found = {}
             for name, by in self._columns.items():
@@ -86,12 +89,14 @@ class FittedEffects:
                 frames[name][position] = estimated.to_frame()
         return frames
 
-    def _over_fits(self, kernel: Callable[..., PyTree], x: object, data: Data, seed: int) -> np.ndarray:
+    def _over_fits(
+        self, kernel: Callable[..., PyTree], model: Model, x: object, data: Data, seed: int = 0
+    ) -> np.ndarray:
         """A kernel's result for each fit and each of the new rows, whose labels are in the user's `x`."""
         n = len(data.weights)
         index = np.arange(padded_size(n)) % n
         rows = tree_take(data, index)
-        model = bound_for(self.model, rows.y, rows.x, len(index))
+        model = bound_for(model, rows.y, rows.x, len(index))
         results = {}
         for position, found in self._estimated():
             given = {}
@@ -111,29 +116,34 @@ class FittedEffects:
             message = f"{count:,} {what} are NaN: they do not exist, or could not be integrated accurately."
             warnings.warn(message, RuntimeWarning, 4)
 
+    def _held(self, x: object) -> object:
+        held = with_labels(x, self.model.groupings)
+        for by in self.model.groupings:
+            check_like(column_of(held, by), column_of(self.schema.x, by), by)
+        return held
+
     def predict(self, x: object, seed: int) -> np.ndarray:
         """The mean of each row, at its group's estimated effects or averaged over those of a new group."""
-        held = with_labels(x, self.model.groupings)
+        held = self._held(x)
         read = self.schema.new_covariates(held)
         n = common_length(x=read) or 0
         like_y = np.zeros((n, *(self.schema.shape or ())))
         support_for(self.model, like_y, read).check_indexes(like_y, read)
-        means = self._over_fits(_means, held, Data(like_y, read, np.ones(n)), seed)
+        means = self._over_fits(_means, self.model, held, Data(like_y, read, np.ones(n)), seed)
         self._warn_of_nan(means, "predictions")
-        return means
+        return without_labels(self.model, self.schema, means)
 
     def log_prob(self, y: object, x: Covariates) -> np.ndarray:
         """The log-density of each row by itself, with effects as for `predict`."""
-        held = with_labels(x, self.model.groupings)
-        rows = to_pandas(y, "`y`")
-        data = self.schema.new_data(np.reshape(rows, 1) if np.isscalar(rows) else rows, held)
+        held = self._held(x)
+        model, data, is_single = read_new(self.model, y, held, self.schema)
         # Outside the support a likelihood's formula may give any number at all.
-        possible = in_support(self.model, data)
+        possible = in_support(model, data)
         densities = np.full((len(self.values), len(possible)), -np.inf)
         if possible.any():
             inside = np.where(possible, np.arange(len(possible)), possible.argmax())
-            found = self._over_fits(_log_probs, held, tree_take(data, inside), 0)
+            found = self._over_fits(_log_probs, model, held, tree_take(data, inside))
             densities = np.where(possible, found.reshape(len(found), len(possible), -1)[..., 0], -np.inf)
         densities[~self.visible] = np.nan
         self._warn_of_nan(densities, "log-densities")
-        return densities[:, 0] if np.isscalar(rows) else densities
+        return densities[:, 0] if is_single else densities

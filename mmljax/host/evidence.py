@@ -66,7 +66,7 @@ def _explore(datasets: Datasets, seed: int, random: Generator, *, proper: bool) 
         is_solvable = False
     regions = posterior_regions(model, datasets, seed) if is_solvable else []
     explored = Posterior(model, group.example, scales, regions, random)
-    if model.unrounded.approximation(datasets.example_x):
+    if model.likelihood.approximation(datasets.example_x):
         engine = Engine(group.chunk(0, 1), SINGLE, 0)
         values = _some_values(explored, JUDGED_POINTS)
         if np.median(is_misintegrated(engine, model, np.zeros(len(values), int), values)):

@@ -155,8 +155,8 @@ def predict(
     return without_labels(model, schema, means)
 
 
-def log_prob(model: Model, values: np.ndarray, y: object, x: object, schema: Schema) -> np.ndarray:
-    """The log-density of each row of `y`, or of the whole of dependent data, under each fit."""
+def read_new(model: Model, y: object, x: object, schema: Schema) -> tuple[Model, Data, bool]:
+    """The model that serves new values or intervals, their rows, and whether `y` was a single number."""
     if isinstance(y, Intervals):
         y = table = table_of(y)
         schema = replace(schema, shape=(2,), columns=None)
@@ -165,7 +165,12 @@ def log_prob(model: Model, values: np.ndarray, y: object, x: object, schema: Sch
     rows = to_pandas(y, "`y`")
     single = not isinstance(rows, list | tuple | Mapping) and np.ndim(rows) == 0
     data = schema.new_data(np.reshape(rows, 1) if single else rows, x)
-    model = bound_for(model, data.y, data.x, len(data.y))
+    return bound_for(model, data.y, data.x, len(data.y)), data, single
+
+
+def log_prob(model: Model, values: np.ndarray, y: object, x: object, schema: Schema) -> np.ndarray:
+    """The log-density of each row of `y`, or of the whole of dependent data, under each fit."""
+    model, data, single = read_new(model, y, x, schema)
     possible = in_support(model, data)
     densities = _over_pairs(_log_probs, model, values, data, FORMULAS, None, 0).reshape(len(values), -1)
     by_row = model.unrounded.is_pointwise

@@ -251,7 +251,8 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
     @property
     def _effects(self) -> FittedEffects:
         assert self.sources is not None
-        return FittedEffects(self.bound, self.schema, self._values, self._visible, self.sources)
+        by_cells = np.broadcast_to(self.estimates.by_cells, len(self._visible))
+        return FittedEffects(self.bound, self.schema, self._values, self._visible, by_cells, self.sources)
 
     @property
     def effects(self) -> dict[str, pd.DataFrame]:

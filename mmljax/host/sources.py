@@ -78,6 +78,10 @@ class ChunkSource:
     def count(self) -> int:
         return 1 if self.lengths is None else len(self.lengths)
 
+    def fitted_model(self, by_cells: bool) -> Model:
+        """The model whose likelihood a fit used, which for coarse data is that of their cells."""
+        return self.cells.model if self.cells and by_cells else self.model
+
     def unchecked(self, start: int, stop: int) -> Chunk:
         """The datasets from `start` up to `stop`, whether or not they have been written over."""
         return self.held(start, stop) if callable(self.held) else self.held.select(slice(start, stop))

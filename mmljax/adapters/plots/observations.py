@@ -51,6 +51,7 @@ class PlotSubject(NamedTuple):
     label: str  # Of the fit.
     assignments: np.ndarray | None = None  # The component of each row, where that is known.
     ends: np.ndarray | None = None  # Of each row, if some are censored. `rows` then hold a point of each.
+    predict: Callable[[Covariates], np.ndarray] | None = None  # Means that use the groups' own effects.
 
     @property
     def support(self) -> Support:
@@ -139,6 +140,8 @@ def subject_of(fit: Fit) -> PlotSubject:
     assert data is not None
     label = short(fit.bound.name or "fit")
     subject = PlotSubject(fit.bound, fit.estimates.values, np.ones(1), data, "y", label)
+    if fit.bound.groupings and fit.ok:
+        subject = subject._replace(predict=fit.predict)
     assert fit.sources is not None
     if fit.sources.parts[0].model.uncensored is not None:
         ends = np.column_stack(ends_of(data.y))
@@ -301,9 +304,9 @@ def _sampled(subject: PlotSubject, title: str) -> tuple[PlotSubject, str]:
 
 
 def _against_fitted(ax: Axes, subject: PlotSubject, title: str) -> Axes | None:
-    if subject.model.independent:
+    if subject.model.independent or subject.predict:
         subject, title = _sampled(subject, title)
-    means = subject.means(subject.rows.x)
+    means = subject.predict(subject.rows.x)[None] if subject.predict else subject.means(subject.rows.x)
     if means is None:
         return None
     y = subject.y
@@ -364,7 +367,7 @@ def _labels(ax: Axes, subject: PlotSubject, covariates: list[Covariate], title: 
 
 def response(ax: Axes, subject: PlotSubject, title: str) -> Axes | None:
     """Rows with covariates, or with parameters of their own. None if the model gives nothing to draw."""
-    covariates = _covariates(subject.rows.x)
+    covariates = [one for one in _covariates(subject.rows.x) if one.name not in subject.model.groupings]
     kind = subject.support.kind
     is_label = kind is not None and issubclass(kind, Categories) and subject.y.shape[1] == 1
     if subject.model.independent and is_label:

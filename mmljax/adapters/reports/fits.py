@@ -186,8 +186,11 @@ def information(result: Fit | Fits) -> tuple[str, str]:
 
 def approximation_of(result: Fit | Fits) -> str:
     """The name of the method by which random effects were integrated out, unless that was exact."""
+    if not (result.bound.groupings and result.sources):
+        return ""
     with in_float64():
-        return result.bound.unrounded.approximation(result.schema.x) if result.bound.groupings else ""
+        model = result.sources.parts[0].fitted_model(bool(np.any(result.estimates.by_cells)))
+        return model.likelihood.approximation(result.schema.x)
 
 
 def _effects(result: Fit | Fits) -> list[tuple[str, str]]:

@@ -93,6 +93,7 @@ class _Climb(NamedTuple):
 
 def _climb(integrand: Integrand, mode: Mode, ladder: Ladder) -> _Climb:
     """For one grouping, take ever finer rules until two agree. The result has no derivatives."""
+    integrand = integrand.frozen
     z, values, root = stop_gradient(_parts(mode))
     mode = Mode(Vector(z), values, Factor(integrand.groups, root), mode.is_found)
     zeros = jnp.zeros_like(mode.values)

@@ -1,6 +1,8 @@
 """The marginal likelihood of rows that share random effects."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +22,16 @@ from mmljax.core.effects.modes import Integrand, Mode, quadratic_mode
 from mmljax.core.errors import ModelError
 from mmljax.core.fisher.from_support import is_integrable
 from mmljax.core.fisher.information import Information, Query, Route
-from mmljax.core.jaxpr.recording import Values
+from mmljax.core.jaxpr.recording import Facts, Values
 from mmljax.core.likelihood.base import Likelihood, row_form
 from mmljax.core.likelihood.kinds import Joint
 from mmljax.core.likelihood.numerical import TABLE, is_inverted
 from mmljax.core.spaces import Space
 from mmljax.core.spaces.layout import Layout, Theta
-from mmljax.core.typing import Covariates, PyTree
+from mmljax.core.typing import AnyArray, Covariates, PyTree
+
+# A row on one of these routes has no smooth expected information to be linearised.
+WITHOUT_MATRIX = {Route.OBSERVED, Route.SCORES, Route.MONTE_CARLO}
 
 
 def _is_linear(likelihood: "Marginal", x: Covariates) -> bool:
@@ -69,6 +74,19 @@ class Marginal(Joint):
     def whole(self, theta: Theta) -> Theta:
         return theta | {name: self.fixed.in_trace(name) for name in self.fixed}
 
+    def typical(self, theta: Theta) -> Theta:
+        """The parameters of a row whose effects are in the body of their laws."""
+        whole = self.whole(theta)
+        return whole | {law.name: law.typical(whole) for law in self.laws}
+
+    def with_rows(self, restate: Callable[[Likelihood], Likelihood]) -> "Marginal":
+        twin = copy.copy(self)
+        twin.cache = Facts()
+        twin.row = restate(self.row)
+        twin.conditional = replace(self.conditional, row=twin.row)
+        twin.has_sampler = twin.row.has_sampler
+        return twin
+
     def is_linear(self, x: Covariates) -> bool:
         """Whether rows with these covariates make a linear mixed model."""
         return self.fact(_is_linear, row_form(x))
@@ -79,7 +97,7 @@ class Marginal(Joint):
             return Route.EMPTY
         if self.is_linear(x):
             return Route.MIXED
-        return Route.OBSERVED if of_row in {Route.OBSERVED, Route.MONTE_CARLO} else Route.LINEARISED
+        return Route.OBSERVED if of_row in WITHOUT_MATRIX else Route.LINEARISED
 
     def approximation(self, x: Covariates) -> str:
         if self.is_linear(x):
@@ -113,7 +131,8 @@ class Marginal(Joint):
         return jnp.where(integrand.groups.has_room, logs.sum(), jnp.nan)
 
     def is_accurate(self, theta: Theta, data: Data) -> Array:
-        return is_accurate(self._integrand(theta, data), self.conditional.is_normal)
+        holds = is_accurate(self._integrand(theta, data), self.conditional.is_normal)
+        return holds & self.row.is_accurate(self.typical(theta), data)
 
     def log_probs(self, theta: Theta, data: Data) -> Array:
         return self.total(theta, data)
@@ -201,4 +220,14 @@ class Marginal(Joint):
         return self.row.continuous(data)
 
     def has_cells(self, data: Data) -> np.ndarray:
-        return np.zeros(data.y.shape[1:], bool)
+        return self.row.has_cells(data)
+
+    def by_cells(self, widths: AnyArray, has_cells: np.ndarray) -> Likelihood:
+        return self.with_rows(lambda row: row.by_cells(widths, has_cells))
+
+    def as_values(self, data: Data) -> Data:
+        return self.row.as_values(data)
+
+    def exact_values(self, data: Data) -> tuple[Likelihood, Data]:
+        row, rows = self.row.exact_values(data)
+        return (self if row is self.row else self.with_rows(lambda _: row)), rows

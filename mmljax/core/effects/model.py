@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -24,6 +24,7 @@ from mmljax.core.nesting import flattened, taking_nested
 from mmljax.core.prior.scales import Scales
 from mmljax.core.prior.support import PriorSupport
 from mmljax.core.recipe import Binder
+from mmljax.core.rounding.censoring import of_intervals
 from mmljax.core.settings import cached_property, in_float64
 from mmljax.core.spaces import real
 from mmljax.core.spaces.base import is_traced
@@ -49,8 +50,7 @@ class GivenEffects(Submodel):
     shared: Model
 
     def theta(self, theta: Theta) -> Theta:
-        whole = self.marginal.whole(theta)
-        return whole | {law.name: law.typical(whole) for law in self.marginal.laws}
+        return self.marginal.typical(theta)
 
     def priors(self) -> tuple[Model, ...]:
         return (self.shared,)
@@ -71,11 +71,15 @@ class MarginalModel(Model):
         shared, row, laws, fixed, plan = parts
         vars(self).update(vars(copy.copy(shared)))
         self.parts = parts
-        self.marginal = Marginal(shared.layout, row.unrounded, laws, fixed, plan)
-        self.log_likelihood = self.marginal
+        self.log_likelihood = Marginal(shared.layout, row.unrounded, laws, fixed, plan)
         self.groupings = self.marginal.by
         self.submodels = (GivenEffects(row, self.marginal, shared),)
         self.made_by(self._rebuilt)
+
+    @property
+    def marginal(self) -> Marginal:
+        """The likelihood of the values as they were recorded."""
+        return cast(Marginal, self.likelihood)
 
     def _rebuilt(self, binder: Binder) -> Model:
         shared, row, laws, fixed, plan = self.parts
@@ -91,6 +95,7 @@ class MarginalModel(Model):
     def _with(self, parts: Parts) -> "MarginalModel":
         model = MarginalModel(parts)
         model.name = self.name
+        model.coding = self.coding
         return model
 
     @cached_property
@@ -156,6 +161,8 @@ class MarginalModel(Model):
         """A dataset that is faulty or past the limit gets no room, and fails by itself."""
         if self.parts.plan is None and len(self.groupings) == 1:
             return self
+        if self.uncensored is not None:
+            return of_intervals(self.uncensored.sized_for_all(xs))
         covered = []
         for x in xs:
             try:
@@ -172,6 +179,8 @@ class MarginalModel(Model):
         """Labels that only name groups are no part of a program, so one serves datasets with any labels."""
         if not isinstance(x, Frame) or not x.kinds:
             return x
+        if self.uncensored is not None:
+            return self.uncensored.as_programs_see(x, ())
         kinds = tuple(
             Unnamed(f"Column {name!r} of `x` only names the groups.", levels=kind)
             if name in self.groupings and isinstance(kind, Levels)
@@ -186,7 +195,7 @@ class MarginalModel(Model):
         return unnamed if self.cache[key] else x
 
     def _can_read(self, data: Data) -> bool:
-        row = self.marginal.row
+        row = self.parts.row.unrounded
 
         def read(data: Data, unit: PyTree, key: jax.Array) -> None:
             theta = row.example_theta()

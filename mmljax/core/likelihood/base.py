@@ -251,6 +251,10 @@ class Likelihood(ABC):
         """A copy that first passes its arguments through these, if the kind can make one."""
         return None
 
+    def with_rows(self, restate: Callable[["Likelihood"], "Likelihood"]) -> "Likelihood | None":
+        """The likelihood with that of one row passed through `restate`, if a row has one of its own."""
+        return restate(self) if self.independent else None
+
     def ignoring_covariates(self) -> Self:
         """A copy that accepts an `x`, of a kind that never reads one."""
         twin = copy.copy(self)

@@ -200,7 +200,9 @@ class _Uncensored(Submodel):
 
 
 def _of_intervals(model: Model) -> Model:
-    likelihood = Between(model.unrounded)
+    likelihood = model.unrounded.with_rows(Between)
+    if likelihood is None:
+        raise ModelError("`between` needs independent rows, but the model's rows depend on one another.")
 
     def scales(y: Array, weights: Array, x: Covariates = None) -> Scales | None:
         return model.scales_of(likelihood.as_values(Data(y, x, weights)))
@@ -229,8 +231,6 @@ def of_intervals(model: Model) -> Model:
             f"{model.name or 'The model'} brings its own code, which takes no intervals. For a mixture, "
             "write its likelihood with NumPyro's MixtureSameFamily, or as a plain function."
         )
-    if not model.independent:
-        raise ModelError("`between` needs independent rows, but the model's rows depend on one another.")
     if of_intervals not in model.cache:
         model.cache[of_intervals] = _of_intervals(model)
     return model.cache[of_intervals]

@@ -220,6 +220,13 @@ def chart_at(problem: Problem, data: Data, key: Array, values: Array, covariance
     return chart_of(anchor, jnp.linalg.solve(jacobian, whiten(covariance)[1].T))
 
 
+def curvature_along(slope: Callable[[Array], Array], basis: Array, step: float, data: Data) -> Array:
+    """The Hessian on the columns of `basis`, from the `slope` at a `step` along each of them, either way."""
+    above, below = jnp.split(over_points(slope, step * jnp.vstack([basis.T, -basis.T]), data), 2)
+    hessian = matmul(above - below, basis) / (2 * step)
+    return (hessian + hessian.T) / 2
+
+
 def by_curvature(
     problem: Problem, data: Data, key: Array, values: Array, covariance: Array
 ) -> tuple[Array, Array]:
@@ -231,9 +238,7 @@ def by_curvature(
     layout = problem.layout
     anchor, basis, _ = chart_at(problem, data, key, values, covariance)
     slope = jax.grad(lambda step: posterior_cost(problem, data, anchor, step))
-    above, below = jnp.split(over_points(slope, STEP * jnp.vstack([basis.T, -basis.T]), data), 2)
-    hessian = matmul(above - below, basis) / (2 * STEP)
-    root = matmul(basis, whiten((hessian + hessian.T) / 2)[0])
+    root = matmul(basis, whiten(curvature_along(slope, basis, STEP, data))[0])
     tangents = layout.tangents(anchor, jnp.zeros(layout.size), root)
     root = layout.coordinates(layout.theta(anchor), tangents)
     return jnp.linalg.norm(tangents, axis=1), matmul(root, root.T)

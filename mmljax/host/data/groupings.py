@@ -96,6 +96,24 @@ def column_of(x: Rows | Covariates, by: str) -> Rows:
     )
 
 
+def _is_text(column: Rows) -> bool | None:
+    """None for a mixture of text and other labels."""
+    kinds = (
+        {isinstance(label, str) for label in column.dtype.categories} if is_categorical(column) else {False}
+    )
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def check_like(column: Rows, fitted: Rows, by: str) -> None:
+    """Refuse text for groups that were numbers, or the reverse, since each group would pass for a new one."""
+    if {_is_text(column), _is_text(fitted)} == {True, False}:
+        now, then = ("text", "did not") if _is_text(column) else ("no text", "did")
+        raise DataError(
+            f"Column {by!r} of `x` holds {now}, but in the fit it {then}. Name every group as the fit's were "
+            "named, and give a new group a label of that type which the fit's data lack."
+        )
+
+
 def distinct(column: Rows, by: str) -> tuple[pd.Index, np.ndarray]:
     """The labels of a column that was read, in their order, and the first row of each."""
     is_coded = is_categorical(column)

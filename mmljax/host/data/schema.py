@@ -49,6 +49,11 @@ def read_weights(weights: Rows | None) -> np.ndarray | None:
 def refuse_dependent_weights(model: Model) -> None:
     if model.independent:
         return
+    if model.groupings:
+        raise DataError(
+            "With random effects a weight could count copies of a row or of its group. Leave `weights` out, "
+            "and repeat the rows themselves, with a new label for each copy of a group."
+        )
     if model.unrounded.is_pointwise:
         raise DataError(
             "A weight is a number of copies of a row, but in this model each row has parameters of its own. "

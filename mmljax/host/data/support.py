@@ -98,7 +98,7 @@ def _in_constraint(model: Model, y: Array, x: Covariates) -> Array | None:
 def _indexes_within(model: Model, y: Array, x: Covariates) -> Array | None:
     """Whether the indexes that a unit takes from `x` are in range, or None if it takes none."""
     if model.uncensored is not None:
-        return _indexes_within(model.uncensored, y[0], x)
+        return _indexes_within(model.uncensored, y[..., 0], x)
     if model.submodels and not model.independent:
         # The model of one row can say which row is at fault.
         return jax.vmap(partial(_indexes_within, model.submodels[0].model))(y, x)

@@ -36,6 +36,7 @@ from mmljax.host.data.groups import Group
 from mmljax.host.fitters.dense import DENSE, first_pass, is_sure
 from mmljax.host.fitters.mekld import MEKLD
 from mmljax.host.fitters.moving import MOVING
+from mmljax.host.fitters.ridges import check_ridges
 from mmljax.host.fitters.solver_checks import check_solvers
 from mmljax.host.records import blank_estimates, blank_like
 from mmljax.host.runtime.engine import Engine
@@ -93,7 +94,7 @@ def _is_accurate(problem: Problem, data: Data, key: Array, values: Array) -> Arr
 
 def is_misintegrated(engine: Engine, model: Model, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
     """For each of `rows`, whether an integral within the likelihood errs by enough to matter."""
-    if not (len(rows) and model.unrounded.approximation(engine.example.x)):
+    if not (len(rows) and model.likelihood.approximation(engine.example.x)):
         return np.zeros(len(rows), bool)
     return ~engine.run(_is_accurate, (Problem(model, "ml"),), rows, values, brief=True)
 
@@ -260,6 +261,7 @@ def run_stages(engine: Engine, options: Options) -> Fitted:
         options = options.with_scales(scales)
         tree_set(fitted, rows, fitter.fit(engine, options, rows, tree_take(starts, rows)))
         check_solvers(engine, options.problem, fitted)
+        check_ridges(engine, options.problem, fitted)
         check_likelihood(engine, options.problem, fitted, starts)
         y, _, weights = chunk.data
         stated = weights.sum(-1) * np.prod(y.shape[2:]) if fitter.may_state_rows else 0

@@ -108,7 +108,7 @@ class Assessor:
 
         def perform(task: tuple[ChunkSource, np.ndarray]) -> PyTree:
             source, chosen = task
-            model = source.cells.model if source.cells and by_cells[chosen[0]] else source.model
+            model = source.fitted_model(by_cells[chosen[0]])
             engine = Engine(source.read(), source.shape, 0)
             # The scales are known, so no program need find them again.
             by_row = np.zeros(source.count, int)
