@@ -214,7 +214,7 @@ class Model(Picklable):
     names_columns = False
     # The names of its categories, in a copy that was made for data that hold labels.
     coding: Labels | None = None
-    # `(theta, x)` to two dicts of values that results report: those that do not read `x`, and those that do.
+    # `(theta, x, n=)` to two dicts of values for results: those that do not read `x`, and those that do.
     deterministic: UserFunction | None = None
     # The columns of `x` whose labels name the groups of its random effects.
     groupings: tuple[str, ...] = ()

@@ -10,7 +10,8 @@ from pandas.api.extensions import ExtensionArray
 
 from mmljax.core.model import Model
 from mmljax.core.observation import reading_of
-from mmljax.core.spaces.layout import element_names
+from mmljax.core.spaces import Simplex
+from mmljax.core.spaces.layout import element_names, unit_of
 from mmljax.core.spaces.record import Labels, prefix_of
 from mmljax.core.typing import Covariates
 from mmljax.host.data.observations import are_positions
@@ -37,10 +38,13 @@ def labels_of(model: Model, x: Covariates = None, columns: Names | None = None) 
     """
     space = reading_of(model, x)
     if isinstance(space, Labels):
-        labels = {"p": space.labels}
+        labels = {} if space.shape else {"p": space.labels}
     else:
         labels = {} if space is None else {f"{prefix_of(key)}p": names for key, names in space.labels.items()}
-    return _fitting(model, {name: {-1: names} for name, names in labels.items()} | _titles(model, columns))
+    # In a user's own model, a `p` that is no simplex may run over anything, such as two groups.
+    shares = {name for name, space in model.params.items() if isinstance(unit_of(space), Simplex)}
+    axes: Axes = {name: {-1: names} for name, names in labels.items() if name in shares}
+    return _fitting(model, axes | _titles(model, columns))
 
 
 def _fitting(model: Model, labels: Axes) -> Axes:

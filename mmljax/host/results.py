@@ -117,13 +117,11 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
 
     @cached_property
     def _derived(self) -> dict[str, Derived]:
-        if self.bound.deterministic is None or self.sources is None or not self._visible.any():
+        if self.bound.deterministic is None or self.sources is None or np.isnan(self._values).any(1).all():
             return {}
-        first = int(self._visible.argmax())
-        by_row = isinstance(self, Fit) and not self.sources.weightless(first)
-        x = self.sources.covariates(first) if by_row or not self.bound.independent else self.schema.x
         covariance = self.covariance.reshape(len(self._values), *self.covariance.shape[-2:])
-        return derived(self.bound, self._values, self._stderr, covariance, x, by_row)
+        by_row = isinstance(self, Fit)
+        return derived(self.bound, self.sources, self._values, self._stderr, covariance, by_row=by_row)
 
     @property
     def deterministic(self) -> dict[str, np.ndarray]:

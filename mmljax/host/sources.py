@@ -150,6 +150,20 @@ class Sources:
         """The number of one fit's rows to which the user gave a weight of zero."""
         return int((self.dataset(position).weights[self._given_rows(position)] == 0).sum())
 
+    def has_all_rows(self, position: int) -> bool:
+        """Whether one fit's rows were all kept as they were given."""
+        return self.parts[self.owners[position]].lengths is not None and not self.weightless(position)
+
+    def sizes(self, positions: np.ndarray) -> np.ndarray:
+        """The numbers of rows that were given for these fits, in any order. Merged rows count by weight."""
+        sizes = [
+            [round(self.dataset(some[0]).weights.sum())]
+            if part.lengths is None
+            else part.lengths[self.rows[some]]
+            for part, some in self.grouped(positions)
+        ]
+        return np.concatenate(sizes)
+
     def covariates(self, position: int) -> Covariates:
         """One fit's `x`, without padding."""
         if self.weightless(position):

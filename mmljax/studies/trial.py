@@ -15,6 +15,7 @@ from mmljax.core.model import Model
 from mmljax.core.optimise.objective import Problem
 from mmljax.core.settings import cached_property
 from mmljax.core.spaces import wrap
+from mmljax.core.spaces.constrained import CONSTRAINT_TOLERANCE
 from mmljax.core.status import SUCCESSES, Status
 from mmljax.core.typing import PyTree
 from mmljax.host.data.support import all_by_dataset
@@ -115,6 +116,8 @@ def relabelled(model: Model, fit: Estimates, source: Model, truth: np.ndarray) -
 
 def _covered(truth: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     covered = np.where(low > high, (truth >= low) | (truth <= high), (truth >= low) & (truth <= high))
+    # A constant, such as the diagonal of a correlation matrix, may be drawn with a rounding error.
+    covered |= (low == high) & (abs(truth - low) <= CONSTRAINT_TOLERANCE * abs(low))
     # A model's own code may give no standard error, and so no interval.
     return np.where(np.isnan(low) | np.isnan(high), np.nan, covered)
 

@@ -150,10 +150,9 @@ class _ProgramFunctions:
 
         return dict(zip(free, self._without_data(ancestral, key), strict=True))
 
-    def deterministic(self, theta: Theta, x: Covariates = None) -> tuple[Theta, Theta]:
-        """The deterministic sites that do not read `x`, and those that do. Any that reads `y` is left out."""
+    def deterministic(self, theta: Theta, x: Covariates = None, *, n: int) -> tuple[Theta, Theta]:
+        """For `n` rows, the sites that do not read `x`, and those that do. Any that reads `y` is left out."""
         x = None if self.x is None else x
-        n = self.n if x is None else len(jax.tree.leaves(x)[0])
 
         def sites(theta: Theta, x: Covariates, y: Array) -> Theta:
             return self.source.run(lambda name, _: theta[name], x, y).deterministic
@@ -227,7 +226,9 @@ def _assemble(reading: Reading, x: Covariates, y: np.ndarray, independent: bool,
         sites = model.deterministic = recorded(parts.deterministic)
         # This first trace is what any later one is checked against, should the program change.
         theta = {name: jax.ShapeDtypeStruct(space.shape, float) for name, space in params.items()}
-        jax.eval_shape(lambda theta, x: call("deterministic", sites, theta, x=x), theta, blank(x, reading.n))
+        jax.eval_shape(
+            lambda theta, x: call("deterministic", sites, theta, x=x, n=reading.n), theta, blank(x, reading.n)
+        )
     model = model.fix(**fixed)
     if not drops:
         return model

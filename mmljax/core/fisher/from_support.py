@@ -74,7 +74,7 @@ def density_of(likelihood: Likelihood, theta: Theta, x: Covariates) -> tuple[Int
     return cut.integrand(cut.standard(crossing), carried), lambda standard: shift + scale * standard
 
 
-def _differentiated_forwards(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+def differentiated_forwards(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     """`function(*arguments)`, whose Jacobian is built in forward mode whichever mode the caller uses.
 
     Forward mode passes through adaptive loops, and lets an overflow at one node be masked at its output.
@@ -103,7 +103,7 @@ def _differentiated_forwards(function: Callable[..., PyTree], *arguments: PyTree
     return wrapped(*leaves)
 
 
-def _traced_bounds(space: Space) -> dict[str, Array]:
+def traced_bounds(space: Space) -> dict[str, Array]:
     return {name: value for name, value in vars(space).items() if is_traced(value)}
 
 
@@ -133,7 +133,7 @@ def _row_moments(
         return rule(bounded, cut.integrand(crossing, carried))
 
     if not is_summed_whole(space):
-        return _differentiated_forwards(integrate, cut.standard(crossing), carried, _traced_bounds(space))
+        return differentiated_forwards(integrate, cut.standard(crossing), carried, traced_bounds(space))
 
     def add_up(crossing: list[Array], carried: list[Array]) -> Moments:
         return whole_sum(space, cut.integrand(crossing, carried))
@@ -141,7 +141,7 @@ def _row_moments(
     if cut.size > FEW_VALUES:
         return add_up(crossing, carried), jnp.zeros(())
     # The zero stays outside: under `vmap`, JAX mishandles a constant result of a custom derivative.
-    return _differentiated_forwards(add_up, cut.standard(crossing), carried), jnp.zeros(())
+    return differentiated_forwards(add_up, cut.standard(crossing), carried), jnp.zeros(())
 
 
 def _constant_moments(
@@ -214,7 +214,7 @@ def from_support(likelihood: Likelihood, query: Query, data: Data, over: Space |
     whole = is_summed_whole(space)
     q = cut.size
     p = query.tangents.shape[1]
-    constant = cut.is_constant and not whole and not _traced_bounds(space) and not likelihood.support_varies
+    constant = cut.is_constant and not whole and not traced_bounds(space) and not likelihood.support_varies
 
     def row(x: Covariates) -> tuple[Array, Moments, Array]:
         """The Jacobian of the crossing values, the moments of their score, and the error of those."""

@@ -1,15 +1,27 @@
 """The Fisher information of vector observations, from a log-likelihood and its support alone."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 from numpyro.distributions import Distribution
+from optax.tree import zeros_like
 
 from mmljax.core.dataset import Data, over_blocks, tree_take
 from mmljax.core.distributions import innermost
 from mmljax.core.errors import ModelError
-from mmljax.core.fisher.from_support import SAFETY, allowed_error, known_support, verdict
+from mmljax.core.fisher.from_support import (
+    SAFETY,
+    allowed_error,
+    differentiated_forwards,
+    known_support,
+    traced_bounds,
+    verdict,
+)
 from mmljax.core.fisher.information import Information, Query, Route, furthest_from_one
 from mmljax.core.jaxpr.split import SplitDensity
 from mmljax.core.likelihood.base import Likelihood
@@ -18,12 +30,14 @@ from mmljax.core.quadrature.vectors import is_covered, node_count, outcome_count
 from mmljax.core.spaces import MAX_CATEGORIES, Categories, Space
 from mmljax.core.spaces.layout import Theta, jvp_columns
 from mmljax.core.status import Status
-from mmljax.core.typing import Covariates
+from mmljax.core.typing import Covariates, PyTree
 
 # The error that is estimated is that of a rule with half the nodes. For a smooth density the rule's own is
 # about its square, and at worst, at a jump, it is as large. So a length is never out by a thousandth of a nit
 # for each parameter.
 HALF_RULE_ERROR = 1e-3
+# Up to this many crossing values, an integral's slope is cheaper in forward mode, which places each grid once.
+FORWARDS = 3
 
 
 def can_draw(likelihood: Likelihood, x: Covariates) -> bool:
@@ -71,6 +85,32 @@ def grid_verdict(mass: Array, drift: Array, error: Array) -> Array:
     return jnp.where(is_accurate, Status.OK.value, fault).astype(int)
 
 
+@jax.custom_jvp
+def _moves(table: Array) -> Array:
+    """1 where `table` is differentiated, as a sequence's states are, and else 0. Equal rows may then part."""
+    return jnp.zeros(())
+
+
+_moves.defjvp(lambda primals, tangents: (jnp.ones(()), jnp.zeros(())))
+
+
+def _once_each(function: Callable[[Covariates], PyTree], x: Covariates) -> PyTree:
+    """`function` of each row, one row at a time. Equal rows, as of a factor or of padding, share a call."""
+    table = jnp.hstack([leaf.reshape(len(leaf), -1).astype(float) for leaf in jax.tree.leaves(x)])
+    # Equal rows have equal sums, with any multipliers. Others that do are only worked out twice.
+    order = jnp.argsort((table * np.sqrt(np.arange(table.shape[1]) + np.pi)).sum(1))
+    is_new = jnp.append(True, (table[order[1:]] != table[order[:-1]]).any(1)) | (_moves(table) > 0)
+    traced = jax.jit(function)
+
+    def visit(last: PyTree, row: tuple[Array, Covariates]) -> tuple[PyTree, PyTree]:
+        result = jax.lax.cond(row[0], traced, lambda _: last, row[1])
+        return result, result
+
+    blank = zeros_like(traced.eval_shape(tree_take(x, 0)))
+    _, results = jax.lax.scan(visit, blank, (is_new, tree_take(x, order)))
+    return tree_take(results, jnp.argsort(order))
+
+
 def from_vectors(likelihood: Likelihood, query: Query, data: Data) -> Information:
     """The information by a sum or an integral, which is done once if the rows' densities are all alike."""
     theta = query.theta
@@ -79,6 +119,12 @@ def from_vectors(likelihood: Likelihood, query: Query, data: Data) -> Informatio
     cut = split_vector(likelihood, space, theta, example)
     p = query.tangents.shape[1]
     tiny = jnp.finfo(query.tangents.dtype).tiny
+    by_row = data.x is not None and (cut.depends_on_row or likelihood.support_varies)
+    is_one_by_one = by_row and not space.discrete
+
+    def integrate(crossing: list[Array], carried: list[Array], bounds: dict[str, Array]) -> PyTree:
+        bounded = replace(space, **jax.lax.stop_gradient(bounds)) if bounds else space
+        return sums_over(bounded, cut.integrand(crossing, carried), query.adaptive)
 
     def row(x: Covariates) -> tuple[tuple[Array, ...], Array, Array]:
         """Its matrix, `abs_diagonal` and the size of its mean score; then its mass and its error."""
@@ -88,8 +134,11 @@ def from_vectors(likelihood: Likelihood, query: Query, data: Data) -> Informatio
 
         _, changes = jvp_columns(head, jnp.zeros(len(query.tangents)), query.tangents)
         jacobian = jax.vmap(lambda column: ravel_pytree(column)[0], axis_size=p)(changes).astype(float)
-        integrand = cut.integrand(*cut.head(theta, x))
-        total, error = sums_over(known_support(likelihood, x), integrand, query.adaptive)
+        given = *cut.head(theta, x), traced_bounds(known_support(likelihood, x))
+        if not space.discrete and cut.size <= FORWARDS:
+            total, error = differentiated_forwards(integrate, *given)
+        else:
+            total, error = (jax.checkpoint(integrate) if is_one_by_one else integrate)(*given)
         matrix = matmul(matmul(jacobian, total.second), jacobian.T)
         jacobian, (mass, mean, second) = jax.lax.stop_gradient((jacobian, total))
         spread = matmul(jnp.abs(jacobian), jnp.sqrt(diagonal(second)))
@@ -99,15 +148,13 @@ def from_vectors(likelihood: Likelihood, query: Query, data: Data) -> Informatio
         if rows.x is None:
             parts, mass, error = row(None)
             return [rows.weights.sum() * part for part in parts], mass, error
-        parts, masses, errors = jax.vmap(row)(rows.x)
-        return (
-            [jnp.tensordot(rows.weights, part, 1) for part in parts],
-            furthest_from_one(masses),
-            errors.max(),
-        )
+        parts, masses, errors = _once_each(row, rows.x) if is_one_by_one else jax.vmap(row)(rows.x)
+        totals = [jnp.tensordot(rows.weights, part, 1) for part in parts]
+        return totals, furthest_from_one(masses), errors.max()
 
-    by_row = cut.depends_on_row or likelihood.support_varies
-    row_elements = p * (p + cut.size) + by_row * node_count(space, query.adaptive) * (cut.size + space.size)
+    row_elements = p * (p + cut.size)
+    if by_row and space.discrete:
+        row_elements += node_count(space, query.adaptive) * (cut.size + space.size)
     sums, masses, errors = over_blocks(block, data._replace(y=None), 0 if data.x is None else row_elements)
     matrix, abs_diagonal, drifts = (part.sum(0) for part in sums)
     mass = furthest_from_one(masses)

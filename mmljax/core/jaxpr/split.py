@@ -399,7 +399,9 @@ class SplitDensity:
             values = self._values(y, middle, carried)
             return jnp.hstack([jnp.ravel(values[op.inputs[0]]) - _DOMAINS[op.name] for op in self._margins])
 
-        if self.size > FEW_VALUES:
+        # Backwards, each `y` has its own derivative of all that is prepared, such as a table of outcomes.
+        width = sum(self._graph.types[v].size for v in self._prepared)
+        if self.size > FEW_VALUES and width <= self.size**2:
             middle = prepare(vector)
             score = backwards
         else:

@@ -10,7 +10,7 @@ from jax import Array
 
 from mmljax.core.quadrature.grids import grid_for
 from mmljax.core.quadrature.integrand import Integrand, Moments, least_log_probability, masked, moments
-from mmljax.core.spaces import MAX_CATEGORIES, Box, Categories, Counts, Simplex, Space
+from mmljax.core.spaces import MAX_CATEGORIES, Box, Categories, Counts, Ordered, Simplex, Space
 from mmljax.core.spaces.base import is_traced
 
 # By dimension, the nodes on each line: for a first attempt, and for a careful one. The first resolve a smooth
@@ -37,7 +37,7 @@ def _sizes(space: Counts) -> np.ndarray:
 
 def is_covered(space: Space | None) -> bool:
     """Whether this is a space of arrays that can be summed or integrated over."""
-    if type(space) is Box or isinstance(space, Simplex):
+    if type(space) is Box or isinstance(space, Simplex | Ordered):
         return bool(space.shape) and space.size <= MAX_DIMENSION
     return (outcome_count(space) or math.inf) <= MAX_CATEGORIES
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 import numpyro.distributions as dist
 import pandas as pd
 
-from mmljax.core.dataset import listed, rows_like
+from mmljax.core.dataset import Levels, listed, rows_like
 from mmljax.core.distributions import innermost, space_of
 from mmljax.core.errors import DataError
 from mmljax.core.likelihood.base import Likelihood, without_computing
@@ -42,10 +42,12 @@ def _is_ordinal(model: Model, x: Covariates) -> bool:
     return has_cutpoints or isinstance(innermost(distribution), dist.OrderedLogistic)
 
 
-def _is_order_chosen(y: Observed, labels: tuple[Hashable, ...]) -> bool:
+def _is_order_chosen(y: Observed, levels: Levels) -> bool:
     """Words that are merely in alphabetical order, as pandas and the reader leave them, may mean nothing."""
     column = y.value.iloc[:, 0] if isinstance(y.value, pd.DataFrame) else y.value
-    is_declared = getattr(getattr(column, "dtype", None), "ordered", False)
+    # Datasets or columns that declare different orders leave none declared.
+    is_declared = levels.declared and getattr(getattr(column, "dtype", None), "ordered", False)
+    labels = levels.labels
     words = [label for label in labels if isinstance(label, str)]
     return bool(is_declared) or len(words) < 2 or len(labels) < 3 or words != sorted(words)
 
@@ -82,9 +84,19 @@ def with_labels(model: Model, y: Observed | None, x: Covariates) -> Model:
     assert levels is not None
     if all(isinstance(label, int) and 0 <= label < k for label in levels.labels):
         return model
+    if len(levels.seen) > k:
+        advice = "Correct the data, or the model's support."
+        if shape:
+            advice = (
+                f"Each row is {shape[0]} columns that share their labels. Code any others as 0 to {k - 1}."
+            )
+        raise DataError(
+            f"`y` has {len(levels.seen):,} labels ({listed(levels.seen)}), but the model has {k} categories. "
+            + advice
+        )
     labels = arranged(cells, k, exchangeable=False)
     with in_float64():
-        if not _is_order_chosen(cells, labels) and without_computing(lambda x: _is_ordinal(model, x), rows):
+        if not _is_order_chosen(cells, levels) and without_computing(lambda x: _is_ordinal(model, x), rows):
             raise DataError(
                 f"The model is ordinal, but the labels of `y` have only their alphabetical order: "
                 f"{listed(labels)}. State their order, with pandas.Categorical(y, [...], ordered=True)."
