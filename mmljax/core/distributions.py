@@ -65,7 +65,7 @@ def as_written(distribution: Given) -> Given:
     return jax.tree.map(restore, distribution) if isinstance(distribution, Distribution) else distribution
 
 
-def _is_ours(distribution: Distribution) -> bool:
+def is_ours(distribution: Distribution) -> bool:
     """Whether its class is one of this library's own, which a user's subclass of one is not."""
     return type(distribution).__module__.startswith("mmljax.")
 
@@ -73,14 +73,14 @@ def _is_ours(distribution: Distribution) -> bool:
 def is_in_logs(distribution: Distribution) -> bool:
     """Whether its density and its Fisher information were written to hold at any predictor."""
     with_logits = dist.BernoulliLogits | dist.BinomialLogits | dist.CategoricalLogits
-    return isinstance(distribution, with_logits) or _is_ours(distribution)
+    return isinstance(distribution, with_logits) or is_ours(distribution)
 
 
 def is_normalised(part: object) -> bool:
     """Whether a distribution is known to integrate to 1, being made only of NumPyro's families or ours."""
     if isinstance(part, list | tuple):
         return all(map(is_normalised, part))
-    if not isinstance(part, Distribution | dist.transforms.Transform) or _is_ours(part):
+    if not isinstance(part, Distribution | dist.transforms.Transform) or is_ours(part):
         return True
     improper = isinstance(part, dist.ImproperUniform | dist.Unit | dist.MaskedDistribution)
     # A transform refers to its own inverse.

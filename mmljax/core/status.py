@@ -83,8 +83,9 @@ EXPLANATIONS = {
     ),
     Status.MOVING_SUPPORT: (
         "the mean score is not zero. Either the support moves with the parameters, as in uniform(0, θ), "
-        'where `F` is infinite and method="mml" uses a region in place of the formula; or the density jumps '
-        "inside its support; or a normalising constant that depends on the parameters was dropped"
+        "where `F` is infinite; or the density jumps inside its support; or a normalising constant that "
+        'depends on the parameters was dropped. Such a support is fitted only by the methods "mml", "ml" and '
+        '"map", with independent rows and up to 50 parameters, and not in a mixture or with row parameters'
     ),
     Status.SAMPLER_MISMATCH: (
         "the mean score of the draws from `sample` is not zero. Either `sample` and `log_likelihood` "

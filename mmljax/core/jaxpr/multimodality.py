@@ -5,13 +5,13 @@ primitive that is not known counts as such a form, which costs only the time of 
 """
 
 from collections.abc import Callable, Iterator
-from math import isfinite
 
 from jax import Array
 
 from mmljax.core.dataset import Data
 from mmljax.core.jaxpr import primitives as kinds
-from mmljax.core.jaxpr.graph import Dataflow, Operation, as_number
+from mmljax.core.jaxpr.graph import Dataflow, Operation
+from mmljax.core.jaxpr.pieces import impossible_values
 from mmljax.core.model import Model
 from mmljax.core.optimise.objective import Problem
 from mmljax.core.spaces import Circle
@@ -27,9 +27,7 @@ _SATURATING = {*kinds.INEQUALITIES, *kinds.BENDS, *kinds.EXTREMES, *kinds.SIGMOI
 
 def _unguarded(flow: Dataflow) -> Dataflow:
     """A log-density without the tests that only make it -inf or NaN outside its support."""
-    numbers = {value: as_number(constant) for value, constant in flow.constants.items()}
-    ends = [value for value, number in numbers.items() if isinstance(number, float) and not isfinite(number)]
-    impossible = flow.downstream(ends, lambda operation: operation.name in {*kinds.REARRANGING, "neg"})
+    impossible = impossible_values(flow)
 
     def unguarded(operation: Operation) -> list[int]:
         cases = [value for value in operation.inputs[1:] if value not in impossible]

@@ -3,6 +3,10 @@
 Slopes do not see a wall, and there is no `F` to give the scale. So an ensemble of walkers samples the
 posterior, each half taking its proposals from the other, and the region is shaped like the draws.
 
+The other samplers cannot do this. Importance sampling and the Hamiltonian chains start from a region, and the
+chains need slopes. Sequential Monte Carlo needs a proposal that lands between the walls, and is run from the
+host for one dataset at a time. The ensemble needs one possible point, and is one program for a whole batch.
+
 References:
     ter Braak (2006), "A Markov chain Monte Carlo version of the genetic algorithm Differential Evolution".
 """

@@ -6,7 +6,6 @@ of nonregular cases".
 """
 
 from functools import partial
-from math import isfinite
 from typing import Generic, NamedTuple
 
 import jax
@@ -16,8 +15,8 @@ from jax import Array
 
 from mmljax.core.dataset import Data
 from mmljax.core.fisher.information import Route
-from mmljax.core.jaxpr import primitives as kinds
-from mmljax.core.jaxpr.graph import Dataflow, as_number
+from mmljax.core.jaxpr.graph import Dataflow
+from mmljax.core.jaxpr.pieces import support_tests
 from mmljax.core.model import Leaf
 from mmljax.core.optimise.objective import Problem, Values
 from mmljax.core.optimise.random_search import random_search
@@ -48,17 +47,7 @@ def _continuous_leaves(problem: Problem, data: Data) -> list[Leaf]:
 def _tests_support(leaf: Leaf) -> bool:
     likelihood = leaf.model.unrounded
     flow = Dataflow(likelihood.log_prob, likelihood.example_theta(), *likelihood.first_unit(leaf.data[:2]))
-    joint = flow.downstream(flow.arguments[0]) & flow.downstream(flow.arguments[1])
-    tests = [
-        op.outputs[0] for op in flow.operations if op.name in kinds.INEQUALITIES and op.outputs[0] in joint
-    ]
-    logic = {*kinds.REARRANGING, "and", "or", "not", "reduce_and", "reduce_or"}
-    flags = flow.downstream(tests, lambda op: op.name in logic)
-    numbers = {value: as_number(constant) for value, constant in flow.constants.items()}
-    ends = [value for value, number in numbers.items() if isinstance(number, float) and not isfinite(number)]
-    impossible = flow.downstream(ends, lambda op: op.name in {*kinds.REARRANGING, "neg"})
-    choices = (op.inputs for op in flow.operations if op.name == "select_n")
-    return any(flag in flags and not impossible.isdisjoint(cases) for flag, *cases in choices)
+    return bool(support_tests(flow))
 
 
 def declares_walls(problem: Problem, data: Data) -> bool:

@@ -17,10 +17,12 @@ from jax import Array
 from jax.scipy.special import logsumexp
 
 from mmljax.core.dataset import Data, tree_take
+from mmljax.core.distributions import innermost, is_ours
 from mmljax.core.errors import ModelError
 from mmljax.core.fisher.from_support import known_support
 from mmljax.core.fisher.information import Route
 from mmljax.core.jaxpr.graph import Dataflow
+from mmljax.core.jaxpr.pieces import may_have_kink
 from mmljax.core.likelihood.base import Likelihood
 from mmljax.core.likelihood.kinds import IndependentRows
 from mmljax.core.linalg import select
@@ -79,14 +81,10 @@ class Ends(Space):
 
 
 def _has_kink(likelihood: Likelihood, x: Covariates) -> bool:
-    """Whether the density has a corner that moves with the parameters, as Laplace's has."""
-    if likelihood.has_distribution and hasattr(likelihood.example_distribution(x), "fisher_terms"):
+    """The library's own families have none, though they switch between formulas to keep their digits."""
+    if likelihood.has_distribution and is_ours(innermost(likelihood.example_distribution(x))):
         return False
-    flow = Dataflow(likelihood.log_prob, likelihood.example_theta(), jnp.zeros(()), x)
-    joint = flow.downstream(flow.arguments[0]) & flow.downstream(flow.arguments[1])
-    # A softplus or a logsumexp is smooth, though it is written with `abs`.
-    is_smoothed = any(op.name in {"exp", "log1p"} and op.inputs[0] in joint for op in flow.operations)
-    return not is_smoothed and any(op.name == "abs" and op.inputs[0] in joint for op in flow.operations)
+    return may_have_kink(Dataflow(likelihood.log_prob, likelihood.example_theta(), jnp.zeros(()), x))
 
 
 class Between(IndependentRows):
@@ -106,23 +104,27 @@ class Between(IndependentRows):
         return NODES * (1 if self.uncensored.is_unimodal(tree_take(x, None)) else FINER)
 
     def _log_probability(self, theta: Theta, low: Array, high: Array, x: Covariates) -> Array:
-        least, most = bounds_of(self.uncensored.support_at(x))
+        """That of an interval, or the log-density if its ends are equal."""
+        likelihood = self.uncensored
+        least, most = bounds_of(likelihood.support_at(x))
         is_certain = (low <= least) & (high >= most)
-        theta = select(is_certain, jax.lax.stop_gradient(theta), theta)
-        return jnp.where(is_certain, 0, log_probability(self.uncensored, theta, low, high, x, self._nodes(x)))
+        if not likelihood.fact(has_closed_form, x):
+            return jnp.where(is_certain, 0, log_probability(likelihood, theta, low, high, x, self._nodes(x)))
+        is_exact = low == high
+        # Masking the parameters too keeps a NaN in the unused case out of the derivatives.
+        frozen = jax.lax.stop_gradient(theta)
+        density = likelihood.log_prob(select(is_exact, theta, frozen), low, x)
+        masked = select(is_exact | is_certain, frozen, theta)
+        probability = log_probability(likelihood, masked, low, jnp.where(is_exact, jnp.inf, high), x)
+        return jnp.where(is_exact, density, jnp.where(is_certain, 0, probability))
 
     def log_prob(self, theta: Theta, y: Array, x: Covariates) -> Array:
         low, high = ends_of(y)
+        if self.width is None:
+            return self._log_probability(theta, low, high, x)
         is_exact = low == high
-        if self.width is not None:
-            low, high = select(is_exact, ends_of_cell(low, self.width), (low, high))
-            return self._log_probability(theta, low, high, x) - jnp.log(jnp.where(is_exact, high - low, 1))
-        # Masking the parameters too keeps a NaN in the unused case out of the derivatives.
-        frozen = jax.lax.stop_gradient(theta)
-        density = self.uncensored.log_prob(select(is_exact, theta, frozen), low, x)
-        high = jnp.where(is_exact, jnp.inf, high)
-        probability = self._log_probability(select(is_exact, frozen, theta), low, high, x)
-        return jnp.where(is_exact, density, probability)
+        low, high = select(is_exact, ends_of_cell(low, self.width), (low, high))
+        return self._log_probability(theta, low, high, x) - jnp.log(jnp.where(is_exact, high - low, 1))
 
     def approximation(self, x: Covariates) -> str:
         return "" if self.uncensored.fact(has_closed_form, self.unit_form(x)) else "quadrature"
@@ -226,6 +228,12 @@ def _of_intervals(model: Model) -> Model:
 
 def of_intervals(model: Model) -> Model:
     """The model whose rows are intervals that hold values of `model`. Each model has just one."""
+    if not model.independent:
+        raise ModelError(
+            "`between` needs independent rows, but this model's rows depend on one another, as they do in a "
+            "sequence or with random effects. Censor a model without those, such as one with a fixed "
+            "effect for each group."
+        )
     if model.code is not None:
         raise ModelError(
             f"{model.name or 'The model'} brings its own code, which takes no intervals. For a mixture, "

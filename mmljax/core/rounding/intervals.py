@@ -285,12 +285,15 @@ def _log_integral(
 
     It is differentiable in `theta`. A density may be far narrower than the interval, or fall by thousands of
     nits across it, so the peak is found first, and each side has a Gauss-Legendre rule graded to its fall.
+    Equal ends give the log-density. They put every node there, so that its derivatives are compiled once.
     """
+    point = jax.lax.stop_gradient(ends[0])
+    is_point = ends[0] == ends[1]
     ends = jax.lax.stop_gradient(ends.clip(-FAR, FAR))
     edges = jax.lax.stop_gradient(jnp.array([support.low, support.high], float))
     width = ends[1] - ends[0]
     variable = _Variable(support, (jnp.abs(ends - edges) < NEAR * width).any())
-    at_edge = ends == edges
+    at_edge = (ends == edges) & ~is_point
     margins = jnp.maximum(CLOSEST * jnp.where(width < FAR / 2, width, 1), CLOSEST_TO_SIZE * jnp.abs(ends))
     margins = jnp.minimum(margins, width * math.exp(-NEAR))
     ends = jax.vmap(variable.place)(ends - _SIDES[:, 0] * jnp.where(at_edge, margins, 0))
@@ -298,6 +301,8 @@ def _log_integral(
     frozen = jax.lax.stop_gradient(theta)
     rule = _rule(partial(variable.log_density, partial(log_density, frozen)), ends, count)
     nodes, log_weights = jax.lax.stop_gradient(rule)
+    nodes = jnp.where(is_point, point, nodes)
+    log_weights = jnp.where(is_point, -math.log(len(nodes)), log_weights)
     # Without a bound there is no remainder to find.
     probes = (ends[:, None] - _SIDES * np.arange(3))[:, : 3 * bool(support.has_low | support.has_high)]
     # A probe that is not needed stands at a node, where the density's derivatives are finite.
@@ -308,7 +313,7 @@ def _log_integral(
         terms = jnp.append(terms, _log_remainders(values[len(nodes) :].reshape(2, 3), at_edge))
     total = logsumexp(terms)
     # The cap takes off only the rule's error, so it leaves the derivatives as they are.
-    return total - jax.lax.stop_gradient(jnp.maximum(total, 0))
+    return total - jax.lax.stop_gradient(jnp.where(is_point, 0, jnp.maximum(total, 0)))
 
 
 def bounds_of(space: Space | None) -> tuple[ArrayLike, ArrayLike]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Number
+from typing import NoReturn
 
 import jax
 import numpy as np
@@ -28,6 +29,12 @@ class Intervals:
 
     low: object
     high: object
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise DataError(
+            "`between` cannot be used here. It must be the whole of `y`, in `fit`, `compare`, their batched "
+            "forms, `evidence`, `posterior` or a fit's `log_prob`. In `simulate`, return it from `censor`."
+        )
 
 
 def between(low: object, high: object) -> Intervals:
