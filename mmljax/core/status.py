@@ -47,8 +47,8 @@ MODEL_FAULTS = (Status.UNNORMALISED, Status.MOVING_SUPPORT, Status.SAMPLER_MISMA
 EXPLANATIONS = {
     Status.OK: "converged",
     Status.BOUNDARY: (
-        "the optimum lies on the edge of the parameter space or of the prior, where standard errors do "
-        "not have their usual meaning"
+        "the optimum lies on the edge of the parameter space or of the prior, or where a support that moves "
+        "meets a row. Standard errors do not have their usual meaning there"
     ),
     Status.MAX_STEPS: (
         "the optimiser had not converged when it ran out of steps. Raise `max_steps`, or pass an `init` "
@@ -56,8 +56,8 @@ EXPLANATIONS = {
     ),
     Status.DIVERGED: (
         "the estimate diverged: the objective keeps falling as parameters run off to infinity or zero, as "
-        'it does with separated or constant data, or with every row censored. Use method="mml" with a '
-        "proper prior"
+        "it does with separated or constant data, with every row censored, or where the density is infinite "
+        'at an edge that moves. Use method="mml" with a proper prior'
     ),
     Status.UNIDENTIFIED: (
         "the Fisher information is singular, so the data do not determine every parameter. Remove or fix "

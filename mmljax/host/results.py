@@ -19,7 +19,7 @@ from mmljax.core.length import cell_edge
 from mmljax.core.model import Model
 from mmljax.core.nesting import nested
 from mmljax.core.prior.scales import Scales
-from mmljax.core.settings import cached_property
+from mmljax.core.settings import cached_property, in_float64
 from mmljax.core.status import SUCCESSES, Status
 from mmljax.host import forecasting, prediction
 from mmljax.host.data.schema import Schema
@@ -437,6 +437,10 @@ class Fits(_Result[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
         parts = self._selected([position])
         del parts["keys"]
         parts["sources"] = self.sources and self.sources.alone(position)
+        if self.sources and any(part.model.uncensored for part in self.sources.parts):
+            # A dataset with no censored row was fitted as plain values.
+            with in_float64():
+                parts["route"] = parts["sources"].parts[0].model.route(self.schema.x)
         parts |= {name: float(parts[name][0]) for name in ("observations", "accuracy_cost")}
         parts["missing"] = {column: float(counts[0]) for column, counts in parts["missing"].items()}
         parts["is_partial"] = is_partial

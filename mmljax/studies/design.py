@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import product
@@ -24,15 +24,17 @@ from mmljax.core.linalg import select
 from mmljax.core.model import Model
 from mmljax.core.observation import may_name, reading_of
 from mmljax.core.optimise.objective import Problem
+from mmljax.core.rounding.censoring import UNBOUNDED
 from mmljax.core.spaces import Space
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.spaces.record import Labels, Record
 from mmljax.core.template import Template
 from mmljax.core.typing import Covariates, PyTree, UserFunction
-from mmljax.core.user_code import call
+from mmljax.core.user_code import accepts, call
 from mmljax.host.data.checks import common_length
 from mmljax.host.data.conversion import numbers
 from mmljax.host.data.covariates import as_covariates
+from mmljax.host.data.intervals import Intervals, model_of_intervals
 from mmljax.host.data.labels import decode
 from mmljax.host.data.observations import Observed, are_positions
 from mmljax.host.names import column_names
@@ -48,6 +50,8 @@ PENALTIES: dict[str, Callable[[int, int], float]] = {
     "hq": lambda p, n: 2 * p * np.log(np.log(n)) if n > 2 else np.inf,
 }
 LENGTHS = ("mml", "mml87")
+# This is folded into a replicate's key. The draws fold in small numbers, and so may a user's `generate`.
+FOR_CENSORING = 2**31
 
 # The user's generator, as a function of a key; whether it draws `y` as well as `x`; and any fixed truth.
 Plan = tuple[Recording, bool, Values | None]
@@ -64,6 +68,7 @@ class Design:
         models, labels: The candidates and their labels; or else the one model that is fitted, and None.
         methods: By label, a method's or a criterion's name, or the user's function.
         unasked: The labels of the methods that run by default.
+        censor, censored: The user's function that censors the data, and the models of its intervals.
     """
 
     source: Model | None
@@ -78,6 +83,13 @@ class Design:
     unasked: list[str]
     metrics: dict[str, UserFunction]
     seed: int
+    censor: UserFunction | None = None
+    censored: Sequence[Model] = ()
+
+    @property
+    def fitted(self) -> Sequence[Model]:
+        """For each of `models`, the one that takes the data as they are recorded."""
+        return self.censored or self.models
 
     @property
     def all_models(self) -> list[Model]:
@@ -213,6 +225,16 @@ def generated(design: Design, n: int, key: Array) -> tuple[Array, Covariates]:
     return y, _with_rows(pair[1], n, "generate")
 
 
+def censored_ends(design: Design, key: Array, y: Array, x: Covariates) -> Array:
+    """The pairs of ends that the user's `censor` gives, checked."""
+    assert design.censor is not None
+    ends = call("censor", design.censor, key, y.reshape(len(y)), x=x if accepts(design.censor, 3) else None)
+    if not isinstance(ends, Intervals) or not {jnp.shape(ends.low), jnp.shape(ends.high)} <= {(), (len(y),)}:
+        raise ModelError("`censor` must return mml.between(low, high), with an end for each value of `y`.")
+    pairs = jnp.stack([jnp.broadcast_to(end, len(y)) for end in (ends.low, ends.high)], 1, dtype=float)
+    return pairs.clip(-UNBOUNDED, UNBOUNDED)
+
+
 def drawn_covariates(design: Design, n: int, key: Array) -> Covariates:
     return design.draw_x and _with_rows(call("x", design.draw_x, key, n), n, "x")
 
@@ -222,10 +244,19 @@ def drawn_truth(source: Model, key: Array) -> Theta:
     return source.layout.check(call("sample_prior", source.sample_prior, key), "sample_prior")
 
 
+def _key_of_replicate(words: Array) -> Array:
+    return jax.random.fold_in(jax.random.wrap_key_data(words[:2], impl="threefry2x32"), words[2])
+
+
+def censor(_: Problem, rule: Recording, data: Data, __: Array, words: Array) -> Array:
+    """A kernel that censors one replicate."""
+    return rule(jax.random.fold_in(_key_of_replicate(words), FOR_CENSORING), data.y, data.x)
+
+
 def draw(problem: Problem, plan: Plan, example: Data, _: Array, words: Array) -> Drawn:
     """A kernel that draws one replicate. `words` are the two of its stream, its number and its repeat."""
     generator, is_whole, truth = plan
-    key = jax.random.fold_in(jax.random.wrap_key_data(words[:2], impl="threefry2x32"), words[2])
+    key = _key_of_replicate(words)
     if is_whole:
         return Drawn(None, *generator(key))
     for_truth, for_x, for_y = (jax.random.fold_in(key, use) for use in (0, 1, 2 + words[3]))
@@ -316,6 +347,9 @@ def _built_at(design: Design, truth: PyTree, n: int) -> Design:
         y = Observed(_with_names(None if design.source is None else reading_of(design.source, x), y))
         design = replace(design, models=[model.sized(y, x, n) for model in design.models])
         _check_reading(design, x)
+    if design.censor is not None:
+        x = example(design, n).x
+        design = replace(design, censored=[model_of_intervals(model, x) for model in design.models])
     return design
 
 

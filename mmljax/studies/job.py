@@ -24,6 +24,7 @@ from mmljax.core.optimise.objective import Problem
 from mmljax.core.pickling import Picklable
 from mmljax.core.prior.scales import unmet
 from mmljax.core.recorded import recorded
+from mmljax.core.rounding.censoring import ends_of
 from mmljax.core.settings import cached_property
 from mmljax.core.spaces import Categories, wrap
 from mmljax.core.spaces.layout import Theta
@@ -39,6 +40,8 @@ from mmljax.studies import divergence
 from mmljax.studies.design import (
     Design,
     Drawn,
+    censor,
+    censored_ends,
     draw,
     drawn_covariates,
     drawn_truth,
@@ -60,6 +63,8 @@ TABLE_LANES = 4
 
 def _as_seen_by(model: Model, y: Array, x: Covariates) -> Array:
     """A dataset in the shape and type that the model's likelihood gets."""
+    if model.uncensored is not None:
+        return jnp.stack(ends_of(y), 1)
     is_label = isinstance(model.unrounded.support_of_rows(x), Categories)
     return y.reshape(len(y), *observation_shape(model, y.shape, x)).astype(int if is_label else float)
 
@@ -165,8 +170,13 @@ def _generator(design: Design, point: ProbePoint) -> PyTree:
     return truth, drawn_covariates(design, n, key_of(point.seed))
 
 
+def _censor(design: Design, point: ProbePoint) -> Array:
+    return censored_ends(design, key_of(point.seed), point.drawn.y, point.drawn.x)
+
+
 def _method(design: Design, label: Hashable, point: ProbePoint) -> list[Array]:
-    return [_apply_method(design, label, m, _theta(m, point), point.drawn) for m in design.models]
+    drawn = point.drawn._replace(y=_censor(design, point)) if design.censor else point.drawn
+    return [_apply_method(design, label, m, _theta(m, point), drawn) for m in design.fitted]
 
 
 def _metrics(design: Design, point: ProbePoint) -> list[Array]:
@@ -188,6 +198,8 @@ def _probes_of(design: Design) -> dict[str, Callable[[ProbePoint], PyTree]]:
     for place, (label, method) in enumerate(design.methods.items()):
         if callable(method):
             functions[f"method {place}"] = partial(_method, design, label)
+    if design.censor:
+        functions["censor"] = partial(_censor, design)
     return functions | ({"metrics": partial(_metrics, design)} if design.metrics else {})
 
 
@@ -202,6 +214,13 @@ class Rules(NamedTuple):
 def without_fitting(model: Model) -> Problem:
     """The `Problem` of a kernel that fits nothing, and so needs no scales."""
     return Problem(model, "ml", careful=False, scales={})
+
+
+def _words(design: Design, span: Span, lead: int, repeat: int) -> np.ndarray:
+    """What decides the random numbers of each replicate of a span, and of so many before it."""
+    first, second = stream(design, span.setting, span.n)
+    numbers = np.arange(span.start - lead, span.stop)
+    return np.stack(np.broadcast_arrays(first, second, numbers, repeat), 1).astype(np.uint32)
 
 
 class Job(Picklable):
@@ -226,22 +245,26 @@ class Job(Picklable):
 
     def __getstate__(self) -> dict[str, Any]:
         # Recordings cannot be pickled. They are made again when they are needed.
-        derived = {"probes", "rules", "_generators"}
+        derived = {"probes", "rules", "_generators", "_censors"}
         return {name: value for name, value in vars(self).items() if name not in derived}
 
     def _dataset(self, model: Model, n: int) -> Data:
         """An example of the datasets that a model is fitted to."""
         _, y, x = self.examples[n]
+        y = y if model.uncensored is None else np.zeros((n, 2))
         return Data(y.reshape(n, *observation_shape(model, y.shape, x)), widen(x), np.ones(n))
 
     def _frozen(self, n: int, design: Design) -> Design:
-        bound = {model: bind(model, self._dataset(model, n)) for model in design.all_models}
+        models = [*design.all_models, *design.censored]
+        bound = {model: bind(model, self._dataset(model, n)) for model in models}
         return replace(
             design,
             source=design.source and bound[design.source],
             models=[bound[model] for model in design.models],
             generate=design.generate and recorded(design.generate),
             draw_x=design.draw_x and recorded(design.draw_x),
+            censor=design.censor and recorded(design.censor),
+            censored=[bound[model] for model in design.censored],
         )
 
     def record_probes(self, n: int) -> dict[str, Recording]:
@@ -258,11 +281,11 @@ class Job(Picklable):
         written = self.written[n]
         model = written.models[place]
         source = self.designs[n].source
-        y, x, _ = self._dataset(model, n)
+        x = self._dataset(model, n).x
 
-        def recording(rule: Callable[[Model, Theta, Drawn], Array]) -> Recording:
+        def recording(rule: Callable[[Model, Theta, Drawn], Array], model: Model) -> Recording:
             values = np.zeros(len(model.layout.angles()))
-            drawn = Drawn(self.examples[n].truth, y, x)
+            drawn = Drawn(self.examples[n].truth, self._dataset(model, n).y, x)
             return Recording(lambda at, drawn: rule(model, model.layout.unflatten(at), drawn), values, drawn)
 
         labels = [label for label, method in written.methods.items() if callable(method)]
@@ -270,8 +293,10 @@ class Job(Picklable):
         rule = None
         if source is not None:
             rule = without_computing(partial(divergence.exact_rule, source.unrounded, likelihood), x)
-        methods = {label: recording(partial(_apply_method, written, label)) for label in labels}
-        return Rules(methods, recording(partial(_apply_metrics, written)) if written.metrics else None, rule)
+        fitted = written.fitted[place]
+        methods = {label: recording(partial(_apply_method, written, label), fitted) for label in labels}
+        metrics = recording(partial(_apply_metrics, written), model) if written.metrics else None
+        return Rules(methods, metrics, rule)
 
     @cached_property
     def rules(self) -> dict[int, list[Rules]]:
@@ -326,12 +351,28 @@ class Job(Picklable):
         engine = Engine(Chunk.of(self._dataset(model, span.n)), shape, 0)
         # A replicate always has the same lane, so that not even its rounding depends on the chunks.
         lead = span.start % shape.lanes
-        first, second = stream(design, span.setting, span.n)
-        numbers = np.arange(span.start - lead, span.stop)
-        words = np.stack(np.broadcast_arrays(first, second, numbers, repeat), 1).astype(np.uint32)
+        words = _words(design, span, lead, repeat)
         plan = self._generators[span.n], design.source is None, self.fixed_truth(span)
-        drawn = engine.run(draw, (without_fitting(model), plan), np.zeros(len(numbers), int), words)
+        drawn = engine.run(draw, (without_fitting(model), plan), np.zeros(len(words), int), words)
         return tree_take(drawn, slice(lead, None))
+
+    @cached_property
+    def _censors(self) -> dict[int, Recording]:
+        key = jax.eval_shape(key_of, 0)
+        return {
+            n: Recording(partial(censored_ends, design), key, *self._dataset(design.models[0], n)[:2])
+            for n, design in self.designs.items()
+        }
+
+    def as_recorded(self, span: Span, drawn: Drawn) -> Drawn:
+        """The replicates as they are fitted: with pairs of ends for their values, if there is a `censor`."""
+        design = self.designs[span.n]
+        if design.censor is None:
+            return drawn
+        model = design.models[0]
+        engine = Engine(self.group(model, drawn).chunk(0, span.size), self.shape(model, span.n), 0)
+        static = without_fitting(model), self._censors[span.n]
+        return drawn._replace(y=engine.run(censor, static, np.arange(span.size), _words(design, span, 0, 0)))
 
     def group(self, model: Model, drawn: Drawn) -> Group:
         """The data as `fit_many` would hold them, and so check them."""

@@ -151,7 +151,8 @@ class Reuse:
         if self._same_versions and self._same_programs:
             return None
         design = self._design
-        functions = (design.generate, design.draw_x, *design.methods.values(), *design.metrics.values())
+        generators = design.generate, design.draw_x, design.censor
+        functions = (*generators, *design.methods.values(), *design.metrics.values())
         has_users_code = any(map(callable, functions)) or not all(map(_has_only_defaults, design.all_models))
         if not self._same_versions and (self._same_programs or not has_users_code):
             return self._first_change(self._ends(self._job.spans))

@@ -203,6 +203,7 @@ def simulate(
     generate: UserFunction | None = None,
     n: int | Sequence[int] | None = None,
     x: object = None,
+    censor: UserFunction | None = None,
     methods: Sequence[str] | Mapping[Any, str | UserFunction] = ("mml",),
     candidates: Mapping[Any, Model] | None = None,
     criteria: Mapping[Any, UserFunction] | None = None,
@@ -224,6 +225,7 @@ def simulate(
         generate: In place of `truth`, a JAX function `(key, n) -> (y, x)`.
         n: One size, or a list of them.
         x: Covariates that all replicates share, or a JAX function `(key, n)` that draws each one's.
+        censor: A JAX function `(key, y)` or `(key, y, x)`, to `between(low, high)`: what is recorded of `y`.
         methods: Names, as for `fit`; or a dict from label to a name or a JAX estimator `(y, x) -> params`.
             With `candidates` the names are "mml", "mml87", "aic", "aicc", "bic" and "hq". The last four are
             all added unless some of them are named, or a candidate's own code has no "ml".
@@ -259,6 +261,8 @@ def simulate(
         )
     with in_float64(), up_to_date(model, candidates):
         _check_source(model, truth, generate, x, candidates)
+        if censor is not None and not (callable(censor) and (accepts(censor, 2) or accepts(censor, 3))):
+            raise ValueError("`censor` must be a function of (key, y) or (key, y, x).")
         metrics = _functions(metrics, "metrics", ("model", "params", "truth"))
         if not all(isinstance(name, str) for name in metrics):
             raise ValueError(f"`metrics` become columns, so their names must be text, not {list(metrics)}.")
@@ -280,6 +284,7 @@ def simulate(
             unasked=unasked,
             metrics=metrics,
             seed=whole_number(seed, "seed", 0),
+            censor=censor,
         )
         job = Job(built(design, truth), replicates, chunk_size)
         _check_models(job)

@@ -13,10 +13,12 @@ import pandas as pd
 
 from mmljax.core.dataset import Frame, tree_take
 from mmljax.core.observation import reading_of
+from mmljax.core.rounding.censoring import ends_of
 from mmljax.core.settings import in_float64
 from mmljax.core.spaces import wrap
 from mmljax.core.typing import Covariates
 from mmljax.host.data.covariates import as_pandas
+from mmljax.host.data.intervals import Intervals, between
 from mmljax.host.fitting import whole_number
 from mmljax.host.presentation import Presented
 from mmljax.host.sampling import Sample, as_held
@@ -244,7 +246,9 @@ class Study(Presented):
         """How many replicates failed, by setting, size, method, status and the first candidate at fault."""
         return self._tables[1].copy()
 
-    def dataset(self, replicate: int, *, setting: int = 0, n: int | None = None) -> tuple[Sample, Covariates]:
+    def dataset(
+        self, replicate: int, *, setting: int = 0, n: int | None = None
+    ) -> tuple[Sample | Intervals, Covariates]:
         """One replicate's `(y, x)`, drawn again. `x` may be None. `n` is needed if there are several."""
         job = self.job
         sizes = self.schema.sizes
@@ -264,8 +268,11 @@ class Study(Presented):
         with in_float64():
             drawn = job.draw(span)
             group = job.group(design.all_models[0], drawn)
+            recorded = job.as_recorded(span, drawn).y[0]
         space = reading_of(group.model, group.example.x)
         x = tree_take(drawn.x, 0) if design.x is None else design.x
+        if design.censor is not None:
+            return between(*ends_of(recorded)), _as_given(x)
         return as_held(space, drawn.y[0], group.support.discrete), _as_given(x)
 
     def __repr__(self) -> str:

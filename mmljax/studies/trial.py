@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from scipy.optimize import linear_sum_assignment
 
-from mmljax.core.dataset import Data, tree_take
+from mmljax.core.dataset import Data, tree_set, tree_take
 from mmljax.core.fitter import Estimates
 from mmljax.core.jaxpr.recording import Recording
 from mmljax.core.model import Model
@@ -18,6 +18,7 @@ from mmljax.core.spaces import wrap
 from mmljax.core.spaces.constrained import CONSTRAINT_TOLERANCE
 from mmljax.core.status import SUCCESSES, Status
 from mmljax.core.typing import PyTree
+from mmljax.host.data.intervals import is_censored
 from mmljax.host.data.support import all_by_dataset
 from mmljax.host.fitters.pipeline import run_stages
 from mmljax.host.fitting import MIN_FAILURES, options_for
@@ -148,6 +149,11 @@ class _Replicates:
         self.rows = job.schema.blank(self.count)
         self.rows = self.rows._replace(status=Words(_STATUSES, self.rows.status.places))
         self.codes: list[Words] = []
+        self.is_plain = np.ones(self.count, bool)
+        if self.design.censored:
+            recorded = job.as_recorded(span, self.drawn)
+            self.is_plain = ~is_censored(recorded.y).any(1)
+            chunks |= {model: job.group(model, recorded).chunk(0, self.count) for model in self.design.fitted}
         self.engines = {}
         for model, chunk in chunks.items():
             status = np.where(self.faults != Status.OK, self.faults, chunk.status)
@@ -175,16 +181,32 @@ class _Replicates:
     def _apply(self, rule: Recording, model: Model, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return self._run(_user_rule, model, (rule,), rows, values, self.drawn.truth)
 
+    def _parts(self, place: int) -> list[tuple[Model, Engine]]:
+        """The model that is fitted, with its data. As in `fit`, an uncensored replicate has the plain one."""
+        model = self.design.fitted[place]
+        engine = self.engines[model]
+        if model.uncensored is None:
+            return [(model, engine)]
+        chunk = engine.chunk
+        censored = chunk._replace(status=np.where(self.is_plain, Status.EMPTY, chunk.status))
+        values = chunk.data._replace(y=chunk.data.y[..., 0])
+        plain = chunk._replace(data=values, status=np.where(self.is_plain, chunk.status, Status.EMPTY))
+        parts = (model, censored), (self.design.models[place], plain)
+        return [(each, Engine(part, engine.shape, 0)) for each, part in parts]
+
     def _fit(self, place: int, method: str) -> Estimates:
         if (place, method) not in self.fits:
             model = self.design.models[place]
             source = self.design.source
-            fit = run_stages(self.engines[model], options_for(model, method)).decided()
+            parts = self._parts(place)
+            fit, *others = (run_stages(engine, options_for(each, method)).decided() for each, engine in parts)
+            for plain in others:
+                tree_set(fit, self.is_plain, tree_take(plain, self.is_plain))
             self.fits[place, method] = relabelled(model, fit, source, self._true_values) if source else fit
         return self.fits[place, method]
 
     def _estimate(self, column: int, label: Hashable) -> Estimates:
-        model = self.design.models[0]
+        model = self.design.fitted[0]
         blank = jax.tree.map(
             lambda leaf: np.broadcast_to(leaf, (self.count, *leaf.shape[1:])), blank_estimates(1, model)
         )
@@ -196,7 +218,7 @@ class _Replicates:
 
     def _scores(self, label: Hashable, place: int, fit: Estimates) -> tuple[np.ndarray, np.ndarray]:
         """A candidate's scores by one method, of which the least wins; and their statuses."""
-        model = self.design.models[place]
+        model = self.design.fitted[place]
         method = self.design.methods[label]
         if callable(method):
             scores = self._apply(self.rules[place].methods[label], model, fit.values, self.everyone)
@@ -317,9 +339,9 @@ class _Replicates:
         # A user's estimator has no standard errors.
         if not isinstance(method, str):
             return
-        engine = self.engines[model]
         sizes = np.full(self.count, self.span.n)
-        sources = Sources.of(ChunkSource(model, engine.chunk, sizes, engine.shape))[index]
+        parts = tuple(ChunkSource(each, on.chunk, sizes, on.shape) for each, on in self._parts(place))
+        sources = Sources(parts, self.is_plain * (len(parts) - 1), self.everyone)[index]
         assessor = Assessor(model, method, tree_take(fit, index), sources, sizes[index], in_thread=True)
         yield schema.places(names, "stderr_"), matched(assessor.stderr)
         if design.source is not None and design.labels is None and names:

@@ -176,8 +176,10 @@ def missing_cells(missing: Mapping[Hashable, float | np.ndarray]) -> str:
 
 def information(result: Fit | Fits) -> tuple[str, str]:
     routes = _routes(result)
-    if isinstance(result, Fit) and result.mml87 == np.inf:
-        return "Fisher information", "infinite, since the support moves with the parameters"
+    sampled = result.estimates.sampled
+    if sampled is not None and sampled.astype(bool).any() and not np.isfinite(result.mml87).any():
+        state = "infinite" if np.all(result.mml87 == np.inf) else "not used"
+        return "Fisher information", f"{state}, since the support moves with the parameters"
     if len(routes) > 1:
         parts = (f"{route.value} ({', '.join(columns)})" for route, columns in routes.items())
         return "Fisher information", "; ".join(parts)
@@ -220,7 +222,7 @@ def _length_notes(result: Fit | Fits) -> Iterator[str]:
             "The length is the bare MML87 formula, which is too short where a parameter is barely "
             'determined. Use method="mml" to compare models.'
         )
-    if result.sources and result.sources.parts[0].model.uncensored:
+    if result.sources and any(part.model.uncensored for part in result.sources.parts):
         yield "Some rows are censored. How their ends came about is not modelled, and is not in the length."
     if not {Route.OBSERVED, Route.SCORES}.isdisjoint(_routes(result)):
         yield ("The information is observed, so the cost of stating the precision is left out.")

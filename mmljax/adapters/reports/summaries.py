@@ -277,11 +277,11 @@ def _models(study: Study) -> list[Block]:
         return []
     blocks: list[Block] = []
     x = study.job.examples[n].x
-    for label, model in list(zip(design.labels or [None], design.models, strict=True))[:CANDIDATES]:
+    for label, model in list(zip(design.labels or [None], design.fitted, strict=True))[:CANDIDATES]:
         rows = [("candidate", str(label))] * (design.labels is not None) + report.prior_rows(model, None)
         # A model that only the user's own estimators can fit has no route to its information.
         with suppress(ModelError), in_float64():
-            seen = x if takes_covariates(model) else None
+            seen = x if takes_covariates(model.uncensored or model) else None
             route = model.route(seen).value if model.code is None else model.code.fisher
             rows.append(("Fisher information", route))
         blocks.append(Table(None, rows))

@@ -54,6 +54,11 @@ def ends_of(y: Pairs) -> tuple[Pairs, Pairs]:
     return ends[..., 0], ends[..., 1]
 
 
+def is_exact(y: Pairs) -> Pairs:
+    """Whether each row's ends are equal."""
+    return y[..., 0] == y[..., 1]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Ends(Space):
     """The pairs of ends that hold some of the `values`."""
@@ -110,21 +115,21 @@ class Between(IndependentRows):
         is_certain = (low <= least) & (high >= most)
         if not likelihood.fact(has_closed_form, x):
             return jnp.where(is_certain, 0, log_probability(likelihood, theta, low, high, x, self._nodes(x)))
-        is_exact = low == high
+        is_point = low == high
         # Masking the parameters too keeps a NaN in the unused case out of the derivatives.
         frozen = jax.lax.stop_gradient(theta)
-        density = likelihood.log_prob(select(is_exact, theta, frozen), low, x)
-        masked = select(is_exact | is_certain, frozen, theta)
-        probability = log_probability(likelihood, masked, low, jnp.where(is_exact, jnp.inf, high), x)
-        return jnp.where(is_exact, density, jnp.where(is_certain, 0, probability))
+        density = likelihood.log_prob(select(is_point, theta, frozen), low, x)
+        masked = select(is_point | is_certain, frozen, theta)
+        probability = log_probability(likelihood, masked, low, jnp.where(is_point, jnp.inf, high), x)
+        return jnp.where(is_point, density, jnp.where(is_certain, 0, probability))
 
     def log_prob(self, theta: Theta, y: Array, x: Covariates) -> Array:
         low, high = ends_of(y)
         if self.width is None:
             return self._log_probability(theta, low, high, x)
-        is_exact = low == high
-        low, high = select(is_exact, ends_of_cell(low, self.width), (low, high))
-        return self._log_probability(theta, low, high, x) - jnp.log(jnp.where(is_exact, high - low, 1))
+        is_point = low == high
+        low, high = select(is_point, ends_of_cell(low, self.width), (low, high))
+        return self._log_probability(theta, low, high, x) - jnp.log(jnp.where(is_point, high - low, 1))
 
     def approximation(self, x: Covariates) -> str:
         return "" if self.uncensored.fact(has_closed_form, self.unit_form(x)) else "quadrature"
@@ -163,7 +168,7 @@ class Between(IndependentRows):
         return Between(self.uncensored, widths)
 
     def exact_values(self, data: Data) -> tuple[Likelihood, Data]:
-        return self.uncensored, Data(data.y[:, 0], data.x, data.weights * (data.y[:, 0] == data.y[:, 1]))
+        return self.uncensored, Data(data.y[:, 0], data.x, data.weights * is_exact(data.y))
 
     def as_values(self, data: Data) -> Data:
         """A typical value for each row: the middle of its interval, or a point beyond its only end."""

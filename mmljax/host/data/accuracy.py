@@ -14,13 +14,13 @@ from mmljax.core.dataset import Data, distinct_rows, padded_size
 from mmljax.core.errors import DataError
 from mmljax.core.likelihood.base import without_computing
 from mmljax.core.model import Model
+from mmljax.core.rounding.censoring import is_exact
 from mmljax.core.spaces import Covariance, Simplex, Sphere
 from mmljax.core.spaces.record import Record
 from mmljax.core.status import EXPLANATIONS, Status
 from mmljax.core.user_code import naming
 from mmljax.host.data.conversion import has_index, numbers, to_pandas
 from mmljax.host.data.groups import Group
-from mmljax.host.data.intervals import is_exact
 from mmljax.host.data.observations import are_positions
 from mmljax.host.data.schema import Schema
 from mmljax.host.records import Chunk

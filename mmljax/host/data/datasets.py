@@ -15,7 +15,6 @@ from mmljax.core.errors import DataError, ModelError
 from mmljax.core.fisher.information import Route
 from mmljax.core.model import Model
 from mmljax.core.observation import observation_shape, reading_of
-from mmljax.core.rounding.censoring import UNBOUNDED
 from mmljax.core.settings import in_float64
 from mmljax.core.spaces.record import Record
 from mmljax.core.status import Status
@@ -27,7 +26,14 @@ from mmljax.host.data.conversion import Rows, to_pandas
 from mmljax.host.data.covariates import series_as_frame
 from mmljax.host.data.groupings import groupings_of, with_labels
 from mmljax.host.data.groups import Group, check_total, is_padded
-from mmljax.host.data.intervals import Intervals, OfIntervals, batch_of, is_exact, refuse_intervals, table_of
+from mmljax.host.data.intervals import (
+    Intervals,
+    OfIntervals,
+    batch_of,
+    is_censored,
+    refuse_intervals,
+    table_of,
+)
 from mmljax.host.data.observations import Observed, names_in, observations
 from mmljax.host.data.schema import Inputs, Schema, read_for, refuse_outside, sized_for
 
@@ -302,7 +308,7 @@ def _without_needless_intervals(datasets: Datasets) -> Datasets:
     plain = []
     for group in datasets.groups:
         assert group.model.uncensored is not None
-        is_plain = group.totals(lambda data: ~is_exact(data.y) | (np.abs(data.y[..., 0]) == UNBOUNDED)) == 0
+        is_plain = group.totals(lambda data: is_censored(data.y)) == 0
         if is_plain.any():
             plain.append(group.part(np.flatnonzero(is_plain), group.model.uncensored, itemgetter((..., 0))))
         if not is_plain.all():

@@ -13,7 +13,7 @@ from mmljax.core.dataset import Data, example_row
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.likelihood.base import without_computing
 from mmljax.core.model import Model
-from mmljax.core.rounding.censoring import UNBOUNDED, ends_of, of_intervals
+from mmljax.core.rounding.censoring import UNBOUNDED, ends_of, is_exact, of_intervals
 from mmljax.core.settings import in_float64
 from mmljax.core.spaces import Box, Censored, Circle
 from mmljax.core.template import Template
@@ -136,6 +136,13 @@ def _check_support(model: Model, x: Covariates) -> None:
         )
 
 
+def model_of_intervals(built: Model, x: Covariates) -> Model:
+    """The model whose rows are intervals that hold values of a `built` one, if it can have them."""
+    model = of_intervals(built)
+    _check_support(built, x)
+    return model
+
+
 class OfIntervals(Template):
     """It builds `model` for single values, and then gives the model of their intervals."""
 
@@ -147,14 +154,12 @@ class OfIntervals(Template):
 
     def sized(self, y: PyTree, x: Covariates, n: int | None = None) -> Model:
         built = self.model.sized(y.like(jax.ShapeDtypeStruct(y.shape[:1], np.float32)), x, n)
-        model = of_intervals(built)
-        _check_support(built, x)
-        return model
+        return model_of_intervals(built, x)
 
 
-def is_exact(y: np.ndarray) -> np.ndarray:
-    """Whether each row's ends are equal."""
-    return y[..., 0] == y[..., 1]
+def is_censored(y: np.ndarray) -> np.ndarray:
+    """Whether each row is anything but a finite value."""
+    return ~is_exact(y) | (np.abs(y[..., 0]) == UNBOUNDED)
 
 
 def refuse_reversed(given: Rows, data: Data) -> None:

@@ -185,7 +185,9 @@ class Assessor:
     def _example(self) -> Data:
         """The form of a dataset. The others differ from it only in their number of rows."""
         assert self.sources is not None
-        return self.sources.parts[0].unchecked(0, 1).select(0).data
+        part = self.sources.parts[0]
+        data = part.unchecked(0, 1).select(0).data
+        return data if part.model.uncensored is None else part.model.submodels[0].data(data)
 
     @property
     def _has_formula(self) -> bool:
