@@ -120,6 +120,8 @@ class CodeInfo:
     minimises_formula: bool = False
     # Whether such a model is small enough for its results to find their uncertainty as dense fits do.
     is_dense: bool = False
+    # Whether it falls back on restarts and regions as the dense fitter does, and so returns their records.
+    has_regions: bool = False
 
 
 def check_code(code: object) -> None:

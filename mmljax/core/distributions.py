@@ -23,7 +23,7 @@ from mmljax.core.spaces import Space
 from mmljax.core.spaces.base import is_traced
 from mmljax.core.spaces.correlations import CorrelationCholesky
 from mmljax.core.spaces.increasing import Ordered
-from mmljax.core.spaces.layout import Theta
+from mmljax.core.spaces.layout import Theta, stacked
 from mmljax.core.typing import Covariates, UserFunction
 from mmljax.core.user_code import accepts, call
 
@@ -141,6 +141,8 @@ def parameter_space_of(prior: Distribution, low: End = None, high: End = None) -
         return spaces.correlation(shape[0])
     if constraint is constraints.corr_cholesky and len(shape) == 2:
         return CorrelationCholesky(shape)
+    if constraint is constraints.simplex and len(shape) == 2:
+        return stacked(spaces.simplex(shape[1]), shape[0])
     return space_of(prior, low, high)
 
 

@@ -70,7 +70,7 @@ def _run(
 def _datasets(sources: Sources | None, shown: np.ndarray) -> Iterator[tuple[int, Data]]:
     if sources is None or not shown.any():
         raise DataError("No fit succeeded, so there is nothing to predict from.")
-    return ((position, sources.dataset(position)) for position in np.flatnonzero(shown))
+    return ((position, sources.dataset(position)) for position in np.flatnonzero(shown).tolist())
 
 
 def _stacked(results: dict[int, np.ndarray], count: int) -> np.ndarray:
@@ -105,7 +105,7 @@ def reads_observed(model: Model, data: Data) -> bool:
 
 def means_of(model: Model, values: np.ndarray, data: Data, x: Covariates, seed: int) -> np.ndarray:
     """One fit's means at the rows of `x`, or without it at the rows that were fitted."""
-    n = np.count_nonzero(data.weights)
+    n = int(np.count_nonzero(data.weights))
     pairs = zip(jax.tree.leaves(x), jax.tree.leaves(data.x), strict=False)
     if all(np.array_equal(new, old[:n]) for new, old in pairs) and (x is None) >= (data.x is None):
         return _run(_means, model, (), values, data, None, seed)[:n]

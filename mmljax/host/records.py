@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from mmljax.core.code import CodeInfo
 from mmljax.core.dataset import Data, map_in_order
 from mmljax.core.fitter import STORED_COVARIANCE, Estimates
 from mmljax.core.model import Model
@@ -68,7 +69,7 @@ def blank_estimates(count: int, model: Model) -> Estimates:
         steps=np.zeros(count, np.int32),
         undetermined=np.zeros((count, elements), bool),
     )
-    if model.code is None:
+    if model.code is None or (isinstance(model.code, CodeInfo) and model.code.has_regions):
         return blank._replace(**{name: np.empty(count, object) for name in ("pieces", "rivals", "sampled")})
     quantiles = {name: nan(len(SCORES), *model.params[name].shape) for name in model.code.quantiles}
     return blank._replace(precision=nan(elements), quantiles=quantiles or None)

@@ -1,6 +1,7 @@
 """Seasonal ARIMA models, with the exact likelihood."""
 
 from collections.abc import Callable
+from functools import reduce
 from itertools import product
 from typing import NamedTuple
 
@@ -92,7 +93,7 @@ def _differenced(y: Array, count: Array, differencing: np.ndarray) -> tuple[Arra
     lead = len(differencing) - 1
     padded = jnp.pad(jnp.ravel(y), (0, lead))
     lags = np.flatnonzero(differencing)
-    series = sum(differencing[lag] * padded[lead - lag :][: len(y)] for lag in lags)
+    series = reduce(jnp.add, [differencing[lag] * padded[lead - lag :][: len(y)] for lag in lags])
     counted = jnp.arange(len(y)) < jnp.maximum(count - lead, 1)
     return jnp.where(counted, series, series[0]), counted.astype(float)
 

@@ -1,6 +1,7 @@
 """Series whose variance follows their own past."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import jax
@@ -12,6 +13,7 @@ from jax import Array
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import Prior
 from mmljax.core.prior.scales import Scales
+from mmljax.core.series.sequential import states_before
 from mmljax.core.spaces import interval, positive, real, whole_size
 from mmljax.core.spaces.layout import Theta
 from mmljax.models import priors
@@ -31,7 +33,7 @@ State = tuple[Array, Array, Array]
 def _start(theta: Theta) -> State:
     decay = jnp.maximum(1 - theta["alpha"].sum() - theta["beta"].sum(), 0)
     variance = theta["omega"] / (decay**4 + LEAST_DECAY**4) ** 0.25
-    return variance, *(jnp.full_like(theta[name][1:], variance) for name in ("alpha", "beta"))
+    return variance, jnp.full_like(theta["alpha"][1:], variance), jnp.full_like(theta["beta"][1:], variance)
 
 
 def _predict(theta: Theta, state: State) -> dist.Normal:
@@ -116,9 +118,7 @@ def garch(
                 "alpha": jnp.full(p, persistence * share / p),
                 "beta": jnp.full(q, persistence * (1 - share) / max(q, 1)),
             }
-            variances = jax.lax.scan(lambda state, y: (_update(theta, state, y), state[0]), _start(theta), y)[
-                1
-            ]
+            variances = states_before(partial(_update, theta), _start(theta), y)[0]
             costs = jnp.log(variances) + (y - theta["mean"]) ** 2 / variances
             return costs.sum(where=jnp.arange(len(y)) < scales["values"]), theta
 

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from mmljax.core.dataset import Data, tree_set, tree_take
 from mmljax.core.errors import ModelError
 from mmljax.core.fitter import Estimates, Fitted, Options
-from mmljax.core.mixture.prior import log_priors, with_several
+from mmljax.core.mixture.prior import inferred_resolution, log_priors, with_several
 from mmljax.core.model import Model, Submodel, check_size
 from mmljax.core.optimise.objective import Problem
 from mmljax.core.prior.factors import Prior
@@ -34,6 +34,11 @@ from mmljax.host.runtime.engine import Engine
 
 # The dense solver's work grows as the sixth power of the states.
 MAX_STATES = 12
+# Every start takes this many steps. It is then given up if it trails the best by more than so many nits for
+# each parameter, and by more than the second for each parameter and row, since differences grow with the rows.
+HEAT = 3
+BEHIND = 4.0
+BEHIND_EACH_ROW = 0.01
 
 UNFIXABLE = "A hidden Markov model's parameters cannot be fixed. Fix the component's, and use that."
 
@@ -49,6 +54,61 @@ def _starts(problem: Problem, data: Data, key: Array, init: Theta) -> Array:
         return problem.layout.point(theta | given)
 
     return jax.vmap(start)(jnp.arange(start_count(model.k) + bool(init)))
+
+
+def _has_collapsed(problem: Problem, data: Data, key: Array, point: Array) -> Array:
+    likelihood = problem.model.unrounded
+    assert isinstance(likelihood, HiddenMarkovLikelihood)
+    widths = inferred_resolution(problem.model, data).width
+    return likelihood.has_collapsed(problem.layout.theta(point), data, widths)
+
+
+def _point_of(problem: Problem, data: Data, key: Array, values: Array) -> Array:
+    return problem.layout.point(problem.layout.unflatten(values))
+
+
+def _is_continuous(problem: Problem, data: Data) -> bool:
+    return bool(problem.model.unrounded.continuous(data).any())
+
+
+def _may_collapse(minimiser: Minimiser) -> np.ndarray:
+    """Which of the chunk's datasets repeat a value that has a density. A state could hold it alone."""
+    y, _, weights = minimiser.engine.chunk.data
+    ordered = np.sort(np.where(weights[..., None] > 0, y.reshape(*y.shape[:2], -1), np.nan), 1)
+    return (np.diff(ordered, axis=1) == 0).any((1, 2)) & minimiser.engine.known(minimiser.problem, _is_continuous)
+
+
+def _peaks(minimiser: Minimiser, rows: np.ndarray, starts: np.ndarray) -> Modes:
+    """Where each of a dataset's starts leads. After a few steps, those that are far behind are given up."""
+    shape = starts.shape[:2]
+    each = np.repeat(rows, shape[1])
+    ends = minimiser.approach(each, starts.reshape(len(each), -1), HEAT)
+    is_unfinished = (ends.status == Status.MAX_STEPS).reshape(shape)
+    costs = np.where(
+        is_unfinished | (ends.status == Status.OK).reshape(shape), ends.cost.reshape(shape), np.inf
+    )
+    sizes = minimiser.problem.scales["observations"][rows, None]
+    margin = minimiser.problem.layout.size * np.maximum(BEHIND, BEHIND_EACH_ROW * sizes)
+    is_near = costs <= costs.min(1, keepdims=True) + margin
+    may_collapse = _may_collapse(minimiser)[each]
+
+    def finish(is_chosen: np.ndarray) -> np.ndarray:
+        chosen = np.flatnonzero(is_chosen & is_unfinished)
+        if len(chosen):
+            tree_set(ends, chosen, minimiser.approach(each[chosen], ends.chart.anchor[chosen]))
+        is_peak = np.asarray(np.isin(ends.status, SUCCESSES))
+        suspects = np.flatnonzero(is_peak & may_collapse)
+        if len(suspects):
+            is_peak[suspects] = ~minimiser.run(_has_collapsed, each[suspects], ends.chart.anchor[suspects])
+        return is_peak.reshape(shape)
+
+    # A state that closes in on one value has no peak, however low its cost. It must not keep the others out.
+    has_arrived = finish(is_near)
+    is_misled = (is_near & ~has_arrived).sum(1, keepdims=True) > 0
+    if is_misled.any():
+        has_arrived = finish(is_misled & ~is_near)
+    charts = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), ends.chart)
+    return Modes(charts, np.where(has_arrived, ends.cost.reshape(shape), np.inf))
 
 
 def _ordered(problem: Problem, data: Data, key: Array, point: Array) -> Array:
@@ -81,12 +141,10 @@ class _HiddenFitter(DenseFitter):
     def _best_start(self, minimiser: Minimiser, options: Options, rows: np.ndarray) -> np.ndarray:
         init = {name: np.broadcast_to(part, (len(rows), *part.shape)) for name, part in options.init.items()}
         starts = minimiser.run(_starts, rows, init)
-        count = starts.shape[1]
-        ends = minimiser.approach(np.repeat(rows, count), starts.reshape(len(rows) * count, -1))
-        # A state that has closed in on one value has no peak, however low its cost.
-        costs = np.where(np.isin(ends.status, SUCCESSES), ends.cost, np.inf).reshape(-1, count)
-        best = ends.chart.anchor.reshape(starts.shape)[np.arange(len(rows)), costs.argmin(1)]
-        return minimiser.run(_ordered, rows, np.where(np.isfinite(costs).any(1)[:, None], best, starts[:, 0]))
+        peaks = _peaks(minimiser, rows, starts)
+        best = tree_take(peaks.chart.anchor, (np.arange(len(rows)), peaks.cost.argmin(1)))
+        has_peak = np.isfinite(peaks.cost.min(1, keepdims=True))
+        return minimiser.run(_ordered, rows, np.where(has_peak, best, starts[:, 0]))
 
     def fit(self, runner: Engine, options: Options, rows: np.ndarray, start: np.ndarray) -> Fitted:
         problem = options.problem
@@ -101,7 +159,12 @@ class _HiddenFitter(DenseFitter):
             cost[:, 0] = np.where(mode.status == Status.OK, mode.cost, np.inf)
             charts = tree_take(mode.chart, np.repeat(np.arange(len(doubted))[:, None], KEPT, 1))
             parts = tree_take((rows, first, start), doubted)
-            tree_set(fitted, doubted, reconsider(minimiser, *parts, Modes(charts, cost)))
+            tree_set(fitted, doubted, reconsider(minimiser, *parts, modes=Modes(charts, cost)))
+        suspects = np.flatnonzero(fitted.findings.succeeded & _may_collapse(minimiser)[rows])
+        if len(suspects):
+            points = minimiser.run(_point_of, rows[suspects], fitted.estimates.values[suspects])
+            collapsed = suspects[minimiser.run(_has_collapsed, rows[suspects], points)]
+            fitted.findings.ending[collapsed] = Status.COLLAPSED
         credit = _label_credit(problem.model, fitted.estimates)
         fitted.estimates.length[:] -= credit
         fitted.estimates.mml87[:] -= credit
@@ -114,6 +177,7 @@ _FITTER = _HiddenFitter(
     fisher="that of the values with their hidden states, summed along the observed past",
     minimises_formula=True,
     is_dense=True,
+    has_regions=True,
     takes_options=True,
     may_state_rows=False,
 )
@@ -253,4 +317,6 @@ def hidden_markov(component: Model, k: int) -> Model:
         raise ModelError(f"`component` must be an mml.Model, not {type(component).__name__}.")
     if isinstance(k, bool) or not hasattr(k, "__index__") or not 1 <= k <= MAX_STATES:
         raise ModelError(f"`k` must be a whole number from 1 to {MAX_STATES}, not {k!r}.")
-    return (_OfTemplate if isinstance(component, Template) else HiddenMarkov)(component, int(k))
+    if isinstance(component, Template):
+        return _OfTemplate(component, int(k))
+    return HiddenMarkov(component, int(k))

@@ -55,7 +55,7 @@ def _of_autoregression(ar: Array, count: int) -> Array:
         return known.at[lag].set((weights * before).sum()), None
 
     lags = np.arange(1, count)
-    rows = lags, innovations.predictors[np.minimum(lags, order)]
+    rows = jnp.asarray(lags), innovations.predictors[np.minimum(lags, order)]
     # A loop costs more than the few lags of a small model do.
     return jax.lax.scan(extend, first, rows, unroll=count <= 4)[0]
 

@@ -23,6 +23,8 @@ from mmljax.core.typing import Covariates
 
 # With this chance of every move, a chain that cannot leave some states still has one stationary distribution.
 LEAK = 1e-30
+# A density that falls by this many nits on both sides of a value, within its cell, holds that value alone.
+SPIKE = 4.0
 
 
 def stationary_distribution(transitions: Array) -> Array:
@@ -99,6 +101,20 @@ class HiddenMarkovLikelihood(Sequential):
             return (data.weights * _forward(theta["transitions"], logs)[2]).sum()
 
         return jax.grad(total)(self._logs(theta, data))
+
+    def has_collapsed(self, theta: Theta, data: Data, widths: Array) -> Array:
+        """Whether a state is far narrower than cells of these `widths`, about a row that it holds."""
+        logs = self._logs(theta, data)
+        states = self.hidden_states(theta, data)
+        steps = widths / 2 * np.eye(widths.size).reshape(-1, *widths.shape)
+
+        def is_spike(step: Array) -> Array:
+            below, above = (self._logs(theta, data._replace(y=data.y + side)) for side in (-step, step))
+            # A face outside the support has no density, whatever the formula gives there.
+            is_level = (below > logs - SPIKE) | (above > logs - SPIKE)
+            return jnp.any(~is_level & (states > 0.5))
+
+        return jax.lax.map(is_spike, steps).any()
 
     def route(self, x: Covariates) -> Route:
         return self.component.route(self._x(x))

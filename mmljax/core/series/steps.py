@@ -67,7 +67,7 @@ def _tidy(data: Data) -> Data:
     def replaced(leaf: Array) -> Array:
         return jnp.where((data.weights > 0).reshape(-1, *[1] * (leaf.ndim - 1)), leaf, leaf[0])
 
-    return Data(*jax.tree.map(replaced, data[:2]), data.weights)
+    return data._replace(y=replaced(jnp.asarray(data.y)), x=jax.tree.map(replaced, data.x))
 
 
 def _as_arrays(name: str, state: PyTree) -> PyTree:
@@ -79,7 +79,7 @@ def _as_arrays(name: str, state: PyTree) -> PyTree:
 
 def _check_unchanged(before: PyTree, after: PyTree) -> None:
     shapes = [jax.tree.map(jnp.shape, state) for state in (before, after)]
-    if jax.tree.structure(before) != jax.tree.structure(after) or shapes[0] != shapes[1]:
+    if len({jax.tree.structure(before), jax.tree.structure(after)}) > 1 or shapes[0] != shapes[1]:
         raise ModelError(
             f"The state changes shape: `start` returns {shapes[0]}, but `update` turns it into {shapes[1]}. "
             "It must keep its structure and its shapes. To keep a history, shift an array of a fixed length."
@@ -173,7 +173,7 @@ class FromSteps(Sequential):
         for place, slopes in given["slopes"].items():
             leaves[int(place)] += (jnp.moveaxis(slopes, 0, -1) * theta[_SHIFT]).sum(-1)
         own = {name: value for name, value in theta.items() if name != _SHIFT}
-        return self.predict(own, structure.unflatten(leaves), given["x"])
+        return self.predict(own, jax.tree.unflatten(structure, leaves), given["x"])
 
     @property
     def step(self) -> Likelihood:

@@ -70,7 +70,7 @@ class Stacked(Space):
 
     def coordinates(self, value: Array, tangents: Array) -> Array:
         each = tangents.reshape(self.count, -1, tangents.shape[-1])
-        return jax.vmap(self.unit.coordinates)(value, each).reshape(self.size, -1)
+        return jax.vmap(self.unit.coordinates)(value, each).reshape(self.size, tangents.shape[-1])
 
     def project(self, value: Array) -> Array:
         return jax.vmap(self.unit.project)(value)

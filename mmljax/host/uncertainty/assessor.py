@@ -200,7 +200,12 @@ class Assessor:
     def _interior(self) -> np.ndarray:
         """Which fits can be looked at more closely."""
         inside = (self.estimates.status == Status.OK) & ~is_on_edge(self.estimates).all(1)
-        return inside & self._has_formula & ~self._is_sampled
+        return inside & self._has_formula & ~self._is_sampled & (not self._has_copies)
+
+    @property
+    def _has_copies(self) -> bool:
+        """Whether the posterior has relabelled copies of each peak, into which a profile would stray."""
+        return self.model.unrounded.state_places is not None
 
     @cached_property
     def _is_sampled(self) -> np.ndarray:
@@ -353,7 +358,8 @@ class Assessor:
         estimates = self.estimates
         # A model's own code may put an estimate exactly on an edge, where this is `inf - inf`.
         with np.errstate(invalid="ignore"):
-            lines = estimates.centre + z * SIDES * estimates.spread
+            factors = np.where(estimates.stderr > 0, self.stderr / estimates.stderr, 1) if self._observed else 1
+            lines = estimates.centre + z * SIDES * estimates.spread * factors
         # It may also state quantiles.
         places = dict(zip(self.model.layout.spaces, self.model.layout.elements, strict=True))
         for name, quantiles in (estimates.quantiles or {}).items():
@@ -369,7 +375,7 @@ class Assessor:
             lines[:, self._is_sampled] = _at_scores(quantiles, z * SIDES.ravel())
         on_edge = is_on_edge(estimates) & ~self._is_sampled[:, None]
         edges = np.flatnonzero((estimates.status == Status.BOUNDARY) & ~self._is_sampled)
-        if self._has_formula and len(edges):
+        if self._has_formula and not self._has_copies and len(edges):
             lines[:, edges] = self._profiled(edges, z)[0]
             on_edge[edges] = np.isnan(lines[:, edges]).any(0)
         # Maximum likelihood ignores the prior, and so the prior's bounds too.

@@ -160,9 +160,9 @@ def test_a_markov_chain_of_labels():
 def test_a_study_and_a_fixed_parameter():
     known = LAGGED.fix(sd=1)
     study = mml.simulate(known, truth={"slope": 0.5}, n=50, replicates=200, methods=["ml"])
-    rows = study.to_frame()
+    rows = study.to_frame(extras=True)
     y = study.dataset(3, n=50)[0]
     assert rows["slope"].iloc[3] == pytest.approx(y @ lagged(y) / (lagged(y) ** 2).sum(), abs=1e-4)
     # The divergence is half the squared error, times the mean square of a lagged value.
     squares = ((1 - 0.25 ** np.arange(50)) / 0.75).mean()
-    assert rows["kl"].mean() == pytest.approx(squares / 2 * ((rows["slope"] - 0.5) ** 2).mean(), rel=0.1)
+    assert rows["_kl"].mean() == pytest.approx(squares / 2 * ((rows["slope"] - 0.5) ** 2).mean(), rel=0.1)
