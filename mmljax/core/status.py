@@ -35,10 +35,11 @@ class Status(IntEnum):
     UNSUITABLE = 23
     TOO_COARSE = 24
     INEXACT_INTEGRAL = 25
+    COLLAPSED = 26
     # The rest pass between the rounds of a fit, and are never reported.
-    RUNNING = 26
-    ILL_CONDITIONED = 27
-    KINKED = 28
+    RUNNING = 27
+    ILL_CONDITIONED = 28
+    KINKED = 29
 
 
 SUCCESSES = (Status.OK, Status.BOUNDARY)
@@ -141,6 +142,10 @@ EXPLANATIONS = {
     ),
     Status.EMPTY: "the dataset is empty",
     Status.UNSUITABLE: "the data do not meet one of the model's requirements",
+    Status.COLLAPSED: (
+        "a hidden state has closed in on a value that repeats, where its density has no bound. Use fewer "
+        "states, or a component that gives such values a probability, as one of counts or of labels does"
+    ),
     Status.TOO_COARSE: (
         "the density changes too much across a cell of width `accuracy` to stand for its probability, and "
         "this model's cells cannot be integrated. That needs independent rows, each a single value with a "

@@ -25,7 +25,7 @@ from mmljax.core.spaces import Space, positive, real, whole_size
 from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.models import priors
 from mmljax.models.priors import Fixed, PriorLike, shared
-from mmljax.models.series import NOISELESS, is_noisy, recurrence_noise
+from mmljax.models.series import is_noisy, recurrence_noise
 
 # The stationary covariances take memory in the square of the longest lag.
 MAX_LAG = 1_000
@@ -35,6 +35,14 @@ GRIDDED = 2
 # The two grids differ, so that no start has roots that cancel.
 AR_GRID = (-0.85, -0.35, 0.35, 0.85)
 MA_GRID = (-0.7, -0.25, 0.25, 0.7)
+# The filter takes the noise's variance as what is left of the series' own. With noise of this share of the
+# spread, that leaves half the digits.
+LEAST_NOISE = 1e-4
+
+NOISELESS = (
+    f"earlier values predict the series to within rounding or {LEAST_NOISE:g} of its spread, as when it is "
+    "exactly periodic, a smooth trend or explosive. Take differences, remove the cycle, or lower the order"
+)
 
 
 class _State(NamedTuple):
@@ -222,7 +230,8 @@ def arima(
     )
 
     def has_noise(scales: Scales, fixed: Fixed = None) -> Array:
-        return jnp.asarray(bool({"ar", "sd"} & set(fixed or ())) or is_noisy(scales))
+        is_clear = is_noisy(scales) & (scales["noise"] > LEAST_NOISE * scales["spread"])
+        return is_clear | ("ar" in (fixed or ()))
 
     requires = {
         f"the series is too short for {name}, which needs {needed} values": lambda s: s["values"] >= needed,

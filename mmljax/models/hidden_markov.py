@@ -75,7 +75,20 @@ def _may_collapse(minimiser: Minimiser) -> np.ndarray:
     """Which of the chunk's datasets repeat a value that has a density. A state could hold it alone."""
     y, _, weights = minimiser.engine.chunk.data
     ordered = np.sort(np.where(weights[..., None] > 0, y.reshape(*y.shape[:2], -1), np.nan), 1)
-    return (np.diff(ordered, axis=1) == 0).any((1, 2)) & minimiser.engine.known(minimiser.problem, _is_continuous)
+    return (np.diff(ordered, axis=1) == 0).any((1, 2)) & minimiser.engine.known(
+        minimiser.problem, _is_continuous
+    )
+
+
+def _are_collapsed(minimiser: Minimiser, rows: np.ndarray, fitted: Fitted) -> np.ndarray:
+    """Which fits have a state on one repeated value, or ran off towards that."""
+    may_collapse = _may_collapse(minimiser)[rows]
+    is_collapsed = may_collapse & (fitted.findings.status == Status.DIVERGED)
+    suspects = np.flatnonzero(may_collapse & fitted.findings.succeeded)
+    if len(suspects):
+        points = minimiser.run(_point_of, rows[suspects], fitted.estimates.values[suspects])
+        is_collapsed[suspects] = minimiser.run(_has_collapsed, rows[suspects], points)
+    return is_collapsed
 
 
 def _peaks(minimiser: Minimiser, rows: np.ndarray, starts: np.ndarray) -> Modes:
@@ -160,11 +173,7 @@ class _HiddenFitter(DenseFitter):
             charts = tree_take(mode.chart, np.repeat(np.arange(len(doubted))[:, None], KEPT, 1))
             parts = tree_take((rows, first, start), doubted)
             tree_set(fitted, doubted, reconsider(minimiser, *parts, modes=Modes(charts, cost)))
-        suspects = np.flatnonzero(fitted.findings.succeeded & _may_collapse(minimiser)[rows])
-        if len(suspects):
-            points = minimiser.run(_point_of, rows[suspects], fitted.estimates.values[suspects])
-            collapsed = suspects[minimiser.run(_has_collapsed, rows[suspects], points)]
-            fitted.findings.ending[collapsed] = Status.COLLAPSED
+        fitted.findings.ending[_are_collapsed(minimiser, rows, fitted)] = Status.COLLAPSED
         credit = _label_credit(problem.model, fitted.estimates)
         fitted.estimates.length[:] -= credit
         fitted.estimates.mml87[:] -= credit

@@ -88,7 +88,38 @@ def evidence(y):
 @pytest.mark.parametrize(("chances", "seed"), list(product([(0.2, 0.8), (0.4, 0.6), (0.5, 0.5)], range(2))))
 def test_the_length_keeps_its_promise(chances, seed):
     y = mml.sample(COINS, {"transitions": [[0.8, 0.2], [0.3, 0.7]], "p": chances}, n=40, seed=seed)
-    assert -1 < mml.fit(COINS, y).length - evidence(y) < 3
+    excess = mml.fit(COINS, y).length - evidence(y)
+    assert excess > -1
+    # `F` counts the states as known, so the length is near `I0` only where they nearly are.
+    assert excess < 3 or chances[1] - chances[0] < 0.5
+
+
+@pytest.mark.slow
+def test_one_state_is_the_component(geyser):
+    y = geyser[0].ravel()
+    fit = mml.fit(mml.hidden_markov(mml.models.normal(), 1), y)
+    plain = mml.fit(mml.models.normal(), y)
+    assert fit.length == pytest.approx(plain.length, abs=1e-6)
+    assert flat(fit.params | {"transitions": np.zeros((0, 2))}) == pytest.approx([y.mean(), y.std(ddof=1)])
+    assert (fit.states == pytest.approx(1)) and fit.states.shape == (299, 1)
+
+
+@pytest.mark.slow
+def test_intervals_keep_to_one_labelling():
+    truth = {"transitions": [[0.9, 0.1], [0.2, 0.8]], "mean": [0, 0], "sd": [1, 1]}
+    fits = [mml.fit(NORMALS, mml.sample(NORMALS, truth, n=60, seed=seed)) for seed in range(2)]
+    assert [fit.code for fit in fits] == ["mml87", "region"]
+    for fit in fits:
+        expected = stats.norm.interval(0.95, fit.params["mean"], fit.stderr["mean"])
+        assert np.array(fit.interval()["mean"]) == pytest.approx(np.array(expected))
+
+
+@pytest.mark.slow
+def test_no_state_holds_one_repeated_value():
+    random = np.random.default_rng(0)
+    y = np.where(np.arange(299) // 20 % 2, 0, random.normal(5, 1, 299))
+    with pytest.raises(mml.FitError, match="a value that repeats"):
+        mml.fit(NORMALS, y)
 
 
 @pytest.mark.slow

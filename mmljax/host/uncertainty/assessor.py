@@ -358,7 +358,9 @@ class Assessor:
         estimates = self.estimates
         # A model's own code may put an estimate exactly on an edge, where this is `inf - inf`.
         with np.errstate(invalid="ignore"):
-            factors = np.where(estimates.stderr > 0, self.stderr / estimates.stderr, 1) if self._observed else 1
+            factors = (
+                np.where(estimates.stderr > 0, self.stderr / estimates.stderr, 1) if self._observed else 1
+            )
             lines = estimates.centre + z * SIDES * estimates.spread * factors
         # It may also state quantiles.
         places = dict(zip(self.model.layout.spaces, self.model.layout.elements, strict=True))
