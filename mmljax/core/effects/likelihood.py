@@ -18,7 +18,7 @@ from mmljax.core.effects.groups import Groups, Plan, codes_of, groups_of, labels
 from mmljax.core.effects.information import exact_rows, information_of, nearest_rows
 from mmljax.core.effects.integral import is_accurate, log_integrals, mode_of
 from mmljax.core.effects.laws import Law
-from mmljax.core.effects.modes import Integrand, Mode, quadratic_mode
+from mmljax.core.effects.modes import ROUGH_STEPS, Integrand, Mode, find_mode, quadratic_mode
 from mmljax.core.errors import ModelError
 from mmljax.core.fisher.from_support import is_integrable
 from mmljax.core.fisher.information import Information, Query, Route
@@ -129,6 +129,12 @@ class Marginal(Joint):
         is_exact = self.is_linear(data.x)
         logs = mode.laplace if is_exact else log_integrals(integrand, mode, self.conditional.is_normal)
         return jnp.where(integrand.groups.has_room, logs.sum(), jnp.nan)
+
+    def rough_total(self, theta: Theta, data: Data) -> Array:
+        """Laplace's method. At absurd parameters, quadrature would climb through every rule in vain."""
+        if self.is_linear(data.x):
+            return self.total(theta, data)
+        return find_mode(self._integrand(theta, data), 0, most_steps=ROUGH_STEPS).laplace.sum()
 
     def is_accurate(self, theta: Theta, data: Data) -> Array:
         holds = is_accurate(self._integrand(theta, data), self.conditional.is_normal)

@@ -16,6 +16,8 @@ from mmljax.core.typing import PyTree
 
 # From above, Newton's method descends an exponential by one unit a step, so this allows for any sane start.
 MAX_STEPS = 100
+# A mode that takes more steps than this belongs to parameters that are no good as a start.
+ROUGH_STEPS = 12
 # A step that fails multiplies the damping by this, and one that succeeds divides it.
 DAMPING_FACTOR = 8.0
 # Less damping than this would only slow the last steps.
@@ -98,7 +100,7 @@ class _Search(NamedTuple):
     steps: Array
 
 
-def _search(integrand: Integrand, start: Vector, unused: Vector) -> _Search:
+def _search(integrand: Integrand, start: Vector, unused: Vector, most_steps: int) -> _Search:
     """Newton's method with Levenberg-Marquardt damping. No cluster's steps depend on those of another."""
     groups = integrand.groups
     zeros = Vector.zeros(groups)
@@ -135,7 +137,7 @@ def _search(integrand: Integrand, start: Vector, unused: Vector) -> _Search:
     no = jnp.zeros(clusters, bool)
     first = _Search(blank, jnp.zeros(clusters), no, no, jnp.zeros((), int))
     return jax.lax.while_loop(
-        lambda search: ~search.is_done.all() & (search.steps < MAX_STEPS), advance, first
+        lambda search: ~search.is_done.all() & (search.steps < most_steps), advance, first
     )
 
 
@@ -178,12 +180,14 @@ def highest_of(integrand: Integrand, points: np.ndarray) -> Vector:
     return Vector(tried[jnp.where(jnp.isfinite(values), values, -jnp.inf).argmax(0)])
 
 
-def find_mode(integrand: Integrand, order: int = 1, start: Vector | None = None) -> Mode:
+def find_mode(
+    integrand: Integrand, order: int = 1, start: Vector | None = None, most_steps: int = MAX_STEPS
+) -> Mode:
     """Its derivatives are exact up to this `order`, since each step from the mode corrects one more."""
     groups = integrand.groups
     unused = integrand.unused
     start = Vector.zeros(groups) if start is None else start
-    best, _, _, is_found, _ = stop_gradient(_search(integrand.frozen, start, unused))
+    best, _, _, is_found, _ = stop_gradient(_search(integrand.frozen, start, unused, most_steps))
     factor = Factor.of(groups, _definite(groups, best.curvature))
     # Where the search ended on a kink the slope is not zero, and only its change may move the centre.
     offset = chosen(groups, is_found, Vector.zeros(groups), best.slope)

@@ -130,6 +130,10 @@ class Likelihood(ABC):
 
         return over_blocks(block, data, row_elements).sum()
 
+    def rough_total(self, theta: Theta, data: Data) -> Array:
+        """`total`, or anything cheaper that serves to rank starting points. It needs no derivatives."""
+        return self.total(theta, data)
+
     @abstractmethod
     def route(self, x: Covariates) -> Route:
         """How `fisher` is found for rows with these covariates. Nothing is computed."""

@@ -172,10 +172,11 @@ class Problem:
             return log_prior
         return log_prior + select(self.terms.fisher, self.layout.log_jacobian(anchor, step), 0)
 
-    def cost(self, data: Data, anchor: Array, step: Array) -> tuple[Array, Array]:
+    def cost(self, data: Data, anchor: Array, step: Array, *, rough: bool = False) -> tuple[Array, Array]:
         """The objective without its Fisher term, infinite where it is undefined; and the log-likelihood."""
         theta = self.layout.theta(self.layout.move(anchor, step))
-        log_likelihood = self.model.likelihood.total(theta, data)
+        likelihood = self.model.likelihood
+        log_likelihood = (likelihood.rough_total if rough else likelihood.total)(theta, data)
         cost = -log_likelihood - self.log_weight(anchor, step, theta)
         return jnp.where(jnp.isfinite(cost), cost, jnp.inf), log_likelihood
 

@@ -133,7 +133,7 @@ def best_guesses(layout: Layout, merit: Merit, data: Data, start: Array, given: 
 
 
 def merit_at(problem: Problem, data: Data, point: Array) -> Array:
-    cost, log_likelihood = problem.cost(data, point, jnp.zeros(problem.layout.size))
+    cost, log_likelihood = problem.cost(data, point, jnp.zeros(problem.layout.size), rough=True)
     space = problem.model.likelihood.support_of_rows(data.x)
     is_discrete = space is not None and space.discrete
     return select(is_discrete and log_likelihood > ABOVE_CERTAIN, jnp.full((), jnp.inf), cost)
