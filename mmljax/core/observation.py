@@ -44,10 +44,11 @@ def check_shape(shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
     """Refuse a `y` whose rows do not have the `expected` shape. A column can stand for a vector."""
     given = shape[1:]
     if given != expected and not {given, expected} <= {(), (1,)}:
+        whole = ", or pass independent=False if it describes them all." if shape == expected else "."
         raise DataError(
             f"`y` has the shape {shape}, so each observation has the shape {given}, but the model's "
             f"support has the shape {expected}. Put the observations on the first axis"
-            + ("." if expected else ", or use `fit_many` for several datasets.")
+            + (whole if expected else ", or use `fit_many` for several datasets.")
         )
 
 

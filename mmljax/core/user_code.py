@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -157,6 +158,8 @@ def explained(name: str, function: UserFunction, inputs: Inputs, /, **keywords: 
         shapes = ", ".join(str(jax.tree.map(jnp.shape, argument)) for argument in arguments)
         whole = ", ".join(integer_columns(inputs)) if "integer" in str(error).lower() else ""
         hint = whole and f" The integers are {whole}. For arithmetic, convert them with .astype(float)."
+        if "x" in inputs and re.search("0-d|unsized", str(error)):
+            hint += ". It is given one row of `x`. If it needs them all, pass independent=False."
         raise ModelError(f"`{name}` failed on arguments of shapes {shapes}: {error}{hint}") from error
 
 

@@ -29,6 +29,7 @@ from mmljax.host.fitters.modes import find_modes
 from mmljax.host.fitters.moving import has_walls, sampled
 from mmljax.host.fitters.pipeline import fit_recorded, fitter_of, refusal
 from mmljax.host.fitters.regions import as_pairs, find_pieces
+from mmljax.host.fitters.solver_checks import fails_within
 from mmljax.host.impossible import ruled_out_note
 from mmljax.host.records import blank_estimates, blank_like, width_of
 from mmljax.host.results import Fit, Fits
@@ -285,4 +286,7 @@ def posterior_regions(model: Model, datasets: Datasets, seed: int) -> list[tuple
         if has_walls(engine, minimiser.problem):
             draws = sampled(minimiser, rows, start)
             return [(draws.chart.anchor[0], draws.chart.basis[0])] if draws.status[0] == Status.OK else []
-        return as_pairs(find_pieces(minimiser, rows, find_modes(minimiser, rows, start), start))
+        regions = as_pairs(find_pieces(minimiser, rows, find_modes(minimiser, rows, start), start))
+        if regions and fails_within(minimiser, *regions[0]):
+            raise FitError(f"The posterior cannot be found: {EXPLANATIONS[Status.SOLVER_FAILED]}.")
+        return regions

@@ -35,7 +35,8 @@ Sample: TypeAlias = np.ndarray | pd.DataFrame | pd.Categorical
 
 NOT_DRAWN = (
     "The model gave NaN or infinite draws. Check that the likelihood integrates to 1 over `support` at these "
-    "parameters, with all its normalising constants, and that any `sample` function is finite there."
+    "parameters, with all its normalising constants, and that any solver or `sample` function is finite "
+    "there."
 )
 
 

@@ -108,6 +108,14 @@ class Derived(Likelihood):
             return angle
         return jnp.where(angles, angle, self.expectation(lambda y: y, theta, x, key, n))
 
+    def _drawn(self, key: Array, theta: Theta, x: Covariates, n: int | None) -> Array:
+        """A draw as floats. A sampler of counts gives zeros for the NaN of a solver that has failed."""
+        drawn = jnp.asarray(self.draw(key, theta, x, n))
+        if not self.has_distribution or jnp.issubdtype(drawn.dtype, jnp.floating):
+            return drawn.astype(float)
+        flags = [jnp.isnan(argument).any() for argument in jax.tree.leaves(self.distribution(theta, x))]
+        return jnp.where(jnp.array(flags).any(), jnp.nan, drawn.astype(float))
+
     def _drawn_fractions(self, x: Covariates, n: int) -> np.ndarray:
         """Whether a draw has a fraction in each element of a row. A sampler may return counts as floats."""
         key = Derived._drawn_fractions
@@ -155,8 +163,7 @@ class IndependentRows(Derived):
             return by_inversion(self, key, theta, x, n)
         if self._is_by_nodes(tree_take(x, 0)):
             return draw_vectors(self, key, theta, x, n)
-        drawn = jax.vmap(lambda key, x: self.draw(key, theta, x, None))(jax.random.split(key, n), x)
-        return jnp.asarray(drawn, float)
+        return jax.vmap(lambda key, x: self._drawn(key, theta, x, None))(jax.random.split(key, n), x)
 
     def mass(self, theta: Theta, x: Covariates) -> Array | None:
         if self._is_by_nodes(x):
@@ -173,7 +180,7 @@ class Joint(Derived):
     independent = False
 
     def sample(self, key: Array, theta: Theta, x: Covariates, n: int) -> Array:
-        y = jnp.asarray(self.draw(key, jax.lax.stop_gradient(theta), x, n), float)
+        y = self._drawn(key, jax.lax.stop_gradient(theta), x, n)
         if y.shape[:1] != (n,):
             raise ModelError(
                 f"With independent=False the sampler draws a whole dataset, here of {n} rows, but it "

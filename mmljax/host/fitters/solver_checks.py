@@ -130,14 +130,22 @@ def _has_wrong_slope(probe: Probe, centre: Reading) -> np.ndarray:
     return is_wrong.any(1)
 
 
-def _lines(basis: np.ndarray, sizes: np.ndarray, has_errors: np.ndarray) -> np.ndarray:
-    """Each line moves one coordinate up or down by a standard error, and the others as they follow it."""
+def _lines(basis: np.ndarray) -> np.ndarray:
+    """Each line moves one coordinate by a standard error, and the others as they follow it."""
     with np.errstate(all="ignore"):
         covariance = basis @ basis.mT
-        lines = covariance / np.sqrt(np.diagonal(covariance, 0, 1, 2))[..., None]
-    axes = SHORT_STEP * np.where(sizes > 0, sizes, 1)[..., None] * np.eye(sizes.shape[1])
-    lines = np.where(has_errors[:, None, None], lines, axes)
-    return np.concatenate([lines, -lines], 1)
+        return covariance / np.sqrt(np.diagonal(covariance, 0, 1, 2))[..., None]
+
+
+def _probe(minimiser: Minimiser, rows: np.ndarray, anchors: np.ndarray, lines: np.ndarray) -> Probe:
+    """It reads each of the `lines` in both directions."""
+    lines = np.concatenate([lines, -lines], 1)
+
+    def probe(among: np.ndarray, distance: np.ndarray | float) -> Reading:
+        steps = np.asarray(distance)[..., None] * lines[among]
+        return Reading(*minimiser.run(_along_lines, rows[among], anchors[among], steps, lines[among]))
+
+    return probe
 
 
 def check_solvers(engine: Engine, problem: Problem, fitted: Fitted) -> None:
@@ -155,13 +163,18 @@ def check_solvers(engine: Engine, problem: Problem, fitted: Fitted) -> None:
     scout = Minimiser(engine, replace(problem, scouts=problem.model.code is not None))
     basis = engine.fetched(scout.curvature(rows, anchors).chart).basis
     has_errors = np.isin(status[rows], HAVE_ERRORS) & np.isfinite(basis).all((1, 2))
-    lines = _lines(basis, sizes, has_errors)
-
-    def probe(among: np.ndarray, distance: np.ndarray | float) -> Reading:
-        steps = np.asarray(distance)[..., None] * lines[among]
-        return Reading(*minimiser.run(_along_lines, rows[among], anchors[among], steps, lines[among]))
-
+    axes = SHORT_STEP * np.where(sizes > 0, sizes, 1)[..., None] * np.eye(sizes.shape[1])
+    probe = _probe(minimiser, rows, anchors, np.where(has_errors[:, None, None], _lines(basis), axes))
     centre = probe(np.arange(len(rows)), 0.0)
     fitted.findings.fault[rows[_has_wrong_slope(probe, centre)]] = Status.WRONG_SLOPE
     if Risk.FAILURE in risks:
         fitted.findings.fault[rows[_meets_failure(probe, centre)]] = Status.SOLVER_FAILED
+
+
+def fails_within(minimiser: Minimiser, anchor: np.ndarray, basis: np.ndarray) -> bool:
+    """Whether a solver cuts off the posterior of a single dataset, which is near this normal region."""
+    if Risk.FAILURE not in minimiser.risks:
+        return False
+    only = np.zeros(1, int)
+    probe = _probe(minimiser, only, anchor[None], _lines(basis[None]))
+    return bool(_meets_failure(probe, probe(only, 0.0))[0])
