@@ -90,7 +90,7 @@ def summarise(frames):
     return table
 
 
-def arma_orders(n=100, highest=2, replicates=100, seed=0):
+def arma_orders(n=100, highest=2, replicates=300, seed=1):
     """The truths and the candidates are all the orders with `p + q` up to `highest`."""
     orders = [(p, q) for p in range(highest + 1) for q in range(highest + 1 - p)]
     candidates = {(p, q): mml.models.arima(p, 0, q) for p, q in orders}
@@ -98,7 +98,7 @@ def arma_orders(n=100, highest=2, replicates=100, seed=0):
     return summarise(outcomes(candidates, orders, arma_truth, n, replicates, seed))
 
 
-def hidden_states(n=200, most=3, replicates=50, seed=0):
+def hidden_states(n=200, most=3, replicates=200, seed=1):
     """The truths and the candidates have from 1 to `most` normal states."""
     candidates = {k: mml.hidden_markov(mml.models.normal(), k) for k in range(1, most + 1)}
     print(f"Hidden states, from {n} values")

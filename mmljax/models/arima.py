@@ -59,7 +59,8 @@ def _log_opening(y: Array, weights: Array, lead: int) -> Array:
     changes = jnp.diff(y)
     size = jnp.sqrt(jnp.average(changes**2, weights=weights[1:]))
     walk = (weights[1:] * stats.norm.logpdf(changes, 0, size))[: lead - 1].sum()
-    return walk - jnp.log(2 * half)
+    # A constant series, which only `log_prob` can bring here, has no scale to be coded in.
+    return jnp.where(half > 0, walk - jnp.log(2 * half), jnp.nan)
 
 
 def _differencing(d: int, seasonal_d: int, period: int) -> np.ndarray:

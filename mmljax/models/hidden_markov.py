@@ -18,6 +18,7 @@ from mmljax.core.model import Model, Submodel, check_size
 from mmljax.core.optimise.objective import Problem
 from mmljax.core.prior.factors import Prior
 from mmljax.core.prior.scales import Scales
+from mmljax.core.region.walls import declares_walls
 from mmljax.core.series.hidden import HiddenMarkovLikelihood
 from mmljax.core.series.hidden_starts import hidden_start, in_order, start_count
 from mmljax.core.spaces import wrap
@@ -161,6 +162,11 @@ class _HiddenFitter(DenseFitter):
 
     def fit(self, runner: Engine, options: Options, rows: np.ndarray, start: np.ndarray) -> Fitted:
         problem = options.problem
+        if runner.known(problem, declares_walls):
+            raise ModelError(
+                "The component's support moves with its parameters, so the likelihood jumps wherever a state's "
+                "edge passes a value. Give the states a component whose support is fixed."
+            )
         minimiser = Minimiser(runner, problem)
         start = self._best_start(minimiser, options, rows)
         first = first_pass(runner, options, rows, start)

@@ -96,6 +96,7 @@ def test_draws_have_the_autocovariances():
         (ARMA, [1.0, 3.0, 2.0], r"too short for arima\(1, 0, 1\), which needs 4 values"),
         (ARMA, [1.0], "too short"),
         (ARMA, np.full(60, 2.0), "constant"),
+        (ARMA, (-1.0) ** np.arange(60) + 1e-5 * NOISE, "exactly periodic"),
         (mml.models.arima(0, 0, 0, seasonal=(0, 1, 1, 52)), NOISE[:20], "needs 105 values"),
         (mml.models.arima(0, 1), 0.1 * np.arange(60), "differences are constant"),
     ],
