@@ -36,7 +36,7 @@ from mmljax.host.runtime.engine import Engine
 # The dense solver's work grows as the sixth power of the states.
 MAX_STATES = 12
 # Every start takes this many steps. It is then given up if it trails the best by more than so many nits for
-# each parameter, and by more than the second for each parameter and row, since differences grow with the rows.
+# each parameter, and more than the second for each parameter and row, since differences grow with the rows.
 HEAT = 3
 BEHIND = 4.0
 BEHIND_EACH_ROW = 0.01
@@ -164,7 +164,7 @@ class _HiddenFitter(DenseFitter):
         problem = options.problem
         if runner.known(problem, declares_walls):
             raise ModelError(
-                "The component's support moves with its parameters, so the likelihood jumps wherever a state's "
+                "The component's support moves with its parameters, so the likelihood jumps wherever an "
                 "edge passes a value. Give the states a component whose support is fixed."
             )
         minimiser = Minimiser(runner, problem)
