@@ -15,6 +15,7 @@ from statsmodels.tools.numdiff import approx_hess
 
 import mmljax as mml
 from mmljax.adapters.reports.fits import approximation_of
+from mmljax.host.data.datasets import many_datasets
 
 PRIOR = {"b": dist.Normal(0, 10), "tau": dist.HalfNormal(5), "sd": dist.HalfNormal(5)}
 TRUTH = {"b": 1.0, "tau": 1.5, "sd": 1.0}
@@ -143,6 +144,16 @@ def test_faulty_effects_are_refused(effects, message):
         mml.Model.from_distributions(PRIOR, lambda theta: dist.Normal(theta["b"]), effects=effects)
 
 
+def test_a_batch_that_needs_more_room_keeps_its_labels_and_its_intervals():
+    xs = [{"g": np.arange(5000) % count} for count in (10, 10, 300)]
+    y = np.arange(5000) % 2
+    with jax.enable_x64():
+        labelled = many_datasets(BINARY, [np.where(y, "yes", "no")] * 3, xs).model
+        censored = many_datasets(NORMAL, [mml.between(y, y + 1)] * 3, xs).model
+    assert labelled.labels == ("no", "yes") and censored.uncensored is not None
+    assert all(model.marginal.plan.slots[0] >= 300 for model in (labelled, censored))
+
+
 @pytest.mark.slow
 def test_one_group_and_groups_of_one_row_keep_the_promise():
     rows = np.arange(len(Y))
@@ -208,7 +219,9 @@ def test_sleepstudy_agrees_with_statsmodels():
     for name, value in expected.items():
         assert np.all(np.abs(fit.params[name] - value) < fit.stderr[name] / 2)
     np.testing.assert_allclose(fit.stderr["b"], peer.bse_fe, rtol=0.15)
-    np.testing.assert_allclose(fit.stderr["tau"], peer.bse_re.to_numpy()[[0, 2]] / (2 * tau), rtol=0.15)
+    # The peer's own errors are of the variances in units of the noise's.
+    of_variances = peer.scale * peer.bse.to_numpy()[[2, 4]]
+    np.testing.assert_allclose(fit.stderr["tau"], of_variances / (2 * tau), rtol=0.15)
     effects = fit.effects["u"].to_numpy()
     assert np.all(np.abs(effects[:, :2] - list(peer.random_effects.values())) < effects[:, 2:] / 10)
 

@@ -208,8 +208,7 @@ class _Uncensored(Submodel):
 
 def _of_intervals(model: Model) -> Model:
     likelihood = model.unrounded.with_rows(Between)
-    if likelihood is None:
-        raise ModelError("`between` needs independent rows, but the model's rows depend on one another.")
+    assert likelihood is not None
 
     def scales(y: Array, weights: Array, x: Covariates = None) -> Scales | None:
         return model.scales_of(likelihood.as_values(Data(y, x, weights)))
@@ -233,11 +232,10 @@ def _of_intervals(model: Model) -> Model:
 
 def of_intervals(model: Model) -> Model:
     """The model whose rows are intervals that hold values of `model`. Each model has just one."""
-    if not model.independent:
+    if model.unrounded.with_rows(Between) is None:
         raise ModelError(
             "`between` needs independent rows, but this model's rows depend on one another, as they do in a "
-            "sequence or with random effects. Censor a model without those, such as one with a fixed "
-            "effect for each group."
+            "sequence. Censor a model whose rows are independent, or are so given random effects."
         )
     if model.code is not None:
         raise ModelError(
