@@ -259,6 +259,10 @@ class Likelihood(ABC):
         """The likelihood with that of one row passed through `restate`, if a row has one of its own."""
         return restate(self) if self.independent else None
 
+    def has_true_slopes(self, theta: Theta, tangents: Array, data: Data) -> Array:
+        """Whether its derivatives hold too, along `tangents` that are each about a standard error long."""
+        return jnp.asarray(True)
+
     def ignoring_covariates(self) -> Self:
         """A copy that accepts an `x`, of a kind that never reads one."""
         twin = copy.copy(self)

@@ -29,7 +29,7 @@ from mmljax.core.optimise.termination import first_of, is_far
 from mmljax.core.region.assessment import assess_region, describe
 from mmljax.core.region.promises import Summary
 from mmljax.core.region.variational import INSIDE, RESOLVED, TAIL, Region, over_points
-from mmljax.core.region.walls import JUMP, sizes_at, walls_around
+from mmljax.core.region.walls import DECADES, JUMP, sizes_at, walls_around
 from mmljax.core.status import Status
 from mmljax.core.uncertainty.posterior import agree, lines_of, quantiles_of
 
@@ -40,8 +40,6 @@ WALKERS_EACH = 16
 DRAWS = 64
 ROUNDS = 16
 SHORT_ROUNDS = 4
-# The first walkers are scattered by shares of each coordinate's size that span this many powers of ten.
-DECADES = 8.0
 # A walker this many nits above the median, and two more for each parameter, has been left behind.
 BEHIND = 12.0
 # Besides one for all the draws, a region has a piece for each of so many slices of them.

@@ -5,7 +5,6 @@ and the likelihood is unbounded if it is below 0. See Smith (1985), "Maximum lik
 of nonregular cases".
 """
 
-from functools import partial
 from typing import Generic, NamedTuple
 
 import jax
@@ -17,6 +16,7 @@ from mmljax.core.dataset import Data
 from mmljax.core.fisher.information import Route
 from mmljax.core.jaxpr.graph import Dataflow
 from mmljax.core.jaxpr.pieces import support_tests
+from mmljax.core.linalg import select
 from mmljax.core.model import Leaf
 from mmljax.core.optimise.objective import Problem, Values
 from mmljax.core.optimise.random_search import random_search
@@ -25,6 +25,10 @@ from mmljax.core.optimise.random_search import random_search
 SEARCHES = 16
 # In such a search a row that is impossible costs this much, which is more than any float's `arcsinh`.
 IMPOSSIBLE = 2000.0
+# The gap between two walls may be a tiny share of a coordinate's size. Small steps, of shares that span this
+# many powers of ten, reach down to rounding. A search that has missed the gap tries so many of them.
+DECADES = 14.0
+NUDGES = 1024
 
 # A wall is looked for between these powers of two of a coordinate's size, and then bisected to rounding.
 NEAREST = -40
@@ -85,9 +89,22 @@ def possible_points(problem: Problem, data: Data, key: Array, near: Array) -> tu
         )
 
     values = problem.model.likelihood.as_values(data)
-    search = partial(random_search, problem.layout, merit, values, key, near)
-    ends = jax.lax.map(search, jnp.arange(SEARCHES))
-    merits = jax.lax.map(merit, ends)
+
+    def search(number: Array) -> tuple[Array, Array]:
+        def nudge(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            count, point, least = state
+            keys = jax.random.split(jax.random.fold_in(key, number + SEARCHES * count))
+            shares = 10 ** (-DECADES * jax.random.uniform(keys[0], (problem.layout.size,)))
+            step = (count > 0) * shares * sizes_at(problem, point) * jax.random.normal(keys[1], shares.shape)
+            trial = problem.layout.move(point, step)
+            value = merit(trial)
+            return count + 1, *select(value < least, (trial, value), (point, least))
+
+        end = random_search(problem.layout, merit, values, key, near, number)
+        state = jnp.zeros((), int), end, jnp.full((), jnp.inf)
+        return jax.lax.while_loop(lambda now: (now[0] < NUDGES) & (now[2] > IMPOSSIBLE / 2), nudge, state)[1:]
+
+    ends, merits = jax.lax.map(search, jnp.arange(SEARCHES))
     order = jnp.argsort(merits)
     return ends[order], merits[order] < IMPOSSIBLE / 2
 

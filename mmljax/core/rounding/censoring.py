@@ -7,7 +7,6 @@ the observed one.
 
 import copy
 from dataclasses import dataclass
-from functools import partial
 from typing import TypeVar
 
 import jax
@@ -22,7 +21,7 @@ from mmljax.core.errors import ModelError
 from mmljax.core.fisher.from_support import known_support
 from mmljax.core.fisher.information import Route
 from mmljax.core.jaxpr.graph import Dataflow
-from mmljax.core.jaxpr.pieces import may_have_kink
+from mmljax.core.jaxpr.pieces import may_have_kink, support_tests
 from mmljax.core.likelihood.base import Likelihood
 from mmljax.core.likelihood.kinds import IndependentRows
 from mmljax.core.linalg import select
@@ -38,11 +37,14 @@ from mmljax.core.typing import AnyArray, Covariates
 # In a dataset this stands for an infinite end, so that every check on what is missing can still refuse inf.
 UNBOUNDED = float(np.finfo(float).max)
 # An open interval may hold shoulders and second peaks, which a cell is too narrow for. So a density that is
-# not known to have one peak gets this many times a cell's nodes.
+# not known to have one peak and no edge gets this many times a cell's nodes.
 FINER = 3
 # In the scales, the rows that are open on one side weigh at most this share of the others. A sample that is
 # nearly all censored at one point would otherwise seem to have next to no spread.
 OPEN_SHARE = 0.5
+# Over a standard error, a slope or a curvature may be off by this many nits. That moves an estimate by as
+# many standard errors, and a standard error by half that share.
+SLOPE_ERROR = 0.05
 
 Pairs = TypeVar("Pairs", Array, np.ndarray)
 
@@ -85,11 +87,19 @@ class Ends(Space):
         return jnp.stack([low <= least, high >= most]) & (low < high)
 
 
+def _flow_of(likelihood: Likelihood, x: Covariates) -> Dataflow:
+    return Dataflow(likelihood.log_prob, likelihood.example_theta(), jnp.zeros(()), x)
+
+
+def _may_end(likelihood: Likelihood, x: Covariates) -> bool:
+    return bool(support_tests(_flow_of(likelihood, x)))
+
+
 def _has_kink(likelihood: Likelihood, x: Covariates) -> bool:
     """The library's own families have none, though they switch between formulas to keep their digits."""
     if likelihood.has_distribution and is_ours(innermost(likelihood.example_distribution(x))):
         return False
-    return may_have_kink(Dataflow(likelihood.log_prob, likelihood.example_theta(), jnp.zeros(()), x))
+    return may_have_kink(_flow_of(likelihood, x))
 
 
 class Between(IndependentRows):
@@ -106,7 +116,8 @@ class Between(IndependentRows):
         self.support_varies = uncensored.support_varies
 
     def _nodes(self, x: Covariates) -> int:
-        return NODES * (1 if self.uncensored.is_unimodal(tree_take(x, None)) else FINER)
+        is_simple = self.uncensored.is_unimodal(tree_take(x, None))
+        return NODES * (1 if is_simple and not self.uncensored.fact(_may_end, x) else FINER)
 
     def _log_probability(self, theta: Theta, low: Array, high: Array, x: Covariates) -> Array:
         """That of an interval, or the log-density if its ends are equal."""
@@ -138,21 +149,42 @@ class Between(IndependentRows):
         elements = self.layout.size + CELL_ELEMENTS * FINER * bool(self.approximation(data.x))
         return super().total(theta, data, row_elements=row_elements * max(elements, 1))
 
-    def is_accurate(self, theta: Theta, data: Data) -> Array:
-        """The probabilities below, within and above each interval must sum to 1."""
+    def _log_masses(self, theta: Theta, data: Data) -> Array:
+        """For each row, the log of the sum of the probabilities below, within and above its interval."""
 
         def log_mass(row: tuple[Array, Covariates]) -> Array:
             y, x = row
-            least, most = bounds_of(self.uncensored.support_at(x))
+            space = self.uncensored.support_at(x)
             low, high = ends_of(y)
-            is_circle = isinstance(self.uncensored.support_at(x), Circle)
-            first, last = (high - 2 * np.pi, high) if is_circle else (least, most)
+            first, last = (high - 2 * np.pi, high) if isinstance(space, Circle) else bounds_of(space)
             cuts = jnp.stack([first, low, high, last]).clip(first, last)
-            logs = jax.vmap(partial(self._log_probability, theta, x=x))(cuts[:-1], cuts[1:])
-            return jnp.where(low == high, 0, logsumexp(jnp.where(cuts[:-1] < cuts[1:], logs, -jnp.inf)))
 
-        errors = summed(jax.lax.map(log_mass, (data.y, data.x), batch_size=CELL_ELEMENTS), data.weights)
+            def log_part(start: Array, stop: Array) -> Array:
+                # Beyond an edge, a part has no derivatives, and `where` leaves them out.
+                log = log_probability(self.uncensored, theta, start, stop, x, self._nodes(x))
+                return jnp.where((start < stop) & jnp.isfinite(log), log, -jnp.inf)
+
+            return logsumexp(jax.vmap(log_part)(cuts[:-1], cuts[1:]))
+
+        return jax.lax.map(log_mass, (data.y, data.x), batch_size=CELL_ELEMENTS)
+
+    def is_accurate(self, theta: Theta, data: Data) -> Array:
+        """The probabilities below, within and above each interval must sum to 1."""
+        errors = summed(self._log_masses(theta, data), jnp.where(is_exact(data.y), 0, data.weights))
         return jnp.maximum(*errors) <= MATERIAL
+
+    def has_true_slopes(self, theta: Theta, tangents: Array, data: Data) -> Array:
+        """Those sums must not change. They seem to where the density jumps, or ends too steeply."""
+
+        def derivatives(tangent: Array) -> tuple[Array, Array]:
+            def log_mass(step: Array) -> Array:
+                return data.weights @ self._log_masses(self.layout.displace(theta, step * tangent), data)
+
+            return jax.jvp(lambda step: jax.jvp(log_mass, (step,), (1.0,))[1], (0.0,), (1.0,))
+
+        slopes, curvatures = jax.lax.map(derivatives, tangents.T)
+        is_hessian = self.route(data.x) is Route.OBSERVED
+        return jnp.abs(jnp.append(slopes, curvatures) if is_hessian else slopes).max() <= SLOPE_ERROR
 
     def route(self, x: Covariates) -> Route:
         # A Hessian does not see a corner.

@@ -41,6 +41,8 @@ FALLS = np.array([0.25, 36.0])
 # Those distances are found by halving a range of so many e-folds, to within a third of themselves.
 SPAN = 300.0
 HALVINGS = 10
+# A density that is given more nodes may also end inside its support. So many halvings find that to 8 digits.
+FINE_HALVINGS = 36
 # A density may be infinite at an edge of its support. An interval within this many of its own widths of one
 # is integrated in the log of the distance from it.
 NEAR = 10.0
@@ -259,7 +261,8 @@ def _rule(log_density: Callable[[Array], Array], ends: Array, count: int) -> tup
         fallen = log_density(peak + _SIDES * lengths * jnp.exp(trial)) < top - FALLS
         return jnp.where(fallen, trial, shrink)
 
-    shares = jnp.exp(jax.lax.fori_loop(0, HALVINGS, halve, jnp.zeros((2, 2))))
+    halvings = HALVINGS if count == NODES else FINE_HALVINGS
+    shares = jnp.exp(jax.lax.fori_loop(0, halvings, halve, jnp.zeros((2, 2))))
     scale = lengths * shares[:, :1]
     reach = jnp.arcsinh(shares[:, 1:] / shares[:, :1])
     u = reach * (roots + 1) / 2

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -92,7 +93,8 @@ def _with_formula(minimiser: Minimiser, rows: np.ndarray, draws: Sampled, by_reg
     return by_region
 
 
-def _from_draws(minimiser: Minimiser, rows: np.ndarray, start: np.ndarray) -> Fitted:
+def _from_draws(minimiser: Minimiser, rows: np.ndarray, start: np.ndarray, *, slopes: bool = True) -> Fitted:
+    """The formula has its chance only if the likelihood's `slopes` can be trusted."""
     problem = minimiser.problem
     draws = sampled(minimiser, rows, start)
     is_infinite = problem.has_length & (draws.power <= 1)
@@ -109,7 +111,7 @@ def _from_draws(minimiser: Minimiser, rows: np.ndarray, start: np.ndarray) -> Fi
         estimates.sampled[place] = Quantiles(draws.quantiles[place])
     fitted = Fitted.of(estimates)
     regular = np.flatnonzero(problem.has_length & (draws.status == Status.OK) & (draws.power > LEAST_POWER))
-    if len(regular):
+    if slopes and len(regular):
         tree_set(fitted, regular, _with_formula(minimiser, *tree_take((rows, draws, fitted), regular)))
     return fitted
 
@@ -118,6 +120,30 @@ def _is_blocked(fitted: Fitted) -> np.ndarray:
     """Whether a fit has failed as one does at a wall, or has a region in which `F` could not be found."""
     estimates = fitted.estimates
     return np.isin(fitted.findings.status, BLOCKED) | (estimates.region & np.isnan(estimates.mml87))
+
+
+def _hides_walls(problem: Problem, data: Data) -> bool:
+    """Whether an edge may move across the fixed nodes of a quadrature, whose derivatives do not see it."""
+    likelihood = problem.model.unrounded
+    return likelihood.independent and bool(likelihood.approximation(data.x)) and may_have_walls(problem, data)
+
+
+def _has_true_slopes(problem: Problem, data: Data, key: Array, values: Array, covariance: Array) -> Array:
+    theta = problem.layout.unflatten(values)
+    tangents = problem.layout.embedding(theta) @ jnp.linalg.cholesky(covariance)
+    return problem.model.unrounded.has_true_slopes(theta, tangents, data)
+
+
+def _misled(minimiser: Minimiser, rows: np.ndarray, fitted: Fitted) -> np.ndarray:
+    """The places of the fits that rest on false derivatives. Regions and draws rest only on values."""
+    estimates = fitted.estimates
+    problem = minimiser.problem
+    is_by_values = estimates.region if problem.has_length else estimates.sampled.astype(bool)
+    places = np.flatnonzero((fitted.findings.status == Status.OK) & ~is_by_values)
+    if not (len(places) and problem.layout.size and minimiser.engine.known(problem, _hides_walls)):
+        return places[:0]
+    given = estimates.values[places], estimates.covariance[places]
+    return places[~minimiser.run(_has_true_slopes, rows[places], *given, any_method=True, brief=True)]
 
 
 class MovingFitter(DenseFitter):
@@ -138,8 +164,20 @@ class MovingFitter(DenseFitter):
     def fit(self, runner: Engine, options: Options, rows: np.ndarray, start: np.ndarray) -> Fitted:
         problem = options.problem
         minimiser = Minimiser(runner, problem, options.max_steps)
-        if has_walls(runner, problem):
-            return self._between_walls(minimiser, options, rows, start)
+        way = self._between_walls if has_walls(runner, problem) else self._until_blocked
+        fitted = way(minimiser, options, rows, start)
+        misled = _misled(minimiser, rows, fitted)
+        if len(misled) and _is_served(problem):
+            tree_set(fitted, misled, _from_draws(minimiser, rows[misled], start[misled], slopes=False))
+        else:
+            fitted.findings.fault[misled] = Status.INEXACT_INTEGRAL
+        return fitted
+
+    def _until_blocked(
+        self, minimiser: Minimiser, options: Options, rows: np.ndarray, start: np.ndarray
+    ) -> Fitted:
+        problem = options.problem
+        runner = minimiser.engine
         fitted = super().fit(runner, options, rows, start)
         blocked = np.flatnonzero(_is_blocked(fitted))
         if len(blocked) and _is_served(problem) and runner.known(problem, may_have_walls):
