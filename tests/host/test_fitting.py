@@ -156,16 +156,16 @@ def test_bad_options(options, message):
 
 
 @pytest.mark.parametrize(
-    ("log_likelihood", "support", "message"),
+    ("log_likelihood", "support", "method", "message"),
     [
-        (lambda t, y: -((y - t["a"]) ** 2) / 2, mml.real(), "2.5066"),
-        (lambda t, y: jstats.uniform.logpdf(y, 0, t["a"]), mml.positive(), "support moves"),
+        (lambda t, y: -((y - t["a"]) ** 2) / 2, mml.real(), "mml", "2.5066"),
+        (lambda t, y: jstats.uniform.logpdf(y, 0, t["a"]), mml.positive(), "mml87", "support moves"),
     ],
 )
-def test_a_mistaken_model_is_an_error_even_in_a_batch(log_likelihood, support, message):
+def test_a_mistaken_model_is_an_error_even_in_a_batch(log_likelihood, support, method, message):
     model = mml.Model(lambda t: -t["a"], log_likelihood, params={"a": mml.positive()}, support=support)
     with pytest.raises(mml.ModelError, match=message):
-        mml.fit_many(model, np.abs([Y, Y]))
+        mml.fit_many(model, np.abs([Y, Y]), method=method)
 
 
 def test_a_dropped_constant_is_found_even_with_a_fisher_function():

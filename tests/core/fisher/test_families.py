@@ -445,7 +445,6 @@ class Halved(dist.Gumbel):
     ("family", "message"),
     [
         (lambda t: dist.Pareto(t, 2.0), "support moves"),
-        (lambda t: dist.Levy(t, 2.0), "support moves"),
         (lambda t: dist.ZeroInflatedDistribution(dist.Binomial(10 * t, 0.5), gate=0.3), "support moves"),
         (lambda t: transformed(dist.Normal(t), PowerTransform(0.5)), "integrate to 1"),
         (lambda t: Halved(t), "integrate to 1"),
@@ -454,6 +453,11 @@ class Halved(dist.Gumbel):
 def test_what_a_formula_does_not_cover_is_still_refused(family, message):
     with pytest.raises(mml.ModelError, match=message):
         mml.fisher_information(model_of(family, 1), {"t": np.array([0.5])}, X)
+
+
+def test_an_edge_that_moves_has_finite_information_if_the_density_vanishes_there():
+    found = mml.fisher_information(model_of(lambda t: dist.Levy(t, 2.0), 1), {"t": np.array([0.5])}, X[:1])
+    np.testing.assert_allclose(found, 21 / (2 * 2.0**2), rtol=1e-6)
 
 
 def test_a_transform_that_moves_is_integrated():
