@@ -23,6 +23,7 @@ from mmljax.host.audit.likelihood import fault_in_model
 from mmljax.host.data.accuracy import cells_of, too_coarse
 from mmljax.host.data.datasets import Datasets, many_datasets, one_dataset
 from mmljax.host.data.groups import Group
+from mmljax.host.data.intervals import one_sided_note
 from mmljax.host.fitters.dense import DENSE
 from mmljax.host.fitters.minimiser import Minimiser
 from mmljax.host.fitters.modes import find_modes
@@ -111,6 +112,8 @@ def failure(partial: Fit) -> FitError | DataError:
     named = f" The data do not determine {', '.join(partial.undetermined)}." if partial.undetermined else ""
     if partial.estimates.status[0] == Status.NO_START:
         named += ruled_out_note(partial.bound, partial.dataset)
+    if partial.sources is not None:
+        named += one_sided_note(partial.sources.parts[0].model, partial.sources.dataset(0))
     explanation = EXPLANATIONS[Status[partial.status.upper()]]
     return FitError(f"The fit failed ({partial.status}): {explanation}.{named}", partial)
 

@@ -30,7 +30,7 @@ def test_each_replicate_gets_what_fit_gives_it_and_a_store_knows_its_censor(tmp_
     ys = [study.dataset(replicate)[0] for replicate in range(10)]
     assert {np.isinf(y.high).any() for y in ys} == {False, True}
     np.testing.assert_allclose(rows["length"]["mml"][:10], [mml.fit(RATE, y).length for y in ys])
-    with pytest.raises(ValueError, match="censor"):
+    with pytest.raises(ValueError, match="a different study"):
         mml.simulate(RATE, censor=lambda key, y: mml.between(jnp.floor(y), jnp.ceil(y)), **design)
 
 

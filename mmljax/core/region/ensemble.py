@@ -246,6 +246,7 @@ def by_ensemble(problem: Problem, data: Data, key: Array, starts: Array) -> Samp
     is_on_wall = (nearest_wall < TOUCHING) & (not problem.has_length)
     is_resolved = jnp.all(widths > RESOLVED * jnp.finfo(widths.dtype).eps * layout.resolution(chart.anchor))
     status = first_of(
+        (jnp.isnan(power), Status.INEXACT_INTEGRAL),
         (is_far(layout, chart.anchor) | ~is_resolved | (is_on_wall & (power < -JUMP)), Status.DIVERGED),
         (~last.agreed | ~has_settled, Status.MAX_STEPS),
         (is_on_wall, Status.BOUNDARY),

@@ -113,12 +113,13 @@ class Walls(NamedTuple, Generic[Values]):
     """The first wall each way along each axis. Where there is none, both fields are infinite."""
 
     distance: Values  # In units of the axis's size.
-    power: Values
+    power: Values  # NaN if the wall is false: quadrature has lost a support that lies inside an interval.
 
 
 def walls_around(problem: Problem, data: Data, point: Array, sizes: Array) -> Walls:
     """Those around a `point` that allows every row."""
     layout = problem.layout
+    is_interval = problem.model.unrounded.exact_values(data)[1].weights < data.weights
 
     def along(direction: Array) -> Walls:
         def logs_at(distance: Array) -> Array:
@@ -142,6 +143,9 @@ def walls_around(problem: Problem, data: Data, point: Array, sizes: Array) -> Wa
         powers = (further - nearer) / np.log(DISTANCES[1] / DISTANCES[0])
         power = jnp.where(has_ended & (nearer > UNDERFLOW), powers, jnp.inf).min()
         is_wall = jnp.isfinite(outside) & is_edge & jnp.isfinite(power)
+        # The probability of an interval never jumps.
+        is_false = (has_ended & is_interval & (jnp.abs(powers) < JUMP)).any()
+        power = jnp.where(is_false, jnp.nan, power)
         return Walls(jnp.where(is_wall, inside, jnp.inf), jnp.where(is_wall, power, jnp.inf))
 
     return jax.lax.map(along, jnp.vstack([jnp.diag(sizes), -jnp.diag(sizes)]))

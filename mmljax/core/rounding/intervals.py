@@ -19,6 +19,7 @@ from jax.typing import ArrayLike
 
 from mmljax.core import distributions
 from mmljax.core.likelihood.base import Likelihood
+from mmljax.core.linalg import select
 from mmljax.core.spaces import Box, Circle, Space
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.typing import Covariates
@@ -361,6 +362,11 @@ def log_probability(
             return _log_normal_box(distribution, low.ravel(), high.ravel())
         if _is_closed(inner):
             return _closed_form(inner, low, high).sum()
+        # A support that moves may be so small a part of the interval that no search would find it.
+        first, last = jax.lax.stop_gradient(distributions.bounds_of(distribution))
+        within = jnp.maximum(low, first), jnp.minimum(high, last)
+        if not isinstance(space, Circle):
+            low, high = select(jnp.all(within[0] < within[1]), within, (low, high))
     support = Box(np.reshape(least, ()), np.reshape(most, ()))
 
     def log_density(theta: Theta, y: Array) -> Array:

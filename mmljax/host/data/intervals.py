@@ -174,6 +174,14 @@ def refuse_reversed(given: Rows, data: Data) -> None:
         )
 
 
+def one_sided_note(model: Model, data: Data) -> str:
+    """Words for the error of a fit that failed, if that is the likely cause."""
+    if model.uncensored is None:
+        return ""
+    is_one_sided = support_for(model, data.y, data.x).is_one_sided(data.y[None], data.x, True)[0]
+    return " Every row is censored on the same side, so the data give only a bound." if is_one_sided else ""
+
+
 def refuse_intervals(model: Model, given: Rows, data: Data) -> None:
     """Say what is wrong with one dataset of intervals, which has been judged faulty."""
     refuse_reversed(given, data)

@@ -182,7 +182,7 @@ class MovingFitter(DenseFitter):
         blocked = np.flatnonzero(_is_blocked(fitted))
         if len(blocked) and _is_served(problem) and runner.known(problem, may_have_walls):
             start, is_possible, powers = _possible_starts(minimiser, rows[blocked], start[blocked])
-            is_walled = is_possible & np.isfinite(powers).any(1)
+            is_walled = is_possible & ~np.isinf(powers).all(1)
             if is_walled.any():
                 blocked = blocked[is_walled]
                 tree_set(fitted, blocked, _from_draws(minimiser, rows[blocked], start[is_walled]))

@@ -55,8 +55,16 @@ def test_each_kind_of_interval_and_its_slope(name):
 @pytest.mark.slow
 def test_quadrature_finds_an_edge_inside_an_interval():
     def log_likelihood(theta, y):
-        return jstats.uniform.logpdf(y, 0.2, 6 * theta["a"])
+        return jstats.uniform.logpdf(y, 0, 6 * theta["a"])
 
     params = {"a": mml.positive()}
-    model = mml.Model(lambda t: -jnp.square(t["a"]), log_likelihood, params=params, support=mml.real())
-    np.testing.assert_allclose(found(model)[0], expected(stats.uniform(0.2, 12)), atol=1e-6)
+    model = mml.Model(lambda t: -jnp.square(t["a"]), log_likelihood, params=params, support=mml.positive())
+    np.testing.assert_allclose(found(model)[0], expected(stats.uniform(0, 12)), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_distribution_says_where_in_an_interval_its_support_lies():
+    model = mml.Model.from_distributions(
+        {"a": dist.Exponential()}, lambda t: dist.TruncatedNormal(low=t["a"] / 10, high=6 * t["a"], scale=5)
+    )
+    np.testing.assert_allclose(found(model)[0], expected(stats.truncnorm(0.04, 2.4, 0, 5)), atol=1e-6)

@@ -117,9 +117,9 @@ def test_every_row_censored_leaves_what_the_prior_allows():
     fit = mml.fit(RATE, y)
     assert fit.code == "region" and 0 < fit.length - evidence_of_rate(0, TIMES.sum()) < 0.5
     posterior = stats.gamma(2, scale=1 / (3 + TIMES.sum()))
-    np.testing.assert_allclose(fit.interval()["rate"], posterior.interval(0.95), rtol=0.1)
+    np.testing.assert_allclose(posterior.cdf(fit.interval()["rate"]), [0.025, 0.975], atol=0.015)
     assert mml.evidence(RATE, y).length == pytest.approx(evidence_of_rate(0, TIMES.sum()), abs=0.02)
-    with pytest.raises(mml.FitError, match="every row censored"):
+    with pytest.raises(mml.FitError, match="Every row is censored"):
         mml.fit(RATE, y, method="ml")
 
 

@@ -117,6 +117,19 @@ def test_an_edge_that_quadrature_hides_gives_no_false_error():
 
 
 @pytest.mark.slow
+def test_a_support_that_quadrature_loses_is_no_wall():
+    """Nothing says where, in the last row's interval, a plain function's window lies."""
+    model = mml.Model(
+        {"start": dist.Normal(0, 10)},
+        lambda theta, y: jstats.uniform.logpdf(y, theta["start"], 7),
+        params={"start": mml.real()},
+        support=mml.real(),
+    )
+    with pytest.raises(mml.FitError, match="inexact_integral"):
+        mml.fit(model, mml.between([3, 4, 0.5], [3, 4, np.inf]))
+
+
+@pytest.mark.slow
 def test_a_dropped_constant_is_still_refused():
     def log_likelihood(theta, y):
         return jnp.where(y < theta["top"], -jnp.log(theta["top"]) / 2, -jnp.inf)
