@@ -47,9 +47,9 @@ def labels_in(x: Covariates, by: str) -> AnyArray:
     return column.cells[:, place]
 
 
-def codes_of(labels: Array, slots: int) -> Array:
+def codes_of(column: AnyArray, slots: int) -> Array:
     """A slot for each row's group. Labels that are whole numbers in a short range need no sorting."""
-    labels = jax.lax.stop_gradient(jnp.asarray(labels))
+    labels = jax.lax.stop_gradient(jnp.asarray(column))
     offsets = labels - labels.min()
     is_compact = jnp.all((offsets >= 0) & (offsets < slots) & (labels == jnp.floor(labels)))
 
@@ -207,7 +207,7 @@ def _ranks_within(parents: Array) -> Array:
     return jnp.zeros_like(steps).at[order].set(steps - jax.lax.cummax(jnp.where(is_first, steps, 0)))
 
 
-def groups_of(plan: Plan, columns: Sequence[Array], sizes: Sequence[int], weights: Array) -> Groups:
+def groups_of(plan: Plan, columns: Sequence[AnyArray], sizes: Sequence[int], weights: Array) -> Groups:
     """A row of weight zero must be a copy of one that counts, as padding is."""
     codes = list(map(codes_of, columns, plan.slots))
     flags = [code.max() < slots for code, slots in zip(codes, plan.slots, strict=True)]

@@ -20,6 +20,7 @@ from mmljax.core.effects.blocks import Factor, Vector, diagonals, times
 from mmljax.core.effects.modes import Integrand, Mode, find_mode, highest_of
 from mmljax.core.effects.rules import LADDERS, Ladder, Rule, inner_rule, ladder_for, starting_points
 from mmljax.core.linalg import largest_in_batch, select
+from mmljax.core.typing import AnyArray, PyTree
 
 # The likelihood of one grouping is accurate to this many nits, or the fit fails.
 ACCURACY = 0.01
@@ -41,8 +42,8 @@ def _sums(integrand: Integrand, mode: Mode, rule: Rule, *, has_slopes: bool = Tr
     peak = stop_gradient(mode.values)
     is_used = integrand.is_used
 
-    def at(node: Array, log_weight: Array) -> tuple[Array, Array]:
-        z = centre + times(root, node[:, None])[..., 0]
+    def at(node: AnyArray, log_weight: AnyArray) -> tuple[Array, Array]:
+        z = centre + times(root, jnp.asarray(node)[:, None])[..., 0]
         logs = integrand.frozen.values(Vector(stop_gradient(z))) - peak + log_weight
         counts = is_used & jnp.isfinite(logs) & (logs > -NEGLIGIBLE)
         is_faulty = jnp.isnan(logs).any() & (node @ node < NEAR**2)
@@ -192,7 +193,7 @@ def _rival(integrand: Integrand, mode: Mode) -> tuple[Mode, Array]:
     """Each group's heaviest other peak, or else its own; and the log of that peak's mass over its own."""
     groups = integrand.groups
 
-    def search(best: tuple[Array, ...], point: Array) -> tuple[tuple[Array, ...], None]:
+    def search(best: PyTree, point: Array) -> tuple[PyTree, None]:
         found = find_mode(integrand, 0, Vector(jnp.zeros_like(mode.z.inner) + point))
         apart = jnp.linalg.norm(found.z.inner - mode.z.inner, axis=1)
         is_other = apart > diagonals(mode.factor.inner).min(1)
@@ -226,11 +227,8 @@ def with_error(integrand: Integrand, is_normal: bool) -> tuple[Array, Array]:
 
         return jax.lax.cond(largest_in_batch(is_needed), integrated, lambda: (values, jnp.zeros(())))
 
-    pairs = [
-        (True, has_rival),
-        *((own, other) for own, other in zip(_parts(mode), _parts(rival), strict=True)),
-    ]
-    logs, errors = jax.lax.map(about, tuple(jnp.stack(pair) for pair in pairs))
+    pairs = zip((jnp.asarray(True), *_parts(mode)), (has_rival, *_parts(rival)), strict=True)
+    logs, errors = jax.lax.map(about, tuple(map(jnp.stack, pairs)))
     # A light peak may be a poor centre, but no more than its own mass can have been missed.
     missed = jnp.fmin(jnp.abs(logs[1] - logs[0]), jax.nn.softplus(odds))
     return logs[0], errors[0] + jnp.where(has_rival, missed.sum(), 0)

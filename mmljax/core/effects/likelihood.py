@@ -169,7 +169,8 @@ class Marginal(Joint):
         groups = integrand.groups
 
         def values(z: Array) -> Theta:
-            return self.conditional.effects(*integrand.arguments, z)[0]
+            whole, frames = integrand.arguments
+            return self.conditional.effects(whole, frames, z)[0]
 
         def of_row(z: Array, covariance: Array) -> tuple[Theta, Theta]:
             def error(slopes: Array) -> Array:

@@ -163,7 +163,7 @@ class MarginalModel(Model):
             return self
         if self.uncensored is not None:
             return of_intervals(self.uncensored.sized_for_all(xs))
-        covered = []
+        covered: list[np.ndarray] = []
         for x in xs:
             try:
                 table = self._census(x)

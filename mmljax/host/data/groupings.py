@@ -80,12 +80,12 @@ def column_of(x: Rows | Covariates, by: str) -> Rows:
     if isinstance(x, pd.Series) and x.name == by:
         return x
     names = x.columns if isinstance(x, Frame | pd.DataFrame) else x if isinstance(x, Mapping) else ()
-    if by not in names:
+    if not isinstance(x, Frame | pd.DataFrame | Mapping) or by not in names:
         raise DataError(f"`x` lacks the column {by!r}, which names the groups.")
     column = x if isinstance(x, Frame) else x[by]
     if not isinstance(column, Frame):
         return column
-    place = x.columns.index(by) if column is x else 0
+    place = column.columns.index(by) if column is x else 0
     kind = column.kind(place)
     levels = kind.levels if isinstance(kind, Unnamed) else kind
     cells = column.cells[:, place]
@@ -98,9 +98,9 @@ def column_of(x: Rows | Covariates, by: str) -> Rows:
 
 def _is_text(column: Rows) -> bool | None:
     """None for a mixture of text and other labels."""
-    kinds = (
-        {isinstance(label, str) for label in column.dtype.categories} if is_categorical(column) else {False}
-    )
+    if not is_categorical(column):
+        return False
+    kinds = {isinstance(label, str) for label in pd.Categorical(column).categories}
     return kinds.pop() if len(kinds) == 1 else None
 
 
@@ -116,9 +116,12 @@ def check_like(column: Rows, fitted: Rows, by: str) -> None:
 
 def distinct(column: Rows, by: str) -> tuple[pd.Index, np.ndarray]:
     """The labels of a column that was read, in their order, and the first row of each."""
-    is_coded = is_categorical(column)
-    values, firsts = np.unique(column.codes if is_coded else np.ravel(column), return_index=True)
-    return pd.Index(column.categories[values] if is_coded else values, name=by), firsts
+    if not is_categorical(column):
+        values, firsts = np.unique(np.asarray(column), return_index=True)
+        return pd.Index(values, name=by), firsts
+    labels = pd.Categorical(column)
+    codes, firsts = np.unique(labels.codes, return_index=True)
+    return pd.Index(labels.categories[codes], name=by), firsts
 
 
 def places_among(column: Rows, labels: Sequence[Hashable], by: str) -> np.ndarray:

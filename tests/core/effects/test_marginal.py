@@ -66,7 +66,7 @@ def linear_model(x):
 
 
 @pytest.mark.parametrize(
-    "x", [pytest.param(x, id=name, marks=[pytest.mark.slow] * (name == "crossed")) for name, x in designs()]
+    "x", [pytest.param(x, id=name, marks=[pytest.mark.slow] * (name != "one")) for name, x in designs()]
 )
 def test_a_linear_mixed_model_has_the_exact_likelihood_and_information(x):
     model, moments = linear_model(x)
