@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 
 
-def newton(a, start=1.0):
-    return lax.while_loop(lambda z: jnp.abs(z**3 - a) > 1e-13, lambda z: z - (z**3 - a) / (3 * z**2), start)
+def newton(a):
+    return lax.while_loop(lambda z: jnp.abs(z**3 - a) > 1e-13, lambda z: z - (z**3 - a) / (3 * z**2), 1.0)
 
 
 def bisection(a):

@@ -6,6 +6,7 @@ which misses all that reaches it through a comparison, as in bisection. Either w
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -74,10 +75,11 @@ def _along_lines(
     problem: Problem, data: Data, key: Array, anchor: Array, steps: Array, lines: Array
 ) -> PyTree:
     def read(step: Array, line: Array) -> tuple[Array, ...]:
-        (cost, log_likelihood), slope = jax.value_and_grad(problem.cost, 2, has_aux=True)(data, anchor, step)
+        cost_at = partial(problem.cost, data, anchor)
+        cost, slope, log_likelihood = jax.jvp(cost_at, (step,), (line,), has_aux=True)
         log_prior = problem.log_weight(anchor, step)
         has_failed = (~jnp.isfinite(log_likelihood) & (log_prior > -jnp.inf)) | jnp.isnan(log_prior)
-        return cost, slope @ line, has_failed
+        return cost, slope, has_failed
 
     return jax.lax.map(lambda pair: read(*pair), (steps, lines), batch_size=LINES)
 

@@ -39,7 +39,7 @@ log_root.defvjp(lambda a: (log_root(a), bisection(a)), lambda z, change: (change
 
 
 def by_custom_root(a):
-    return lax.custom_root(lambda z: z**3 - a, 1.0, lambda _, z: newton(a, z), lambda f, b: b / f(1.0))
+    return lax.custom_root(lambda z: z**3 - a, 1.0, lambda *_: newton(a), lambda f, b: b / f(1.0))
 
 
 def by_callback(a):
