@@ -86,6 +86,7 @@ def summarise(frames):
     table = groups.mean().join(groups.sem().add_suffix(" mcse"))
     means = [name for name in table if not name.endswith("mcse")]
     shown = {c: table[c].map("{:.4f}".format) + table[f"{c} mcse"].map(" ± {:.4f}".format) for c in means}
+    shown["its median"] = groups["held out - MML"].median().map("{:.4f}".format)
     print(pd.DataFrame(shown).to_string(), end="\n\n", flush=True)
     return table
 

@@ -29,8 +29,8 @@ from mmljax.models.series import is_noisy, recurrence_noise
 
 # The stationary covariances take memory in the square of the longest lag.
 MAX_LAG = 1_000
-# With up to this many coefficients, a start is chosen from a grid of their partial autocorrelations, which
-# reaches every peak that matters. With more, each fit has restarts.
+# With up to this many coefficients, a start is chosen from a grid of their partial autocorrelations, and only
+# a fit that is in doubt has restarts. With more, each fit has them.
 GRIDDED = 2
 # The two grids differ, so that no start has roots that cancel.
 AR_GRID = (-0.85, -0.35, 0.35, 0.85)

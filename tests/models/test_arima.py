@@ -58,6 +58,19 @@ def test_maximum_likelihood():
 
 
 @pytest.mark.slow
+def test_maximum_likelihood_at_a_unit_root():
+    statuses = []
+    for noise in np.random.default_rng(0).normal(size=(8, 61)):
+        y = np.diff(noise)
+        fit = mml.fit(ARMA, y, method="ml")
+        statuses.append(fit.status)
+        peer = ARIMA(y, order=(1, 0, 1))
+        assert fit.log_likelihood >= peer.loglike([y.mean(), 0, -0.9999, noise.var()])
+        assert fit.log_likelihood == pytest.approx(peer.loglike(flat(fit.params) ** [1, 1, 1, 2]), abs=1e-5)
+    assert statuses.count("boundary") >= 6
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("y", [SERIES, NOISE, np.diff(NOISE)], ids=["regular", "cancelling", "unit root"])
 def test_the_length_keeps_its_promise(y):
     assert -1 < mml.fit(ARMA, y).length - evidence(y) < 2

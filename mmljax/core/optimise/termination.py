@@ -45,6 +45,8 @@ FAR_SHARE = 0.3
 # second as a share of its size.
 LOG_MOVE = 0.05
 RELATIVE_MOVE = 1e-3
+# A logit of this size is within 0.0001 of its edge.
+AT_EDGE = 10.0
 
 
 class Evaluated(Protocol):
@@ -146,6 +148,12 @@ def runs_to_edge(layout: Layout, point: Array, step: Array) -> Array:
     return jnp.any(moving & ~infinite) & ~jnp.any(moving & outwards & infinite)
 
 
+def is_on_fold(layout: Layout, point: Array) -> Flag:
+    """Whether a point is on an edge at which its space folds, as a moving average's does at a unit root."""
+    logits = [point[at] for _, space, at, _ in layout if space.folds_at_edge and space.size]
+    return bool(logits) and jnp.abs(jnp.concatenate(logits)).max() > AT_EDGE
+
+
 def generic_direction(p: int) -> np.ndarray:
     """A unit vector along which no ordinary pair of parameters cancels."""
     direction = np.sqrt(np.arange(2, p + 2))
@@ -243,6 +251,8 @@ class DescentRule:
             (escaped & best.ill & ~best.singular & ~self.chart.is_rebased, Status.ILL_CONDITIONED),
             (escaped & to_edge, Status.BOUNDARY),
             (escaped, Status.DIVERGED),
+            # On a fold `F` is singular by construction, and the likelihood often has its maximum there.
+            (unidentified & ~on_formula & is_on_fold(layout, point), Status.BOUNDARY),
             # `F` is singular. Either it vanished on the way here, or the model has a redundant parameter.
             (unidentified & collapsed, Status.DIVERGED),
             (unidentified, Status.UNIDENTIFIED),

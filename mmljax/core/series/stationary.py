@@ -81,6 +81,8 @@ class Stationary(Space):
 class Invertible(Stationary):
     """The coefficients of an invertible moving average, which are minus those of a stationary process."""
 
+    folds_at_edge = True
+
     def __repr__(self) -> str:
         return f"invertible({self.size})"
 

@@ -22,6 +22,8 @@ class Space:
 
     discrete: ClassVar[bool] = False
     for_parameters: ClassVar[bool] = True
+    # Whether the values past its edge would repeat the models within it. `F` is then singular on the edge.
+    folds_at_edge: ClassVar[bool] = False
     shape: tuple[int, ...] = ()
 
     @property
