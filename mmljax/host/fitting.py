@@ -110,10 +110,11 @@ def failure(partial: Fit) -> FitError | DataError:
     if partial.estimates.status[0] == Status.TOO_COARSE:
         return too_coarse()
     named = f" The data do not determine {', '.join(partial.undetermined)}." if partial.undetermined else ""
-    if partial.estimates.status[0] == Status.NO_START:
-        named += ruled_out_note(partial.bound, partial.dataset)
     if partial.sources is not None:
-        named += one_sided_note(partial.sources.parts[0].model, partial.sources.dataset(0))
+        model = partial.sources.parts[0].model
+        if partial.estimates.status[0] == Status.NO_START:
+            named += ruled_out_note(model, partial.dataset)
+        named += one_sided_note(model, partial.sources.dataset(0))
     explanation = EXPLANATIONS[Status[partial.status.upper()]]
     return FitError(f"The fit failed ({partial.status}): {explanation}.{named}", partial)
 

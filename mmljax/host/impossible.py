@@ -8,6 +8,7 @@ from jax import Array
 from mmljax.core.dataset import Data
 from mmljax.core.likelihood.base import computed_now
 from mmljax.core.model import Model
+from mmljax.core.rounding.censoring import ends_of
 from mmljax.core.settings import in_float64
 
 # Each row is tried at this many points around the middle of the parameters' spaces.
@@ -31,7 +32,7 @@ def ruled_out_note(model: Model, data: Data | None) -> str:
     if not (len(rows) and np.isfinite(logs[:, counted]).any()):
         return ""
     others = f", and to {len(rows) - 1:,} more" * (len(rows) > 1)
+    value = data.y[rows[0]] if model.uncensored is None else np.array(ends_of(data.y[rows[0]]))
     return (
-        f" At each of {POINTS} points tried, the model gives probability 0 to row {rows[0]}, "
-        f"{data.y[rows[0]]}{others}."
+        f" At each of {POINTS} points tried, the model gives probability 0 to row {rows[0]}, {value}{others}."
     )

@@ -237,6 +237,9 @@ def _estimate(
     space = model.likelihood.support_of_rows(data.x)
     if model.independent and isinstance(space, Counts) and not space.shape and is_summed_whole(space):
         objective = _summed(model, data, jnp.asarray(outcomes(space, float)), at, thetas, weights)
+    elif model.uncensored is not None:
+        # The divergence is that of values to come, which are not censored.
+        objective = _simulated(model.uncensored, data._replace(y=data.y[:, 0]), key, at, thetas, weights)
     else:
         objective = _simulated(model, data, key, at, thetas, weights)
     curvature = add_diagonal(objective.curvature, RIDGE)
@@ -261,7 +264,7 @@ def _estimate(
 
 def _draw_count(problem: Problem, data: Data) -> int:
     count = np.clip(1024 * problem.layout.size, 4096, 16384)
-    if is_inverted(problem.model.unrounded, data.x):
+    if is_inverted((problem.model.uncensored or problem.model).unrounded, data.x):
         count //= 4  # Without a sampler, each draw tabulates a distribution function.
     if not problem.model.independent:
         count = np.clip(SIMULATED_VALUES // data.y.size, 1024, count)

@@ -124,6 +124,19 @@ def test_every_row_censored_leaves_what_the_prior_allows():
 
 
 @pytest.mark.slow
+def test_mekld_is_that_of_the_uncensored_value():
+    fit = mml.fit(RATE, right_censored(TIMES, EVENTS), method="mekld")
+    assert fit.params["rate"] == pytest.approx((EVENTS.sum() + 1) / (TIMES.sum() + 3), rel=0.02)
+
+
+@pytest.mark.slow
+def test_an_interval_that_no_parameters_allow_is_named():
+    model = mml.Model.from_distributions({"top": dist.Uniform(0, 1)}, lambda t: dist.Uniform(0, t["top"]))
+    with pytest.raises(mml.FitError, match=r"probability 0 to row 1, \[ *2\. +inf\]"):
+        mml.fit(model, between([0.5, 2], [0.5, INF]))
+
+
+@pytest.mark.slow
 def test_each_dataset_of_a_batch_gets_its_own_fit():
     ys = [right_censored(TIMES, EVENTS), TIMES[:5], between([3, 1], [2, 4]), between([1, 2], [1, 2, 3])]
     fits = mml.fit_many(RATE, ys)
