@@ -165,7 +165,7 @@ def test_bad_options(options, message):
 def test_a_mistaken_model_is_an_error_even_in_a_batch(log_likelihood, support, method, message):
     model = mml.Model(lambda t: -t["a"], log_likelihood, params={"a": mml.positive()}, support=support)
     with pytest.raises(mml.ModelError, match=message):
-        mml.fit_many(model, np.abs([Y, Y]), method=method)
+        mml.fit_many(model, np.abs([Y, Y]), method=method, init={"a": 10.0})
 
 
 def test_a_dropped_constant_is_found_even_with_a_fisher_function():
