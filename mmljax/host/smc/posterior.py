@@ -10,8 +10,10 @@ import numpy as np
 from jax import Array
 from numpy.random import Generator
 
+from mmljax.core.binding import BoundModel
 from mmljax.core.dataset import Data
 from mmljax.core.errors import FitError, ModelError
+from mmljax.core.jaxpr.risks import Risk
 from mmljax.core.model import Model
 from mmljax.core.optimise.objective import Problem
 from mmljax.core.prior.factorisation import LARGEST_LOG, NEAREST_EDGE, well_conditioned
@@ -35,6 +37,8 @@ Regions: TypeAlias = list[tuple[np.ndarray, np.ndarray]]
 BATCH_VALUES = 2**18
 FEWEST_POINTS = 4
 MOST_POINTS = 1024
+# Points that step together all wait for the one at which a solver runs longest, so few of them do.
+SOLVER_LANES = 4
 # The degrees of freedom of the first proposals, whose shapes are only a guess.
 FIRST_DOF = 4
 # Along an axis on which the prior gives no scale, a search starts this many times wider than the best mode.
@@ -114,7 +118,10 @@ def _spills(model: Model, anchor: Array, arcs: Array) -> Array:
 
 
 def _over_rows(function: Callable[..., Array], model: Model, shared: PyTree, rows: Array) -> Array:
-    return jax.vmap(partial(function, model, *shared))(rows)
+    of_row = partial(function, model, *shared)
+    if function is _log_density and isinstance(model, BoundModel) and Risk.LONG_RUN in model.risks:
+        return jax.lax.map(of_row, rows, batch_size=SOLVER_LANES)
+    return jax.vmap(of_row)(rows)
 
 
 def _point(model: Model, theta: Theta) -> Array:
