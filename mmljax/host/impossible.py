@@ -16,7 +16,7 @@ POINTS = 16
 
 
 def ruled_out_note(model: Model, data: Data | None) -> str:
-    """A sentence that names the first row with probability 0 at every point, if other rows have more."""
+    """A sentence that names the first row with no finite log-density at any point, if other rows have one."""
     if data is None or not model.independent:
         return ""
     layout = model.layout
@@ -28,11 +28,11 @@ def ruled_out_note(model: Model, data: Data | None) -> str:
     with in_float64():
         logs = computed_now(jax.vmap(log_probs, (0, None)), steps, data)
     counted = data.weights > 0
-    rows = np.flatnonzero((logs == -np.inf).all(0) & counted)
+    rows = np.flatnonzero(~np.isfinite(logs).any(0) & counted)
     if not (len(rows) and np.isfinite(logs[:, counted]).any()):
         return ""
     others = f", and to {len(rows) - 1:,} more" * (len(rows) > 1)
     value = data.y[rows[0]] if model.uncensored is None else np.array(ends_of(data.y[rows[0]]))
-    return (
-        f" At each of {POINTS} points tried, the model gives probability 0 to row {rows[0]}, {value}{others}."
-    )
+    what = "probability 0" if (logs[:, rows] == -np.inf).all() else "no finite log-likelihood"
+    row = f"row {rows[0]}, {value}"
+    return f" At each of {POINTS} points tried, the model gives {what} to {row}{others}."

@@ -245,6 +245,7 @@ class HiddenMarkov(Model):
         )
         part = _State(component)
         self.submodels = (part,)
+        self.coding = component.coding
         self.names_columns = component.names_columns
         self.prior_defect = component.prior_defect
         factors = component.factors or factors_by_column(component.submodels)

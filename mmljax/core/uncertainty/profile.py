@@ -70,12 +70,14 @@ class Marginals(NamedTuple):
         nodes: They have an axis for the two sides.
         closed: Whether the density fell away on both.
         centres, errors: The origin and the unit of `t`, in the element's unconstrained value.
+        bounded: Whether that value is a log or a logit.
     """
 
     nodes: ProfileNodes
     closed: Array
     centres: Array
     errors: Array
+    bounded: Array
 
 
 class _Point(NamedTuple):
@@ -238,7 +240,8 @@ def marginals(problem: Problem, data: Data, key: Array, values: Array, z: Array)
     walks = over_points(walk, tasks, data)
     nodes, closed = jax.tree.map(lambda part: part.reshape(len(values), 2, *part.shape[1:]), walks)
     # An element may not move at all, as a unit vector's does not at its pole.
-    return Marginals(nodes, closed.all(1) | (errors == 0), centres, errors)
+    bounded = jnp.asarray(layout.envelope().curved())
+    return Marginals(nodes, closed.all(1) | (errors == 0), centres, errors, bounded)
 
 
 def off_the_edge(problem: Problem, data: Data, key: Array, values: Array, z: Array) -> Array:

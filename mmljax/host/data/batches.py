@@ -354,7 +354,9 @@ class Batch:
                 errors = errors or [error]
         if not votes:
             raise errors[0]
-        model = votes.most_common(1)[0][0].sized_for_all(self._readable_covariates())
+        # Labels are those of all the datasets, so any that show none, such as empty ones, have no say.
+        chosen = max(votes, key=lambda built: (built.coding is not None, votes[built]))
+        model = chosen.sized_for_all(self._readable_covariates())
         if is_weighted:
             refuse_dependent_weights(model)
         return model

@@ -13,11 +13,18 @@ from jax import Array
 from mmljax.core.dataset import Data
 from mmljax.core.optimise.objective import Problem
 from mmljax.core.typing import AnyArray
-from mmljax.core.uncertainty.profile import SIDES, STRETCH, Marginals, ProfileNodes, marginals
+from mmljax.core.uncertainty.profile import RULED_OUT, SIDES, STRETCH, Marginals, ProfileNodes, marginals
 
 POINTS, WEIGHTS = np.polynomial.legendre.leggauss(5)
+# A walk that has gone this far in a log without closing is within 1% of the edge, and has levelled off.
+LEVELLED = 5.0
 
 Pair = tuple[AnyArray, AnyArray]
+
+
+def _distance(x: AnyArray, errors: AnyArray) -> AnyArray:
+    """How far an element's unconstrained value is from the estimate."""
+    return errors * STRETCH * x.__array_namespace__().sinh(x)
 
 
 def _cubic(share: AnyArray, values: Pair, slopes: Pair) -> AnyArray:
@@ -60,19 +67,32 @@ def _quantiles(nodes: ProfileNodes, scores: AnyArray) -> AnyArray:
     return xp.clip(_cubic((scores - at_nodes[0]) / span, xs, tuple(rates)), *xs)
 
 
-def _crossings(nodes: ProfileNodes, scores: AnyArray) -> AnyArray:
-    """The `x` at which the profile has risen by `score² / 2`, below and above. Infinite if it never does."""
+def _crossings(nodes: ProfileNodes, scores: AnyArray, errors: AnyArray, bounded: AnyArray) -> AnyArray:
+    """The distances at which the profile has risen by `score² / 2`, below and above; or else infinity."""
     xp = nodes.x.__array_namespace__()
     places = np.arange(nodes.x.shape[-1])
-    side = xp.sign(places - nodes.profile.argmin(-1, keepdims=True))
-    roots = side * xp.sqrt(2 * (nodes.profile - nodes.profile.min(-1, keepdims=True)))
+    # Near an edge a likelihood may be all rounding error. A fall that would rule out the estimate is ignored.
+    at_estimate = nodes.profile[..., len(places) // 2, None]
+    falls = at_estimate - nodes.profile.min(-1, keepdims=True) > scores[1] ** 2 / 2 + RULED_OUT
+    profile = xp.where(falls, xp.maximum(nodes.profile, at_estimate), nodes.profile)
+    side = xp.sign(places - xp.where(falls, len(places) // 2, profile.argmin(-1, keepdims=True)))
+    roots = side * xp.sqrt(2 * (profile - profile.min(-1, keepdims=True)))
     below = roots <= scores[0]
     above = roots >= scores[1]
     cells = xp.stack([(places * below).max(-1), above.argmax(-1) - 1], -1)
     reached = xp.stack([below.any(-1), above.any(-1)], -1)
     low, high = _sides(roots, cells)
+    share = (scores - low) / (high - low)
     xs = _sides(nodes.x, cells)
-    return xp.where(reached, xs[0] + (scores - low) / (high - low) * (xs[1] - xs[0]), scores * np.inf)
+    distances = _distance(xs[0] + share * (xs[1] - xs[0]), errors)
+
+    # If the profile levels off towards an edge, its root is linear in the distance to that, not in the log.
+    is_lower = profile[..., :1] < profile[..., -1:]
+    reach = _distance(xp.where(is_lower, -nodes.x[..., :1], nodes.x[..., -1:]), errors)
+    sign = xp.where(is_lower, 1, -1)
+    first, second = (sign * _distance(x, errors) for x in xs)
+    from_edge = sign * xp.logaddexp(first + xp.log1p(-share), second + xp.log(share))
+    return xp.where(reached, xp.where(bounded & (reach > LEVELLED), from_edge, distances), scores * np.inf)
 
 
 def ends_of(walks: Marginals, z: AnyArray | float) -> AnyArray:
@@ -86,8 +106,9 @@ def ends_of(walks: Marginals, z: AnyArray | float) -> AnyArray:
     errors = walks.errors[..., None]
     # A walk that was lost has nodes that mean nothing.
     with np.errstate(all="ignore"):
-        x = xp.where(walks.closed[..., None], _quantiles(nodes, z * SIDES), _crossings(nodes, z * SIDES))
-        distances = errors * STRETCH * xp.sinh(x)
+        quantiles = _distance(_quantiles(nodes, z * SIDES), errors)
+        crossings = _crossings(nodes, z * SIDES, errors, walks.bounded[..., None])
+    distances = xp.where(walks.closed[..., None], quantiles, crossings)
     return walks.centres[..., None] + xp.where(errors == 0, 0, distances)
 
 
