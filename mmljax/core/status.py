@@ -80,7 +80,8 @@ EXPLANATIONS = {
     Status.UNNORMALISED: (
         "the likelihood does not integrate to 1 over its `support`. Restore any normalising constant that "
         "was dropped, and check that `support` is the space of one observation. With `sample`, check that "
-        "it draws from this likelihood, and that the likelihood is -inf at values that cannot be drawn"
+        "it draws from this likelihood, and that the likelihood is -inf at values that cannot be drawn. "
+        "For vectors with peaks far apart, which a grid can miss, pass `sample`"
     ),
     Status.MOVING_SUPPORT: (
         "the mean score is not zero. Either the support moves with the parameters, as in uniform(0, θ), "

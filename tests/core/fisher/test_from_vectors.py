@@ -179,3 +179,36 @@ def test_draws_and_means_in_three_dimensions():
     dirichlet = model_of(lambda a, y: stats.dirichlet.logpdf(y, a), 3, mml.simplex(3))
     mean = jax.jit(lambda a: dirichlet.unrounded.mean({"a": a}, None, jax.random.key(0), None))
     np.testing.assert_allclose(mean(np.array([0.5, 1.5, 3])), [0.1, 0.3, 0.6], rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_equal_rows_share_an_integral_but_not_a_derivative():
+    model = mml.Model(
+        lambda theta: 0.0,
+        lambda theta, y, x: stats.norm.logpdf(y, 0, jnp.exp(theta["a"] * x)).sum(),
+        params={"a": mml.real()},
+        support=mml.real(2),
+    )
+    x = np.array([1.0, -2, 1, 0.5, -2])
+    found, slopes = jax.value_and_grad(lambda x: mml.fisher_information(model, {"a": 0.3}, x)[0, 0])(x)
+    assert [found, mml.fisher_information(model, {"a": 0.3}, x)[0, 0]] == pytest.approx([4 * x @ x] * 2)
+    np.testing.assert_allclose(slopes, 8 * x, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_ordered_values_have_the_information_of_the_same_values_unsorted():
+    model = model_of(lambda a, y: stats.norm.logpdf(y, *a).sum() + np.log(2), 2, mml.ordered(2))
+    np.testing.assert_allclose(fisher(model, 1e4, 0.5), np.diag([8, 16]), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_table_of_all_the_outcomes_is_differentiated_once():
+    """A derivative of the table for each outcome would take gigabytes."""
+    features = np.indices((2,) * 16, float).reshape(16, -1).T
+
+    def log_density(a, y):
+        return jax.nn.log_softmax(features @ a).reshape((2,) * 16)[tuple(y)]
+
+    a = np.linspace(-2, 2, 16)
+    found = fisher(model_of(log_density, 16, mml.categories(2, 16)), *a)
+    np.testing.assert_allclose(found, np.diag(1 / (2 + 2 * np.cosh(a))), atol=1e-10)

@@ -59,6 +59,7 @@ def test_a_batch_shares_its_labels():
     fits = mml.fit_many(OWN, [WORDS, WORDS[5:], [*WORDS, None], WORDS[:14]])
     assert list(fits.status) == ["ok", "ok", "missing_data", "ok"]
     np.testing.assert_allclose(fits.params["p"][1], np.array([2.5, 9.5, 0.5]) / 12.5, atol=1e-5)
+    assert list(mml.fit_many(OWN, [[], [np.nan], [], WORDS]).ok) == [False, False, False, True]
 
 
 @pytest.mark.slow
@@ -83,3 +84,34 @@ def test_two_labels_and_booleans_in_programs_and_comparisons():
     assert [fits[name].params["b"] for name in ("program", "coupled")] == pytest.approx(
         [expected] * 2, abs=1e-4
     )
+
+
+@pytest.mark.slow
+def test_columns_share_their_labels_which_name_no_other_vector():
+    model = mml.Model(
+        {"p": dist.Beta(1, 1)},
+        lambda theta, y: dist.Bernoulli(theta["p"]).log_prob(y).sum(),
+        params={"p": mml.interval(0, 1, 2)},
+        support=mml.binary(2),
+    )
+    table = pd.DataFrame({"a": ["yes", "no", "no"], "b": ["yes"] * 3})
+    fit = mml.fit(model, table)
+    assert fit.names == ["p[0]", "p[1]"] and fit.model.labels == ("no", "yes")
+    np.testing.assert_allclose([fit.params["p"], fit.predict()], [[1.5 / 4, 3.5 / 4]] * 2, atol=1e-5)
+    with pytest.raises(mml.DataError, match="2 columns that share their labels"):
+        mml.fit(model, table.assign(b=["f", "m", "f"]))
+
+
+def test_an_ordinal_model_refuses_an_order_that_nobody_chose():
+    model = mml.Model.from_distributions(
+        lambda theta: 0.0, lambda theta: dist.OrderedLogistic(0.0, theta["c"]), params={"c": mml.ordered(2)}
+    )
+    conflicting = [pd.Categorical(WORDS, order, ordered=True) for order in (SIZES, SIZES[::-1])]
+    for ys in [WORDS], conflicting:
+        with pytest.raises(mml.DataError, match="only their alphabetical order"):
+            mml.fit_many(model, ys)
+
+
+def test_the_states_of_a_hidden_markov_model_keep_their_components_labels():
+    component = mml.fit(OWN, pd.Categorical(WORDS, SIZES)).model
+    assert mml.hidden_markov(component, 2).labels == tuple(SIZES)

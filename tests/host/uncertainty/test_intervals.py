@@ -86,6 +86,26 @@ def test_an_estimate_on_an_edge_has_the_likelihood_ratio_interval():
     assert fit.interval()["rate"] == pytest.approx((0, stats.chi2.ppf(0.95, 1) / 2 / 20), abs=0.003)
 
 
+@pytest.mark.slow
+def test_an_interval_that_reaches_an_edge_has_its_other_end_in_place():
+    """Very near zero the likelihood leaps, as a copula's does by rounding error at independence."""
+
+    def log_likelihood(theta, y):
+        return dist.Normal(theta["m"]).log_prob(y) + jnp.where(theta["m"] < 1e-30, 50, 0)
+
+    model = mml.Model(
+        {"m": dist.HalfNormal(5)},
+        log_likelihood,
+        params={"m": mml.positive()},
+        fisher=lambda theta: 1.0,
+        support=mml.real(),
+    )
+    ys = np.array([[0.05], [0.3], [1.0], [1.5]])
+    low, high = mml.fit_many(model, ys, method="ml", init={"m": 0.5}).interval()["m"]
+    np.testing.assert_allclose(high, ys[:, 0] + stats.norm.ppf(0.975), atol=0.01)
+    assert not low.any()
+
+
 def test_a_likelihood_that_levels_off_has_no_end():
     """The probability is at most 0.9, which 16 successes in 20 do not rule out."""
     model = mml.Model.from_distributions(
