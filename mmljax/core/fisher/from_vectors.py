@@ -36,7 +36,7 @@ from mmljax.core.typing import Covariates, PyTree
 # about its square, and at worst, at a jump, it is as large. So a length is never out by a thousandth of a nit
 # for each parameter.
 HALF_RULE_ERROR = 1e-3
-# Up to this many crossing values, an integral's slope is cheaper in forward mode, which places each grid once.
+# Up to this many crossing values, an integral's slope is cheaper in forward mode, which places a grid once.
 FORWARDS = 3
 
 
