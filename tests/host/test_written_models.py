@@ -161,8 +161,18 @@ def test_correlations_in_either_form_and_deterministic_sites():
     np.testing.assert_allclose(factored.deterministic_stderr["r"], fit.stderr["r"], rtol=0.1, atol=0.003)
     assert "r[1,0]" in str(factored) and not fit.undetermined and not factored.undetermined
     assert_keeps_promise(fit, y)
-    draws = mml.posterior(model, y, draws=4000)["r"]
-    np.testing.assert_allclose(fit.interval()["r"], np.quantile(draws, [0.025, 0.975], axis=0), atol=0.05)
+
+    def cost(others, r):
+        matrix = np.array([[1, r, others[0]], [r, 1, others[1]], [*others, 1]])
+        return -stats.multivariate_normal.logpdf(y, cov=matrix).sum()
+
+    def profile(r):
+        return optimize.minimize(cost, [0.2, 0.2], (r,), method="Nelder-Mead").fun
+
+    # Each end is where the likelihood ratio puts it, to a quarter of a standard error.
+    least = optimize.minimize_scalar(profile, bounds=(0.5, 0.85)).fun
+    roots = [np.sqrt(2 * (profile(end[1, 0]) - least)) for end in fit.interval()["r"]]
+    assert roots == pytest.approx([1.96, 1.96], abs=0.25)
 
 
 def test_a_bivariate_regression_by_quadrature_is_that_by_its_family():

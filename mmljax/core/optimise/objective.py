@@ -19,6 +19,7 @@ from mmljax.core.length import Count, half_log_det, mml87_from_cost
 from mmljax.core.linalg import Flag, add_diagonal, diagonal, is_definite, lazy_cond, matmul, may_hold, select
 from mmljax.core.model import Model
 from mmljax.core.padding import PaddedVector
+from mmljax.core.quadrature.vectors import is_covered, node_count
 from mmljax.core.spaces.layout import Layout, Theta, jvp_columns
 from mmljax.core.typing import AnyArray, PyTree
 
@@ -35,6 +36,8 @@ ROUNDED_EPS = 4e3
 # A scout takes more steps than scoring does, and needs its own program. It repays both where `F` makes this
 # many times the numbers that the rows' scores do, since the slope of `F` costs twice as much again.
 DEAR = 4
+# This many nodes fill a core's vector units, so more lanes would only make datasets wait for one another.
+WIDE = 1024
 
 
 class MethodTerms(NamedTuple):
@@ -355,6 +358,14 @@ def evaluate(
         finding_mode=finding_mode,
         turned=phase.finding_mode & ~finding_mode,
     )
+
+
+def has_wide_fisher(problem: Problem, data: Data) -> bool:
+    """Whether one row's `F` has so many nodes that datasets gain nothing by stepping together."""
+    if problem.route(data) not in {Route.SUM, Route.QUADRATURE}:
+        return False
+    space = problem.model.likelihood.support_of_rows(data.x)
+    return space is not None and is_covered(space) and node_count(space, False) >= WIDE
 
 
 def has_dear_fisher(problem: Problem, data: Data) -> bool:

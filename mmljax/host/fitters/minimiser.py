@@ -11,7 +11,7 @@ from mmljax.core.binding import bind
 from mmljax.core.dataset import tree_set, tree_take
 from mmljax.core.jaxpr.risks import Risk
 from mmljax.core.optimise.loop import MAX_ROUNDS, Plan, SolverResult, descend, is_sampled, step_limit
-from mmljax.core.optimise.objective import ANY_METHOD, Chart, Problem, has_dear_fisher
+from mmljax.core.optimise.objective import ANY_METHOD, Chart, Problem, has_dear_fisher, has_wide_fisher
 from mmljax.core.status import MODEL_FAULTS, Status
 from mmljax.core.typing import PyTree
 from mmljax.host.runtime.engine import Engine
@@ -177,7 +177,8 @@ class Minimiser:
         if self.optimizer is None:
             plan = plan._replace(steps=np.minimum(plan.steps, SCHEDULE[min(number, len(SCHEDULE) - 1)]))
         plans = Plan(*(np.full(len(rows), part) for part in plan))
-        lanes = 1 if self._is_sampled else CAREFUL_LANES if self.problem.adaptive_quadrature else self.lanes
+        is_alone = self._is_sampled or self.engine.known(self.problem, has_wide_fisher)
+        lanes = 1 if is_alone else CAREFUL_LANES if self.problem.adaptive_quadrature else self.lanes
         static = (self.problem, self.optimizer)
         is_scoring = self.optimizer is None
         how = {"lanes": lanes, "any_method": is_scoring, "shelved": MATRICES}

@@ -13,7 +13,7 @@ from mmljax.core.dataset import Data, tree_set, tree_take
 from mmljax.core.errors import ModelError
 from mmljax.core.fitter import Estimates
 from mmljax.core.model import Model
-from mmljax.core.optimise.objective import Problem
+from mmljax.core.optimise.objective import Problem, has_wide_fisher
 from mmljax.core.programs import compiled
 from mmljax.core.settings import cached_property, in_float64
 from mmljax.core.status import SUCCESSES, Status
@@ -116,6 +116,8 @@ class Assessor:
             problem = Problem(model, method, careful=False, scales=tree_take(self.estimates.scales, by_row))
 
             def run(kernel: Kernel, some: np.ndarray, *arguments: PyTree, **how: Any) -> PyTree:
+                if engine.known(problem, has_wide_fisher):
+                    how["lanes"] = 1
                 return engine.run(kernel, (problem,), sources.rows[some], *arguments, **how)
 
             return work(run, chosen)
