@@ -123,7 +123,7 @@ def from_vectors(likelihood: Likelihood, query: Query, data: Data) -> Informatio
     is_one_by_one = by_row and not space.discrete
 
     def integrate(crossing: list[Array], carried: list[Array], bounds: dict[str, Array]) -> PyTree:
-        bounded = replace(space, **jax.lax.stop_gradient(bounds)) if bounds else space
+        bounded = replace(space, **jax.lax.stop_gradient(bounds))  # type: ignore[type-var]
         return sums_over(bounded, cut.integrand(crossing, carried), query.adaptive)
 
     def row(x: Covariates) -> tuple[tuple[Array, ...], Array, Array]:
