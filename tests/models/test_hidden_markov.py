@@ -118,7 +118,7 @@ def test_intervals_keep_to_one_labelling():
 @pytest.mark.slow
 def test_no_state_holds_one_repeated_value():
     random = np.random.default_rng(0)
-    y = np.where(np.arange(299) // 20 % 2, 0, random.normal(5, 1, 299))
+    y = np.where(np.arange(60) // 10 % 2, 0, random.normal(5, 1, 60))
     with pytest.raises(mml.FitError, match="a value that repeats"):
         mml.fit(NORMALS, y)
 
