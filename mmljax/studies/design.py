@@ -229,9 +229,10 @@ def censored_ends(design: Design, key: Array, y: Array, x: Covariates) -> Array:
     """The pairs of ends that the user's `censor` gives, checked."""
     assert design.censor is not None
     ends = call("censor", design.censor, key, y.reshape(len(y)), x=x if accepts(design.censor, 3) else None)
-    if not isinstance(ends, Intervals) or not {jnp.shape(ends.low), jnp.shape(ends.high)} <= {(), (len(y),)}:
+    both = [jnp.asarray(end) for end in (ends.low, ends.high)] if isinstance(ends, Intervals) else []
+    if not both or not {end.shape for end in both} <= {(), (len(y),)}:
         raise ModelError("`censor` must return mml.between(low, high), with an end for each value of `y`.")
-    pairs = jnp.stack([jnp.broadcast_to(end, len(y)) for end in (ends.low, ends.high)], 1, dtype=float)
+    pairs = jnp.stack([jnp.broadcast_to(end, len(y)) for end in both], 1, dtype=float)
     return pairs.clip(-UNBOUNDED, UNBOUNDED)
 
 

@@ -152,7 +152,7 @@ class _Replicates:
         self.is_plain = np.ones(self.count, bool)
         if self.design.censored:
             recorded = job.as_recorded(span, self.drawn)
-            self.is_plain = ~is_censored(recorded.y).any(1)
+            self.is_plain[:] = ~is_censored(recorded.y).any(1)
             chunks |= {model: job.group(model, recorded).chunk(0, self.count) for model in self.design.fitted}
         self.engines = {}
         for model, chunk in chunks.items():

@@ -8,7 +8,8 @@ from math import isfinite
 from mmljax.core.jaxpr import primitives as kinds
 from mmljax.core.jaxpr.graph import Dataflow, Operation, as_number
 
-_LOGIC = {*kinds.REARRANGING, "and", "or", "not", "reduce_and", "reduce_or"}
+# `jnp.select` stacks its conditions, and takes the first that holds by `argmax`.
+_LOGIC = {*kinds.REARRANGING, "and", "or", "not", "reduce_and", "reduce_or", "stack", "concatenate", "argmax"}
 _CORNERS = {"abs", "reduce_max", "reduce_min", *kinds.BENDS, *kinds.INEQUALITIES}
 
 
@@ -29,7 +30,7 @@ def support_tests(flow: Dataflow) -> set[int]:
     """The comparisons of `y` with the parameters that decide whether the log-density is -inf."""
     impossible = impossible_values(flow)
     choices = (op.inputs for op in flow.operations if op.name == "select_n")
-    guards = {flag for flag, *cases in choices if not impossible.isdisjoint(cases)}
+    guards = {flag for flag, *cases in choices if len(set(cases) - impossible) == 1 < len(set(cases))}
     tests = (op.outputs[0] for op in _joint_operations(flow) if op.name in kinds.INEQUALITIES)
     return {test for test in tests if guards & flow.downstream([test], lambda op: op.name in _LOGIC)}
 

@@ -105,9 +105,13 @@ def batch_of(ys: object) -> Rows | None:
     ends = [_split(ys.low, "`low`"), _split(ys.high, "`high`")]
     many = [end for end in ends if not _is_single(end)]
     if any(isinstance(end, Mapping) for end in many):
-        if not all(isinstance(end, Mapping) and end.keys() == many[0].keys() for end in many):
+        keyed = [end for end in many if isinstance(end, Mapping)]
+        if len(keyed) < len(many) or keyed[0].keys() != keyed[-1].keys():
             raise DataError("`low` and `high` must have the same keys. Group both in the same way.")
-        return {key: _member(Intervals(*(e if _is_single(e) else e[key] for e in ends))) for key in many[0]}
+        return {
+            key: _member(Intervals(*(end[key] if isinstance(end, Mapping) else end for end in ends)))
+            for key in keyed[0]
+        }
     if any(isinstance(end, list | tuple) and len(end) and not _is_single(end[0]) for end in many):
         count = common_length(**dict(zip(("low", "high"), many, strict=False))) or 0
         return [_member(Intervals(*(e if _is_single(e) else e[at] for e in ends))) for at in range(count)]

@@ -21,6 +21,7 @@ CASES = {
     "abs": (lambda t, y: stats.laplace.logpdf(y, t), False, True),
     "maximum": (lambda t, y: -jnp.maximum(y - t, 3 * (t - y)), False, True),
     "where": (lambda t, y: jnp.where(y < t, 3, -1) * (y - t), False, True),
+    "select": (lambda t, y: jnp.select([y < t, y >= t], [y - t, t - y], jnp.nan), False, True),
     "indicator": (lambda t, y: (y - t) * ((y < t) - 0.3), False, True),
     "relu": (lambda t, y: -jax.nn.relu(y - t) - 3 * jax.nn.relu(t - y), False, True),
     "mixed abs": (lambda t, y: jnp.logaddexp(-jnp.abs(y - t), -(y**2)), False, True),

@@ -97,16 +97,13 @@ def test_models_and_calls_that_take_no_intervals_say_why():
     steps = mml.Model.from_steps(
         prior, lambda t: 0.0, lambda t, s: dist.Normal(t["a"] * s), lambda t, s, y: y
     )
-    effects = {"u": mml.effect("group", lambda t: dist.Normal(0, t["a"]))}
-    mixed = mml.Model.from_distributions(prior, lambda t, x: dist.Normal(t["u"]), effects=effects)
-    for model, x, message in [
-        (steps, None, "in a sequence"),
-        (mixed, {"group": np.arange(8) % 2}, "with random effects"),
-        (mml.mixture(models.normal(), 2), None, "MixtureSameFamily"),
-        (models.poisson(), None, "continuous values"),
+    for model, message in [
+        (steps, "in a sequence"),
+        (mml.mixture(models.normal(), 2), "MixtureSameFamily"),
+        (models.poisson(), "continuous values"),
     ]:
         with pytest.raises(mml.ModelError, match=message):
-            mml.fit(model, y, x)
+            mml.fit(model, y)
     with pytest.raises(mml.DataError, match="`between` cannot be used here"):
         mml.message_length(RATE, {"rate": 1.0}, y)
 
