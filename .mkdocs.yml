@@ -35,7 +35,10 @@ nav:
       - catalogue.md
       - numpyro.md
       - row_parameters.md
+      - effects.md
+      - censoring.md
       - dependent.md
+      - solvers.md
       - extending.md
   - Analyses:
       - data.md
