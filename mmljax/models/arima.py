@@ -232,7 +232,7 @@ def arima(
 
     def has_noise(scales: Scales, fixed: Fixed = None) -> Array:
         is_clear = is_noisy(scales) & (scales["noise"] > LEAST_NOISE * scales["spread"])
-        return is_clear | ("ar" in (fixed or ()))
+        return jnp.logical_or(is_clear, "ar" in (fixed or ()))
 
     requires = {
         f"the series is too short for {name}, which needs {needed} values": lambda s: s["values"] >= needed,
