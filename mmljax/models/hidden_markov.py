@@ -104,12 +104,10 @@ def _peaks(minimiser: Minimiser, rows: np.ndarray, starts: np.ndarray) -> Modes:
     sizes = minimiser.problem.scales["observations"][rows, None]
     margin = minimiser.problem.layout.size * np.maximum(BEHIND, BEHIND_EACH_ROW * sizes)
     is_near = costs <= costs.min(1, keepdims=True) + margin
-    # Starts of one kind take about as many steps, so they wait least for one another if they step together.
-    by_kind = np.arange(len(each)).reshape(shape).T.ravel()
     may_collapse = _may_collapse(minimiser)[each]
 
     def finish(is_chosen: np.ndarray) -> np.ndarray:
-        chosen = by_kind[(is_chosen & is_unfinished).ravel()[by_kind]]
+        chosen = np.flatnonzero(is_chosen & is_unfinished)
         if len(chosen):
             tree_set(ends, chosen, minimiser.approach(each[chosen], ends.chart.anchor[chosen]))
         is_peak = np.asarray(np.isin(ends.status, SUCCESSES))
@@ -179,7 +177,7 @@ class _HiddenFitter(DenseFitter):
             cost = np.full((len(doubted), KEPT), np.inf)
             cost[:, 0] = np.where(mode.status == Status.OK, mode.cost, np.inf)
             charts = tree_take(mode.chart, np.repeat(np.arange(len(doubted))[:, None], KEPT, 1))
-            parts = [*tree_take((rows, first, start), doubted), Modes(charts, cost)]
+            parts: list[PyTree] = [*tree_take((rows, first, start), doubted), Modes(charts, cost)]
             tree_set(fitted, doubted, reconsider(minimiser, *parts))
         fitted.findings.ending[_are_collapsed(minimiser, rows, fitted)] = Status.COLLAPSED
         credit = _label_credit(problem.model, fitted.estimates)
