@@ -369,7 +369,8 @@ class BoundModel(Model, programs.Bound):
         """What may go wrong in the solvers of the user's functions, and of their classes of distribution."""
         uses = [use for use in self.binding.uses if not use.by_value or use.name == "distribution"]
         recordings = [use.recording for use in uses if use.recording is not None]
-        return reduce(or_, (part.risks for part in (*self.binding.parts, *recordings)), Risk.NONE)
+        parts: list[BoundModel | Recording] = [*self.binding.parts, *recordings]
+        return reduce(or_, (part.risks for part in parts), Risk.NONE)
 
     @property
     def is_traced(self) -> bool:  # type: ignore[override]

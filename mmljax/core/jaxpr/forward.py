@@ -51,7 +51,7 @@ def of_some(function: Flat, operands: Sequence[Array], places: Sequence[int]) ->
     return restricted
 
 
-def with_zeros(results: Sequence[Array], changes: Sequence[Array]) -> list[Array]:
+def with_zeros(results: Sequence[Array], changes: Sequence[Array]) -> list[PyTree]:
     """A tangent for each result, from those of the floats among them."""
     given = iter(changes)
     blank = partial(np.zeros, dtype=jax.dtypes.float0)
@@ -185,7 +185,7 @@ def _with_forward_rule(adapt: Adapter, equation: JaxprEqn) -> JaxprEqn:
     @partial(reversible.defjvp, symbolic_zeros=True)
     def _(operands: Sequence[Array], tangents: Tangents) -> tuple[list[Array], list[Array]]:
         places = moving_places(tangents)
-        moved = [tangents[place] for place in places]
+        moved = [jnp.asarray(tangents[place]) for place in places]
         results = reversible(*operands)
         traced = jax.make_jaxpr(_changes(equation, places, list(operands), moved))(
             list(operands), moved, results

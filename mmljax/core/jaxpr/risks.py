@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from enum import Flag, auto
 from functools import reduce
 from operator import or_
-from typing import Any
+from typing import Any, cast
 
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from mmljax.core.digest import is_named
@@ -33,7 +34,7 @@ def _is_users(traced: Any) -> bool:
 def _compares(equation: JaxprEqn) -> bool:
     """Whether it compares floats, or calls the user's code that does. JAX's own functions allow for that."""
     if equation.primitive.name in _COMPARISONS:
-        return is_float(equation.invars[0].aval)
+        return is_float(cast(ShapedArray, equation.invars[0].aval))
     bodies = nested_jaxprs(equation.params)
     opened = filter(_is_users, bodies) if equation.primitive.name in CALLS else bodies
     return any(_compares(inner) for body in opened for inner in body.eqns)

@@ -9,11 +9,12 @@ product is all that is ever transposed, and one run serves any number of tangent
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 from jax.flatten_util import ravel_pytree
 
@@ -115,7 +116,8 @@ def _solver_for(function: Flat, types: Sequence[Any]) -> Solver:
     identity = identity_of(jaxpr)
     if identity.is_opaque:
         return Solver(jaxpr, identity)
-    solver = _solvers[identity.digest] = _solvers.pop(identity.digest, None) or Solver(jaxpr, identity)
+    solver = _solvers.setdefault(identity.digest, Solver(jaxpr, identity))
+    _solvers.move_to_end(identity.digest)
     if len(_solvers) > MAX_SOLVERS:
         _solvers.popitem(last=False)
     return solver
@@ -178,7 +180,7 @@ def _as_solver(equation: JaxprEqn, outputs: Sequence[Any], earlier: Sequence[Jax
         reached = {id(roots[place]) for place in places}
         for other in before:
             if not reached.isdisjoint(map(id, other.invars)):
-                reached.update(id(variable) for variable in other.outvars if is_float(variable.aval))
+                reached.update(id(v) for v in other.outvars if is_float(cast(ShapedArray, v.aval)))
         width = sum(variable.aval.size for variable in operands if id(variable) in reached)
         if width <= sum(roots[place].aval.size for place in places):
             return from_operands
@@ -189,8 +191,8 @@ def _as_solver(equation: JaxprEqn, outputs: Sequence[Any], earlier: Sequence[Jax
     @partial(function.defjvp, symbolic_zeros=True)
     def _(values: Sequence[Array], tangents: Tangents) -> tuple[list[Array], list[Array]]:
         places = moving_places(tangents)
-        moved = ([[part[place] for place in places]] for part in (values, tangents))
-        _, changes, results = jax.jvp(of_some(narrowest(places), values, places), *moved, has_aux=True)
+        moved, along = ([[part[place] for place in places]] for part in (values, tangents))
+        _, changes, results = jax.jvp(of_some(narrowest(places), values, places), moved, along, has_aux=True)
         return results, with_zeros(results, changes)
 
     return as_call(equation.replace(invars=roots, outvars=list(outputs)), function)

@@ -98,7 +98,7 @@ def _meets_failure(probe: Probe, centre: Reading) -> np.ndarray:
         is_near[among] &= there.has_failed | (there.cost < centre.cost[among] + HARMLESS)
         inside[among] = np.where(there.has_failed, inside[among], middle)
         outside[among] = np.where(there.has_failed, middle, outside[among])
-    return is_near.any(1)
+    return np.any(is_near, axis=1)
 
 
 def _misses(probe: Probe, centre: Reading) -> np.ndarray:
@@ -129,7 +129,7 @@ def _has_wrong_slope(probe: Probe, centre: Reading) -> np.ndarray:
             slope = (after.cost - before.cost) / (2 * NEAR)
             differs = np.abs((before.slope + after.slope) / 2 - slope) > SLACK_SHARE * np.abs(slope)
         is_wrong[among] = differs & (misses[among] > 1)
-    return is_wrong.any(1)
+    return np.any(is_wrong, axis=1)
 
 
 def _lines(basis: np.ndarray) -> np.ndarray:

@@ -259,6 +259,24 @@ def test_times_out_of_order_spoil_only_their_own_dataset():
     assert_same(fits[0], mml.fit(closed, y, times))
 
 
+@pytest.mark.slow
+def test_random_effects_may_enter_a_solver():
+    times = np.tile(np.arange(1, 6), 6)
+    groups = np.repeat(np.arange(6), 5)
+    random = np.random.default_rng(0)
+    y = np.exp(-0.4 * np.exp(0.3 * random.normal(size=6))[groups] * times) + 0.03 * random.normal(size=30)
+
+    def fit(mean):
+        model = mml.Model.from_distributions(
+            {**PRIOR, "tau": dist.HalfNormal(1)},
+            lambda t, x: dist.Normal(mean(t["a"] * jnp.exp(t["u"]), x["time"]), t["sd"]),
+            effects={"u": mml.effect("group", lambda t: dist.Normal(0, t["tau"]))},
+        )
+        return mml.fit(model, y, {"time": times, "group": groups})
+
+    assert_same(fit(lambda k, t: decay(k, jnp.array([0.0, t]))[-1]), fit(lambda k, t: jnp.exp(-k * t)))
+
+
 def log_numbers(solve, xp, times, rates, start):
     def field(z):
         return z * xp.stack([rates[0] - rates[1] * z[1], rates[3] * z[0] - rates[2]])
