@@ -9,8 +9,7 @@ import numpy as np
 
 from mmljax.core.dataset import tree_set, tree_take
 from mmljax.core.fitter import Estimates, Fitted, Fitter, Options, Prepared
-from mmljax.core.jaxpr.multimodality import has_frequency, may_be_multimodal
-from mmljax.core.jaxpr.risks import Risk
+from mmljax.core.jaxpr.multimodality import may_be_multimodal
 from mmljax.core.length import detail
 from mmljax.core.optimise.loop import SolverResult
 from mmljax.core.optimise.objective import METHODS, Problem
@@ -291,9 +290,6 @@ def is_sure(engine: Engine, options: Options, first: Candidate) -> np.ndarray:
     """Whether a first pass found the estimate, with no sign of another peak or of a formula too short."""
     is_clean = first.passed_screen & first.is_curved & ~first.screen.conflict
     is_searched = options.problem.model.unrounded.is_start_searched and not options.init
-    # Where a solver runs within an integral over groups, one absurd trial takes as long as the whole fit.
-    if options.problem.model.groupings and Risk.LONG_RUN in Minimiser(engine, options.problem).risks:
-        return is_clean & (not engine.known(options.problem, has_frequency))
     return is_clean & (is_searched or not engine.known(options.problem, may_be_multimodal))
 
 
