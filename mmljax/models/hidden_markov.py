@@ -2,21 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from typing import Never
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from mmljax.core.dataset import Data, tree_set, tree_take
 from mmljax.core.errors import ModelError
 from mmljax.core.fitter import Estimates, Fitted, Options
+from mmljax.core.mixture.copies import Copies
 from mmljax.core.mixture.prior import inferred_resolution, log_priors, with_several
-from mmljax.core.model import Model, Submodel, check_size
+from mmljax.core.model import Model, Submodel
 from mmljax.core.optimise.objective import Problem
-from mmljax.core.prior.factors import Prior
 from mmljax.core.prior.scales import Scales
 from mmljax.core.region.walls import declares_walls
 from mmljax.core.series.hidden import HiddenMarkovLikelihood
@@ -24,10 +22,7 @@ from mmljax.core.series.hidden_starts import hidden_start, in_order, start_count
 from mmljax.core.spaces import wrap
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.status import SUCCESSES, Status
-from mmljax.core.table import factors_by_column
-from mmljax.core.template import Template
 from mmljax.core.typing import Covariates, PyTree
-from mmljax.core.user_code import call
 from mmljax.host.fitters.dense import DenseFitter, first_pass, is_final, reconsider
 from mmljax.host.fitters.minimiser import Minimiser
 from mmljax.host.fitters.modes import KEPT, Modes
@@ -40,8 +35,6 @@ MAX_STATES = 12
 HEAT = 3
 BEHIND = 4.0
 BEHIND_EACH_ROW = 0.01
-
-UNFIXABLE = "A hidden Markov model's parameters cannot be fixed. Fix the component's, and use that."
 
 
 def _starts(problem: Problem, data: Data, key: Array, init: Theta) -> Array:
@@ -205,60 +198,20 @@ class _State(Submodel):
         return {name: theta[name][0] for name in self.model.params}
 
 
-def _check_component(model: Model) -> None:
-    if model.code is not None or not model.independent:
-        kind = "brings its own code" if model.code is not None else "is of dependent data"
-        raise ModelError(
-            "Given their states, the rows must be independent and be coded by the MML87 formula. But "
-            f"{model.name or 'this component'} {kind}."
-        )
-    if not model.layout.size:
-        raise ModelError("The component has no parameters, so all the states would be the same.")
-    for name in {"transitions", "weights"}.intersection(model.params):
-        raise ModelError(f"A hidden Markov model has its own {name!r}. Rename the component's parameter.")
+class HiddenMarkov(Copies):
+    """A Markov chain chooses the copies. Its prior is a mixture's, with a uniform one for each row."""
 
-
-def _name(component: Model, k: int) -> str:
-    return f"hidden Markov model of {k} × {component.name or 'model'}"
-
-
-class HiddenMarkov(Model):
-    """A pure function of the component and `k`. Its prior is a mixture's, with a uniform one for each row."""
+    kind = "hidden Markov model"
+    chooser = "transitions"
+    # Each value comes from a mixture, whose weights are the states' chances.
+    reserved = ("transitions", "weights")
 
     def __init__(self, component: Model, k: int) -> None:
-        _check_component(component)
-        self.component = component
-        self.k = k
+        super().__init__(component, k)
         likelihood = HiddenMarkovLikelihood(component.unrounded, k)
-        check_size(likelihood.layout.spaces)
         few = f"the series has fewer values than the {k} states"
-        super().__init__(
-            self._log_prior,
-            likelihood,
-            params=likelihood.layout.spaces,
-            init=self._init,
-            sample_prior=component.sample_prior and self._sample_prior,
-            name=_name(component, k),
-            scales=self._scales,
-            requires={few: lambda scales: scales["observations"] >= k} | component.requires,
-            code=_FITTER,
-        )
-        part = _State(component)
-        self.submodels = (part,)
-        self.coding = component.coding
-        self.names_columns = component.names_columns
-        self.prior_defect = component.prior_defect
-        factors = component.factors or factors_by_column(component.submodels)
-        uniform = Prior(jnp.zeros_like, "uniform on each row")
-        self.factors = {"transitions": uniform} | factors if factors else None
-        self.made_by(lambda binder: HiddenMarkov(binder.model(component, part.data(binder.example)), k))
-
-    def sized(self, y: PyTree, x: Covariates, n: int | None = None) -> Model:
-        built = self.component.sized(y, x, n)
-        return self if built is self.component else _built(built, self.k)
-
-    def fix(self, /, **values: ArrayLike) -> Never:
-        raise ModelError(UNFIXABLE)
+        requires = {few: lambda scales: scales["observations"] >= k} | component.requires
+        self._assemble(likelihood, _State(component), _FITTER, requires, self._init)
 
     def start_of(self, data: Data, scales: Scales | None, key: Array, number: Array) -> Theta:
         scales = with_several(self.component, scales, self.k > 1)
@@ -276,40 +229,6 @@ class HiddenMarkov(Model):
         thetas = {name: theta[name] for name in self.component.params}
         each, gain = log_priors(self.component, thetas, scales, jnp.ones(self.k, bool))
         return self.k * math.lgamma(self.k) + each.sum() + gain
-
-    def _sample_prior(self, key: Array) -> Theta:
-        def draw(key: Array) -> Theta:
-            assert self.component.sample_prior is not None
-            theta = call("sample_prior", self.component.sample_prior, key)
-            return self.component.layout.check(theta, "sample_prior")
-
-        first, second = jax.random.split(key)
-        transitions = jax.random.dirichlet(first, jnp.ones((self.k, self.k)))
-        return {"transitions": transitions} | jax.vmap(draw)(jax.random.split(second, self.k))
-
-
-def _built(component: Model, k: int) -> HiddenMarkov:
-    """The same object for each dataset of a batch, so that they agree on their model."""
-    if (HiddenMarkov, k) not in component.cache:
-        component.cache[HiddenMarkov, k] = HiddenMarkov(component, k)
-    return component.cache[HiddenMarkov, k]
-
-
-class _OfTemplate(Template):
-    """A hidden Markov model of whatever a template builds."""
-
-    def __init__(self, component: Template, k: int) -> None:
-        self.component = component
-        self.k = k
-        self.name = _name(component, k)
-        self.takes_covariates = component.takes_covariates
-        self.names_columns = component.names_columns
-
-    def sized(self, y: PyTree, x: Covariates, n: int | None = None) -> Model:
-        return _built(self.component.sized(y, x, n), self.k)
-
-    def fix(self, /, **values: ArrayLike) -> Never:
-        raise ModelError(UNFIXABLE)
 
 
 def hidden_markov(component: Model, k: int) -> Model:
@@ -333,6 +252,4 @@ def hidden_markov(component: Model, k: int) -> Model:
         raise ModelError(f"`component` must be an mml.Model, not {type(component).__name__}.")
     if isinstance(k, bool) or not hasattr(k, "__index__") or not 1 <= k <= MAX_STATES:
         raise ModelError(f"`k` must be a whole number from 1 to {MAX_STATES}, not {k!r}.")
-    if isinstance(component, Template):
-        return _OfTemplate(component, int(k))
-    return HiddenMarkov(component, int(k))
+    return HiddenMarkov.of(component, int(k))

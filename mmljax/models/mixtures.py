@@ -1,31 +1,8 @@
 """Mixtures of any model."""
 
-from typing import Never
-
-from jax.typing import ArrayLike
-
 from mmljax.core.errors import ModelError
-from mmljax.core.mixture.model import UNFIXABLE, Mixture, mixed
+from mmljax.core.mixture.model import Mixture
 from mmljax.core.model import Model
-from mmljax.core.template import Template
-from mmljax.core.typing import Covariates, PyTree
-
-
-class _Mixtures(Template):
-    """A mixture of whatever a template builds."""
-
-    def __init__(self, component: Template, k: int) -> None:
-        self.component = component
-        self.k = k
-        self.name = f"mixture of {k} × {component.name or 'model'}"
-        self.takes_covariates = component.takes_covariates
-        self.names_columns = component.names_columns
-
-    def sized(self, y: PyTree, x: Covariates, n: int | None = None) -> Model:
-        return mixed(self.component.sized(y, x, n), self.k)
-
-    def fix(self, /, **values: ArrayLike) -> Never:
-        raise ModelError(UNFIXABLE)
 
 
 def mixture(component: Model, k: int) -> Model:
@@ -49,4 +26,4 @@ def mixture(component: Model, k: int) -> Model:
         raise ModelError(f"`component` must be an mml.Model, not {type(component).__name__}.")
     if isinstance(k, bool) or not hasattr(k, "__index__") or k < 1:
         raise ModelError(f"`k` must be a whole number of at least 1, not {k!r}.")
-    return _Mixtures(component, int(k)) if isinstance(component, Template) else Mixture(component, int(k))
+    return Mixture.of(component, int(k))

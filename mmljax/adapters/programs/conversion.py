@@ -225,7 +225,9 @@ def _assemble(reading: Reading, x: Covariates, y: np.ndarray, independent: bool,
     if reading.has_deterministic:
         sites = model.deterministic = recorded(parts.deterministic)
         # This first trace is what any later one is checked against, should the program change.
-        theta = {name: jax.ShapeDtypeStruct(space.shape, float) for name, space in params.items()}
+        theta = {
+            name: jax.ShapeDtypeStruct(space.shape, jnp.result_type(float)) for name, space in params.items()
+        }
         jax.eval_shape(
             lambda theta, x: call("deterministic", sites, theta, x=x, n=reading.n), theta, blank(x, reading.n)
         )

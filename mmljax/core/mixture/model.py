@@ -1,35 +1,27 @@
 """The model whose every row comes from one of `k` copies of another, and its likelihood."""
 
 from dataclasses import dataclass
-from typing import Never
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
-from jax.typing import ArrayLike
 
 from mmljax.core.code import Packing
 from mmljax.core.dataset import Data, tree_take
-from mmljax.core.errors import ModelError
 from mmljax.core.fisher.from_support import is_integrable
 from mmljax.core.likelihood.base import Likelihood
 from mmljax.core.likelihood.kinds import IndependentRows
+from mmljax.core.mixture.copies import Copies
 from mmljax.core.mixture.fitter import EMFitter
 from mmljax.core.mixture.prior import mixture_log_prior, requirements, scales_for
-from mmljax.core.model import Model, Submodel, check_size
-from mmljax.core.nesting import path_of
-from mmljax.core.prior.factors import Prior
+from mmljax.core.model import Model, Submodel
 from mmljax.core.prior.scales import Scales
 from mmljax.core.spaces import Circle, Simplex, Space
 from mmljax.core.spaces.layout import Layout, Theta, stacked
 from mmljax.core.spaces.record import by_column
-from mmljax.core.table import factors_by_column
-from mmljax.core.typing import AnyArray, Covariates, PyTree
-from mmljax.core.user_code import call
-
-UNFIXABLE = "A mixture's parameters cannot be fixed. Fix the component's, and mix that."
+from mmljax.core.typing import AnyArray, Covariates
 
 
 def _has_angles(component: Likelihood, x: Covariates) -> bool:
@@ -112,19 +104,6 @@ class MixtureLikelihood(IndependentRows):
         return rounded
 
 
-def check_component(model: Model) -> None:
-    if model.code is not None or not model.independent:
-        kind = "brings its own code" if model.code is not None else "is of dependent data"
-        raise ModelError(
-            "A component is fitted by the MML87 formula to a share of each row, so its rows must be "
-            f"independent and it can have no code of its own. But {model.name or 'this model'} {kind}."
-        )
-    if not model.layout.size:
-        raise ModelError("The component has no parameters, so all its copies would be the same.")
-    if any(path_of(name)[0] == "weights" for name in model.params):
-        raise ModelError('A mixture calls its proportions "weights". Rename the component\'s parameter.')
-
-
 @dataclass(frozen=True, eq=False)
 class _Component(Submodel):
     def theta(self, theta: Theta) -> Theta:
@@ -133,42 +112,20 @@ class _Component(Submodel):
         return {name: theta[name][heaviest] for name in self.model.params}
 
 
-class Mixture(Model):
-    """A pure function of the component and `k`. Its likelihood and its fitter do all that is special."""
+class Mixture(Copies):
+    """Each row's copy is chosen afresh. Its likelihood and its fitter do all that is special."""
+
+    kind = "mixture"
+    chooser = "weights"
+    reserved = ("weights",)
 
     def __init__(self, component: Model, k: int) -> None:
-        check_component(component)
-        self.component = component
-        self.k = k
+        super().__init__(component, k)
         likelihood = MixtureLikelihood(component.unrounded, k)
-        check_size(likelihood.layout.spaces)
+        fitter = EMFitter(k=k, packing=Packing(likelihood.layout.size, jnp.asarray))
         few = f"there are fewer rows than the {k} components"
-        super().__init__(
-            self._log_prior,
-            likelihood,
-            params=likelihood.layout.spaces,
-            sample_prior=component.sample_prior and self._sample_prior,
-            name=f"mixture of {k} × {component.name or 'model'}",
-            scales=self._scales,
-            requires={few: lambda scales: scales["observations"] >= k} | requirements(component),
-            code=EMFitter(k=k, packing=Packing(likelihood.layout.size, jnp.asarray)),
-        )
-        part = _Component(component)
-        self.submodels = (part,)
-        self.coding = component.coding
-        self.names_columns = component.names_columns
-        self.prior_defect = component.prior_defect
-        # A report describes the priors of one component.
-        factors = component.factors or factors_by_column(component.submodels)
-        self.factors = {"weights": Prior(jnp.zeros_like, "uniform")} | factors if factors else None
-        self.made_by(lambda binder: Mixture(binder.model(component, part.data(binder.example)), k))
-
-    def sized(self, y: PyTree, x: Covariates, n: int | None = None) -> Model:
-        built = self.component.sized(y, x, n)
-        return self if built is self.component else mixed(built, self.k)
-
-    def fix(self, /, **values: ArrayLike) -> Never:
-        raise ModelError(UNFIXABLE)
+        requires = {few: lambda scales: scales["observations"] >= k} | requirements(component)
+        self._assemble(likelihood, _Component(component), fitter, requires)
 
     def _scales(self, y: Array, weights: Array, x: Covariates = None) -> Scales:
         data = self.submodels[0].data(Data(y, x, weights))
@@ -177,20 +134,3 @@ class Mixture(Model):
     def _log_prior(self, theta: Theta, scales: Scales | None = None) -> Array:
         thetas = {name: theta[name] for name in self.component.params}
         return mixture_log_prior(self.component, thetas, scales, jnp.ones(self.k, bool))
-
-    def _sample_prior(self, key: Array) -> Theta:
-        def draw(key: Array) -> Theta:
-            assert self.component.sample_prior is not None
-            theta = call("sample_prior", self.component.sample_prior, key)
-            return self.component.layout.check(theta, "sample_prior")
-
-        first, second = jax.random.split(key)
-        thetas = jax.vmap(draw)(jax.random.split(second, self.k))
-        return {"weights": jax.random.dirichlet(first, jnp.ones(self.k))} | thetas
-
-
-def mixed(component: Model, k: int) -> Mixture:
-    """The same object for each dataset of a batch, so that they agree on their model."""
-    if (Mixture, k) not in component.cache:
-        component.cache[Mixture, k] = Mixture(component, k)
-    return component.cache[Mixture, k]

@@ -16,7 +16,7 @@ from mmljax.core.dataset import Data, distinct_rows, tree_take
 from mmljax.core.errors import DataError, FitError, ModelError
 from mmljax.core.fisher.information import Route
 from mmljax.core.mixture.fitter import MixturePrograms, estimates_of, find_scales, padded
-from mmljax.core.mixture.model import Mixture, check_component
+from mmljax.core.mixture.model import Mixture
 from mmljax.core.mixture.prior import requirements
 from mmljax.core.model import Model
 from mmljax.core.optimise.objective import Problem
@@ -288,7 +288,7 @@ def cluster(
         component = datasets.model
         group = datasets.groups[0]
         schema = datasets.schema(accuracy)
-        check_component(component)
+        Mixture.check_component(component)
         # This raises if the component has no route to its Fisher information.
         component.route(group.example.x)
         cost = float(datasets.accuracy_cost(accuracy)[0])
