@@ -95,9 +95,9 @@ class Copies(Model):
     @classmethod
     def shared(cls, component: Model, k: int) -> Model:
         """The same object for each dataset of a batch, so that they agree on their model."""
-        if (cls, k) not in component.cache:
-            component.cache[cls, k] = cls(component, k)
-        return component.cache[cls, k]
+        if (cls.kind, k) not in component.cache:
+            component.cache[cls.kind, k] = cls(component, k)
+        return component.cache[cls.kind, k]
 
     def sized(self, y: PyTree, x: Covariates, n: int | None = None) -> Model:
         built = self.component.sized(y, x, n)
