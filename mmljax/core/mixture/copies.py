@@ -1,6 +1,7 @@
 """What mixtures and hidden Markov models share: each row comes from one of `k` copies of a component."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import ClassVar, Never
 
 import jax
@@ -68,7 +69,9 @@ class Copies(Model):
         # A report describes the priors of one component.
         factors = component.factors or factors_by_column(component.submodels)
         self.factors = {self.chooser: Prior(jnp.zeros_like, "uniform")} | factors if factors else None
-        self.made_by(lambda binder: type(self)(binder.model(component, part.data(binder.example)), self.k))
+        # Binding changes the object's class, so the recipe holds the class as it is now.
+        make = partial(type(self), k=self.k)
+        self.made_by(lambda binder: make(binder.model(component, part.data(binder.example))))
 
     @classmethod
     def check_component(cls, model: Model) -> None:
