@@ -7,6 +7,7 @@ matrix is a sum of squares, so no difference of terms is taken there either.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -22,7 +23,7 @@ from mmljax.core.densities import log_t
 from mmljax.core.distributions import draw
 from mmljax.core.fisher import squares
 from mmljax.core.fisher.families import Family
-from mmljax.core.rounding import intervals
+from mmljax.core.rounding import intervals, tails
 from mmljax.core.special import HALF_LOG_2PI, gap_from_log, log_chances, log_gap, stirling_error
 
 Terms = Sequence[tuple[Any, ...]]
@@ -108,6 +109,52 @@ class Weibull(Scalar):
     @property
     def mean(self) -> Array:
         return self.scale * jnp.exp(gammaln(1 + 1 / self.concentration))
+
+
+class InverseGaussian(Scalar):
+    """`InverseGaussian(mean, shape)`, whose variance is `mean³/shape`. Both are in the units of the value."""
+
+    arg_constraints = {"loc": constraints.positive, "concentration": constraints.positive}  # noqa: RUF012
+    support = constraints.positive
+    loc: Array
+    concentration: Array
+
+    def log_prob(self, value: Array) -> Array:
+        y = jnp.where(value > 0, value, self.loc)
+        precision = self.concentration / y
+        deviance = precision * ((y - self.loc) / self.loc) ** 2
+        inside = (jnp.log(precision) - deviance) / 2 - jnp.log(y) - HALF_LOG_2PI
+        return jnp.where(value > 0, inside, -jnp.inf)
+
+    def fisher_terms(self) -> Terms:
+        return [(self.concentration / self.loc, jnp.log(self.loc)), (0.5, jnp.log(self.concentration))]
+
+    def divergence(self, other: Distribution) -> Array | None:
+        if not isinstance(other, InverseGaussian):
+            return None
+        shape = self.concentration
+        of_shape = log_gap((other.concentration - shape) / shape, other.concentration / shape)
+        return (of_shape + other.concentration / self.loc * ((self.loc - other.loc) / other.loc) ** 2) / 2
+
+    def log_interval(self, low: Array, high: Array) -> Array:
+        log_tails = partial(tails.inverse_gaussian, self.loc, self.concentration)
+        inside = jnp.minimum(self.loc, self.concentration)
+        return tails.from_tails(log_tails, self.log_prob, (low, high), (0, jnp.inf), inside)
+
+    def cdf(self, value: Array) -> Array:
+        return jnp.exp(self.log_interval(jnp.zeros(()), value))
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        """The deviance is chi-squared, and either value that has it is taken with its own chance."""
+        first, second = jax.random.split(key)
+        half = jax.random.normal(first, sample_shape) ** 2 * self.loc / self.concentration / 2
+        ratio = 1 + half + jnp.sqrt(half) * jnp.sqrt(2 + half)
+        is_above = jax.random.uniform(second, sample_shape) * (1 + ratio) < 1
+        return self.loc * jnp.where(is_above, ratio, 1 / ratio)
+
+    @property
+    def mean(self) -> Array:
+        return self.loc
 
 
 class StudentT(Scalar):
