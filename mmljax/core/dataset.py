@@ -18,6 +18,9 @@ LISTED = 8
 
 # The numbers that one block of rows may hold at once, over all its intermediate arrays of one kind.
 BLOCK_ELEMENTS = 2**20
+# Past the first of these numbers of rows, a table no longer fits in a core's cache. Blocks of the second do.
+TALL = 2**16
+CACHED_ROWS = 2**12
 # Fewer rows than this cost next to nothing, so all such datasets share one size.
 MIN_ROWS = 32
 # Past this, doubling the rows can cost more than a compilation, so padding adds at most a quarter.
@@ -321,6 +324,8 @@ def over_blocks(function: Callable[[Data], PyTree], data: Data, row_elements: in
     """Apply `function` to blocks of rows, and stack the results. Each row counts in just one block."""
     n = len(data.weights)
     blocks = min(n, -(-n * row_elements // BLOCK_ELEMENTS))
+    if n > TALL and row_elements:
+        blocks = max(blocks, n // CACHED_ROWS)
     if blocks <= 1:
         return jax.tree.map(lambda leaf: leaf[None], function(data))
     size = -(-n // blocks)

@@ -98,7 +98,9 @@ def over_points(function: Callable[[PyTree], PyTree], points: PyTree, data: Data
     """`vmap`, over as many points at a time as keeps the memory bounded."""
     if data is None:
         return jax.vmap(function)(points)
-    batch = 1 << (max(1, BLOCK_ELEMENTS // ARRAYS // data.y.size).bit_length() - 1)
+    # Points that go together read a wide design once, and need about as much memory as it does.
+    room = max(BLOCK_ELEMENTS // ARRAYS, sum(leaf.size for leaf in jax.tree.leaves(data.x)))
+    batch = 1 << (max(1, room // data.y.size).bit_length() - 1)
     count = len(jax.tree.leaves(points)[0])
     return jax.vmap(function)(points) if count <= batch else jax.lax.map(function, points, batch_size=batch)
 
