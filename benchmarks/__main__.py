@@ -15,12 +15,24 @@ os.environ["MMLJAX_CACHE"] = "off"
 
 import jax
 
-from benchmarks import breadth, classes, cold, effects, gpu, hierarchy, scale, sequences, speed, studies
+from benchmarks import (
+    breadth,
+    classes,
+    cold,
+    effects,
+    gpu,
+    hierarchy,
+    regression,
+    scale,
+    sequences,
+    speed,
+    studies,
+)
 
 if __name__ == "__main__":
     cases = {
         case.__name__: case
-        for part in (speed, cold, scale, classes, hierarchy, sequences, effects, studies)
+        for part in (speed, cold, scale, classes, hierarchy, sequences, effects, regression, studies)
         for case in part.BENCHMARKS
     }
     names = sys.argv[1:] or [*cases, "samples"]
