@@ -49,7 +49,10 @@ class Padding(NamedTuple, Generic[Twin]):
     spare: int  # How many of that vector's last elements the model lacks.
     # A NumPy function from the model's covariates, and the shape of their rows, to the twin's.
     columns: Callable[[Covariates, tuple[int, ...]], AnyArray]
+    # The same, for any other entries of the twin's covariates, such as an offset.
+    others: Callable[[Covariates, tuple[int, ...]], dict[str, AnyArray]] | None = None
 
     def covariates(self, x: Covariates, rows: tuple[int, ...]) -> dict[str, AnyArray]:
         """The twin's `x`."""
-        return {"columns": self.columns(x, rows), "spare": np.full(rows, float(self.spare))}
+        others = self.others(x, rows) if self.others else {}
+        return {"columns": self.columns(x, rows), "spare": np.full(rows, float(self.spare))} | others

@@ -9,7 +9,7 @@ from mmljax.models.garch import garch
 from mmljax.models.groups import neyman_scott
 from mmljax.models.location_scale import laplace, multivariate_normal, normal, student_t
 from mmljax.models.polynomials import polynomial
-from mmljax.models.regression import linear_regression, logistic_regression, poisson_regression
+from mmljax.models.regressions.cases import linear_regression, logistic_regression, poisson_regression
 from mmljax.models.series import autoregressive
 from mmljax.models.shape_scale import beta, exponential, gamma, lognormal, weibull
 from mmljax.models.tables import independent

@@ -51,7 +51,12 @@ def _names(row: Covariates) -> list[Hashable]:
     return list(row)
 
 
-def _position(column: Hashable, names: list[Hashable]) -> int:
+def all_but(row: Covariates, others: Names) -> Names | None:
+    """The columns that are chosen by default, if the `others` have another use."""
+    return tuple(name for name in _names(row) if name not in others) if others else None
+
+
+def _position(column: Hashable, names: list[Hashable], argument: str) -> int:
     """A name comes before a position, as it does in pandas."""
     if names.count(column) > 1:
         raise DataError(f"`x` has several columns named {column!r}. Rename them.")
@@ -60,7 +65,7 @@ def _position(column: Hashable, names: list[Hashable]) -> int:
     if isinstance(column, int) and -len(names) <= column < len(names):
         return column % len(names)
     has = f"the columns of `x` are {names}" if names else "no `x` was given"
-    raise DataError(f"`columns` asks for {column!r}, but {has}.")
+    raise DataError(f"`{argument}` asks for {column!r}, but {has}.")
 
 
 class _Source(NamedTuple):
@@ -92,9 +97,18 @@ class Columns:
     There would be about `offered` of them if every column were chosen.
     """
 
-    def __init__(self, row: Covariates, wanted: Names | None = None, intercept: bool = True) -> None:
+    def __init__(
+        self,
+        row: Covariates,
+        wanted: Names | None = None,
+        intercept: bool = True,
+        *,
+        argument: str = "columns",
+    ) -> None:
         names = _names(row)
-        chosen = range(len(names)) if wanted is None else [_position(column, names) for column in wanted]
+        chosen = (
+            range(len(names)) if wanted is None else [_position(column, names, argument) for column in wanted]
+        )
         self._keys = [names[position] for position in chosen] if isinstance(row, Mapping) else []
         self._whole = list(chosen) == list(range(len(names)))
         self._frame = row.columns if isinstance(row, Frame) else None
@@ -187,11 +201,12 @@ class Columns:
 class PaddedColumns(Columns):
     """The columns of a padded twin, whose `x` is made by `Padding.covariates`."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, entry: str = "columns") -> None:
         super().__init__(np.zeros(width))
+        self._entry = entry
 
     def table(self, x: Covariates, rows: tuple[int, ...], xp: ModuleType) -> Any:
-        return x["columns"]
+        return x[self._entry]
 
     def padding_scales(self, x: Covariates) -> Scales:
         return {"spare": x["spare"].max()}

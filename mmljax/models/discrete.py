@@ -255,6 +255,13 @@ def _log_prior_of_size(size: Array, scales: Scales) -> Array:
     return jnp.log((high - low) / jnp.log(high / low)) - jnp.log(size + low) - jnp.log(size + high)
 
 
+SIZE = Prior(
+    _log_prior_of_size,
+    lambda scales: "flat in the log from {:.3g} to {:.3g}, tapering beyond".format(*_size_range(scales)),
+    normalised=True,
+)
+
+
 @shared
 def negative_binomial(*, mean: PriorLike = None, size: PriorLike = None) -> Model:
     """Counts of variance `mean + mean²/size`: geometric at a size of 1, and Poisson in the limit.
@@ -267,7 +274,5 @@ def negative_binomial(*, mean: PriorLike = None, size: PriorLike = None) -> Mode
     def start(scales: Scales) -> list[Array]:
         return [scales["mean"], scales["mean"] ** 2 / scales["excess"]]
 
-    description = "flat in the log from {:.3g} to {:.3g}, tapering beyond"
-    default = Prior(_log_prior_of_size, lambda s: description.format(*_size_range(s)), normalised=True)
-    parameters = {"mean": Parameter(positive(), MEAN, mean), "size": Parameter(positive(), default, size)}
+    parameters = {"mean": Parameter(positive(), MEAN, mean), "size": Parameter(positive(), SIZE, size)}
     return assemble("negative_binomial", NegativeBinomial, parameters, _counts, start)

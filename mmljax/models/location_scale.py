@@ -113,7 +113,7 @@ def laplace(*, loc: PriorLike = None, scale: PriorLike = None) -> Model:
     return assemble("laplace", dist.Laplace, parameters, _laplace_scales, itemgetter("median", "deviation"))
 
 
-def _t_scales(y: Array, weights: Array) -> Scales:
+def t_scales(y: Array, weights: Array) -> Scales:
     ordered, cumulative = _ordered(y, weights)
     median = sum(_middle(ordered, cumulative)) / 2
     spread = priors.moments(y, weights)["spread"]
@@ -143,7 +143,7 @@ def _t_location() -> Prior:
     return Prior(log_density, describe, normalised=True)
 
 
-def _t_scale() -> Prior:
+def t_scale() -> Prior:
     def ends(scales: Scales) -> tuple[Array, Array]:
         return scales["bulk"] / priors.SCALE_RANGE, scales["spread"] * priors.SCALE_RANGE
 
@@ -170,7 +170,14 @@ def _log_prior_of_df(df: Array, scales: Scales) -> Array:
     return jnp.where(excess > 0, jnp.log(2 * safe) - 3 * jnp.log1p(safe), -jnp.inf)
 
 
-def _has_no_spike(scales: Scales, fixed: Fixed = None) -> ArrayLike:
+DF = Prior(
+    _log_prior_of_df,
+    lambda scales: f"{_least_df(scales):.3g} + BetaPrime(2, 1), whose median is 2.4",
+    normalised=True,
+)
+
+
+def has_no_spike(scales: Scales, fixed: Fixed = None) -> ArrayLike:
     if fixed and "df" in fixed:
         return "scale" in fixed or _least_df(scales) < fixed["df"]
     # Constant data have their own complaint. Past a half, the prior's lower end would decide df.
@@ -185,17 +192,15 @@ def student_t(*, loc: PriorLike = None, scale: PriorLike = None, df: PriorLike =
         loc, scale: Priors, in place of those of `normal`, widened so that no outlier upsets them.
         df: A prior, in place of one that is about flat in `1/df` at large `df`.
     """
-    description = "{:.3g} + BetaPrime(2, 1), whose median is 2.4"
-    default = Prior(_log_prior_of_df, lambda scales: description.format(_least_df(scales)), normalised=True)
     location = priors.beside_own_noise(_t_location(), "loc", "scale", scale)
     parameters = {
         "loc": Parameter(real(), location, loc, priors.VARYING),
-        "scale": Parameter(positive(), _t_scale(), scale, priors.VARYING),
-        "df": Parameter(positive(), default, df, priors.VARYING),
+        "scale": Parameter(positive(), t_scale(), scale, priors.VARYING),
+        "df": Parameter(positive(), DF, df, priors.VARYING),
     }
-    requires = {TIES: _has_no_spike}
+    requires = {TIES: has_no_spike}
     return assemble(
-        "student_t", StudentT, parameters, _t_scales, lambda s: [s["median"], s["bulk"] / 2, 4.0], requires
+        "student_t", StudentT, parameters, t_scales, lambda s: [s["median"], s["bulk"] / 2, 4.0], requires
     )
 
 

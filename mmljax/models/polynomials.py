@@ -22,7 +22,7 @@ from mmljax.core.typing import AnyArray, Covariates
 from mmljax.models import priors, whitening
 from mmljax.models.columns import Columns, PaddedColumns
 from mmljax.models.priors import KEPT_MODELS, Fixed, PriorLike, Requirements
-from mmljax.models.regression import with_normal_noise
+from mmljax.models.regressions.normal import with_normal_noise
 
 # Past this, float64 cannot tell the powers of any x apart.
 MAX_DEGREE = 30
@@ -191,7 +191,7 @@ def _model(
         start=lambda constant, slopes: {"coefficients": jnp.append(constant, slopes)},
         requires=_requirements(degree, domain, coefficients is None),
         advice="Centre x, as in x - x.mean()",
-    )
+    ).model()
 
 
 _with_default_priors = lru_cache(KEPT_MODELS)(_model)

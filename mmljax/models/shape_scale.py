@@ -19,6 +19,7 @@ from mmljax.models.priors import LOG_SCALE_RANGE, Parameter, PriorLike, assemble
 
 # The standard deviation of the log of an exponential variate.
 LOG_SPREAD = math.pi / math.sqrt(6)
+WEIBULL_SHAPE = priors.shape(lambda k: math.log(LOG_SPREAD) - jnp.log(k), f"{LOG_SPREAD:.3f}/shape")
 
 NO_ZEROS = {
     "they include a zero, where this density is zero or infinite. If it is a small value that was rounded, "
@@ -108,9 +109,8 @@ def weibull(*, shape: PriorLike = None, scale: PriorLike = None) -> Model:
     Args:
         shape, scale: Priors, in place of a wide one on the relative spread, and one that is flat in the log.
     """
-    default = priors.shape(lambda k: math.log(LOG_SPREAD) - jnp.log(k), f"{LOG_SPREAD:.3f}/shape")
     parameters = {
-        "shape": Parameter(positive(), default, shape, priors.VARYING),
+        "shape": Parameter(positive(), WEIBULL_SHAPE, shape, priors.VARYING),
         "scale": Parameter(positive(), priors.scale("geometric_mean"), scale),
     }
     return assemble("weibull", Weibull, parameters, _logs, _weibull_start, NO_ZEROS)

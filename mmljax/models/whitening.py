@@ -109,15 +109,20 @@ def whiten(y: Array, weights: Array, table: Array, *, centred: bool) -> Scales:
     }
 
 
+def inverse_root(scales: Scales) -> Array:
+    """The inverse of `root`, with ones in place of any zeros on its diagonal."""
+    root = scales["root"]
+    return _triangular_inverse(root + jnp.diag((jnp.diag(root) == 0) * 1.0))
+
+
 def solved(scales: Scales) -> Scales:
     """The summaries, with what follows from inverting `root`.
 
     `blur` is the rounding error of each whitened column, as a share of its spread, and at most 1. `slopes`
     are the least-squares coefficients, or zero if a column is blurred.
     """
-    root = scales["root"]
-    lost = jnp.diag(root) == 0
-    inverse = _triangular_inverse(root + jnp.diag(lost * 1.0))
+    lost = jnp.diag(scales["root"]) == 0
+    inverse = inverse_root(scales)
     errors = EPSILON * scales["sizes"][:, None] * jnp.abs(inverse)
     blur = jnp.maximum(errors.sum(0), OWN_ROUNDING * jnp.diag(errors))
     blur = jnp.where(lost | ~(blur < 1), 1, blur) * used_columns(scales)

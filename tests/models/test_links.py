@@ -9,7 +9,7 @@ import statsmodels.api as sm
 from scipy import special, stats
 
 import mmljax as mml
-from mmljax.models import links
+from mmljax.models.regressions import bulk
 
 MODELS = {"logistic": mml.models.logistic_regression(), "poisson": mml.models.poisson_regression()}
 FAMILIES = {"logistic": sm.Logit, "poisson": sm.Poisson}
@@ -19,7 +19,7 @@ BULK_ROWS = 200
 RANDOM = np.random.default_rng(0)
 EVEN = RANDOM.uniform(-1, 1, BULK_ROWS)
 TAILED = RANDOM.lognormal(0, 2, BULK_ROWS)
-compiled = jax.jit(links.discounts)
+compiled = jax.jit(bulk.discounts)
 
 
 def outcomes(family, predictor, random):
@@ -191,7 +191,7 @@ def test_weights_are_repeated_rows():
 
 def test_the_reverse_derivative_is_that_of_finite_differences():
     def total(column):
-        return links.discounts(column[:, None], np.ones(BULK_ROWS)).sum()
+        return bulk.discounts(column[:, None], np.ones(BULK_ROWS)).sum()
 
     with jax.enable_x64():
         slope = float(jax.jit(jax.grad(total))(TAILED) @ EVEN)
