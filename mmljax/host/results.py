@@ -26,6 +26,7 @@ from mmljax.host.data.schema import Schema
 from mmljax.host.deterministic import Derived, derived
 from mmljax.host.effects import FittedEffects
 from mmljax.host.names import ByKey, display_names, key_columns, labels_of, places_of
+from mmljax.host.predictive.residuals import residuals
 from mmljax.host.presentation import Presented
 from mmljax.host.records import code_names
 from mmljax.host.sources import Sources
@@ -356,6 +357,15 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
         if self.bound.groupings:
             return self._masked(self._effects.log_prob(y, x))
         return self._masked(prediction.log_prob(self.bound, self._values, y, x, self.schema))
+
+    def residuals(self, *, seed: int = 0) -> np.ndarray:
+        """The quantile residual of each value of `y`: standard normal, if the model is right.
+
+        It is the normal score of the value's place in its fitted distribution. A discrete, rounded or
+        censored value has a range of places, and `seed` is for the draw from that range. A sequence's are
+        one step ahead. A missing value and a row of weight zero have NaN.
+        """
+        return self._masked(residuals(self._values, self.sources, self._visible, self.schema.accuracy, seed))
 
     def scores(self, y: object) -> np.ndarray:
         """For `models.factor`: the mean of the factors given each row of `y`, of the shape `(rows, k)`."""

@@ -23,6 +23,9 @@ from mmljax.core.densities import log_t
 from mmljax.core.distributions import draw
 from mmljax.core.fisher import squares
 from mmljax.core.fisher.families import Family
+from mmljax.core.margins import families as formulas
+from mmljax.core.margins.base import Tails
+from mmljax.core.margins.incomplete import beta_tails, gamma_tails
 from mmljax.core.rounding import intervals, tails
 from mmljax.core.special import HALF_LOG_2PI, gap_from_log, log_chances, log_gap, stirling_error
 
@@ -62,6 +65,9 @@ class Gamma(Scalar):
         y = jnp.where(value > 0, value, 1)
         inside = _log_peak(shape) - self._deviance(y) - jnp.log(y)
         return jnp.where(value > 0, inside, at_zero(shape, -jnp.log(self.scale)))
+
+    def tails(self, value: Array) -> Tails:
+        return gamma_tails(self.concentration, value / self.scale)
 
     def fisher_terms(self) -> Terms:
         return squares.gamma(self.concentration, jnp.log(self.mean))
@@ -172,6 +178,9 @@ class StudentT(Scalar):
     def log_prob(self, value: Array) -> Array:
         return log_t(self.df, ((value - self.loc) / self.scale) ** 2, 1) - jnp.log(self.scale)
 
+    def tails(self, value: Array) -> Tails:
+        return formulas.student_t(self.df, (value - self.loc) / self.scale)
+
     def fisher_terms(self) -> Terms:
         return squares.student_t(self.df, self.loc, self.scale)
 
@@ -204,6 +213,9 @@ class Beta(Scalar):
         peak += stirling_error(jnp.stack([total, a, b])) @ np.array([1.0, -1, -1])
         end = jnp.where(value > 0, at_zero(b, jnp.log(a)), at_zero(a, jnp.log(b)))
         return jnp.where(interior, peak - deviance - jnp.log(y * (1 - y)), end)
+
+    def tails(self, value: Array) -> Tails:
+        return beta_tails(self.a, self.b, value, 1 - value)
 
     def fisher_terms(self) -> Terms:
         return squares.beta(self.a, self.b)
@@ -240,6 +252,9 @@ class Poisson(Scalar):
         slope = jnp.where(value > 0, 0, value) * (log_rate + np.euler_gamma)
         return _poisson_peak(value) - _deviance(value, self.rate) + slope
 
+    def tails(self, value: Array) -> Tails:
+        return formulas.poisson(self.rate, value)
+
     def fisher_terms(self) -> Terms:
         return [(self.rate, jnp.log(self.rate))]
 
@@ -272,6 +287,9 @@ class LogPoisson(Poisson):
         of_zero = value * (log_rate + np.euler_gamma) - self.rate
         return jnp.where(value > 0, _poisson_peak(value) - count * gap, of_zero)
 
+    def tails(self, value: Array) -> Tails:
+        return formulas.poisson(self.rate, value)
+
     def fisher_terms(self) -> Terms:
         return [(self.rate, self.log_rate)]
 
@@ -292,6 +310,9 @@ class Geometric(Scalar):
 
     def log_prob(self, value: Array) -> Array:
         return jnp.log(self.p) + xlog1py(value, -self.p)
+
+    def tails(self, value: Array) -> Tails:
+        return formulas.geometric(jnp.log1p(-self.p), value)
 
     def fisher_terms(self) -> Terms:
         return squares.geometric(*log_chances(self.p))
@@ -319,6 +340,9 @@ class NegativeBinomial(Scalar):
         of_count = y * log_gap(size / total * (mean - y) / y, mean / y * ((size + y) / total))
         spread = stirling_error(size + y) - stirling_error(size) + jnp.log(size / (size + y)) / 2
         return jnp.where(value > 0, _poisson_peak(y) + spread - of_count, -mean * (size / total)) - of_size
+
+    def tails(self, value: Array) -> Tails:
+        return formulas.negative_binomial(self.rate, self.size, value)
 
     def fisher_terms(self) -> Terms:
         return squares.negative_binomial(jnp.log(self.rate), self.size)

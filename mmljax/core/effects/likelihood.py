@@ -26,6 +26,8 @@ from mmljax.core.jaxpr.recording import Facts, Values
 from mmljax.core.likelihood.base import Likelihood, row_form
 from mmljax.core.likelihood.kinds import Joint
 from mmljax.core.likelihood.numerical import TABLE, is_inverted
+from mmljax.core.margins.base import Margin, Margins
+from mmljax.core.margins.latent import Averaged, left_out
 from mmljax.core.spaces import Space
 from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.typing import AnyArray, Covariates, PyTree
@@ -164,12 +166,10 @@ class Marginal(Joint):
 
     def effects(self, theta: Theta, data: Data) -> tuple[Theta, Theta]:
         """Each row's effects at the conditional mode, and their errors by the curvature there."""
-        integrand = self._integrand(theta, data)
-        mode = self._mode(integrand, data.x)
-        groups = integrand.groups
+        whole = self.whole(theta)
+        frames = self.conditional.frames(whole)
 
         def values(z: Array) -> Theta:
-            whole, frames = integrand.arguments
             return self.conditional.effects(whole, frames, z)[0]
 
         def of_row(z: Array, covariance: Array) -> tuple[Theta, Theta]:
@@ -179,7 +179,35 @@ class Marginal(Joint):
 
             return values(z), jax.tree.map(error, jax.jacfwd(values)(z))
 
-        return jax.vmap(of_row)(mode.z.of_rows(groups), mode.factor.inverse.of_rows(groups))
+        return jax.vmap(of_row)(*self.modes(theta, data))
+
+    def modes(self, theta: Theta, data: Data) -> tuple[Array, Array]:
+        """Each row's standard coordinates `z` at the conditional mode, and their covariance."""
+        integrand = self._integrand(theta, data)
+        mode = self._mode(integrand, data.x)
+        return mode.z.of_rows(integrand.groups), mode.factor.inverse.of_rows(integrand.groups)
+
+    def of_row(self, theta: Theta, z: Array) -> Theta:
+        """The parameters of a row whose effects have the standard coordinates `z`."""
+        whole = self.whole(theta)
+        return whole | self.conditional.effects(whole, self.conditional.frames(whole), z)[0]
+
+    def conditions(self, theta: Theta, data: Data) -> PyTree:
+        """A row's effects are as all the other rows leave them."""
+
+        def of_row(z: Array, covariance: Array, y: Array, x: Covariates) -> PyTree:
+            return left_out(z, covariance, lambda z: self.row.log_prob(self.of_row(theta, z), y, x))
+
+        return {"latent": jax.vmap(of_row)(*self.modes(theta, data), data.y, data.x), "x": data.x}
+
+    def margins(self, shape: tuple[int, ...], row: PyTree) -> list[Margins]:
+        def averaged(margins: Margins) -> Margins:
+            def at(theta: Theta, row: PyTree, index: Array) -> Margin:
+                return Averaged(lambda z: margins.at(self.of_row(theta, z), row["x"], index), row["latent"])
+
+            return margins._replace(at=at)
+
+        return list(map(averaged, self.row.margins(shape, row["x"])))
 
     def means_at(self, theta: Theta, x: Covariates, given: PyTree, key: Array) -> Array:
         """Each row's mean. An effect is averaged over, except where it is `given` by a flag and a value."""

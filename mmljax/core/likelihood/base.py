@@ -15,6 +15,7 @@ from mmljax.core.dataset import Data, over_blocks, tree_take
 from mmljax.core.errors import ModelError
 from mmljax.core.fisher.information import Information, Query, Route
 from mmljax.core.jaxpr.recording import Facts, within
+from mmljax.core.margins.base import Margins
 from mmljax.core.programs import compiled
 from mmljax.core.recipe import Binder
 from mmljax.core.spaces import Space
@@ -78,6 +79,7 @@ class Likelihood(ABC):
         is_start_searched: Whether the model's `init` tries each peak, so that a clean fit needs no restarts.
         has_observed_errors: Whether standard errors come from the curvature at the data, and not from `F`.
         loops_over_rows: Whether it takes the rows one at a time.
+        lead: The number of first rows that only start a sequence off, and have no margins.
     """
 
     independent = True
@@ -91,6 +93,7 @@ class Likelihood(ABC):
     is_start_searched = False
     has_observed_errors = False
     loops_over_rows = False
+    lead = 0
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -160,6 +163,19 @@ class Likelihood(ABC):
     def mass(self, theta: Theta, x: Covariates) -> Array | None:
         """The total probability of one unit, NaN if it does not converge, or None if no rule reaches it."""
         return None
+
+    def conditions(self, theta: Theta, data: Data) -> PyTree:
+        """For each row, all that its distribution depends on but `theta`, given the rows before it."""
+        if self.independent:
+            return data.x
+        raise ModelError(
+            "The likelihood covers the whole dataset at once, so it gives no distribution for one row. Write "
+            "a sequence with Model.from_steps, or jointly normal data as a MultivariateNormal."
+        )
+
+    def margins(self, shape: tuple[int, ...], row: PyTree) -> list[Margins]:
+        """The distributions of the elements of a row of this shape, whose `conditions` are like `row`."""
+        raise NotImplementedError
 
     def support_at(self, x: Covariates) -> Space | None:
         """The space of the row whose covariates are `x`, if it is known."""

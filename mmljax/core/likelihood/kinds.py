@@ -26,6 +26,9 @@ from mmljax.core.likelihood.base import Forecast, Likelihood, computed_now
 from mmljax.core.likelihood.numerical import Statistic, by_inversion, integrals, is_inverted, mean_by_sampling
 from mmljax.core.likelihood.unimodal import is_unimodal
 from mmljax.core.likelihood.vectors import draw_vectors, vector_integrals
+from mmljax.core.margins import joint
+from mmljax.core.margins.base import Margins
+from mmljax.core.margins.rows import margins_of_rows
 from mmljax.core.quadrature.vectors import is_covered
 from mmljax.core.rounding.cells import ByCells
 from mmljax.core.rounding.intervals import has_intervals
@@ -169,6 +172,9 @@ class IndependentRows(Derived):
         if self._is_by_nodes(x):
             return vector_integrals(self, jnp.ones_like, theta, x)[0]
         return integrals(self, jnp.ones_like, theta, x)[0] if is_integrable(self.support_at(x)) else None
+
+    def margins(self, shape: tuple[int, ...], row: PyTree) -> list[Margins]:
+        return [margins_of_rows(self, shape, row)]
 
     def is_unimodal(self, x: Covariates) -> bool:
         return self.fact(is_unimodal, self.unit_form(x))
@@ -322,6 +328,14 @@ class JointFromFunctions(FromFunctions, Joint):
 
     def means_given(self, theta: Theta, data: Data, x: Covariates, key: Array) -> Array:
         return conditioning.gaussian_process(self, theta, data, x)[0]
+
+    def conditions(self, theta: Theta, data: Data) -> PyTree:
+        if self.has_distribution and self.fact(joint.is_known, data.x):
+            return joint.conditions(self.distribution(theta, data.x), data.y)
+        return super().conditions(theta, data)
+
+    def margins(self, shape: tuple[int, ...], row: PyTree) -> list[Margins]:
+        return [joint.margins(shape)]
 
     def forecast(
         self, theta: Theta, data: Data, x: Covariates, steps: int, tail: Array, key: Array

@@ -5,7 +5,8 @@ so the distribution function is one too. A mean comes from summation, adaptive q
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ from mmljax.core.likelihood.base import Likelihood
 from mmljax.core.quadrature import adaptive
 from mmljax.core.quadrature.adaptive import NODES, SHORTEST, Continuum, count_rules, cover_for, refine
 from mmljax.core.quadrature.integrand import Integrand, is_summed_whole, least_log_probability, outcomes
-from mmljax.core.spaces import Censored, Counts, Space
+from mmljax.core.spaces import Box, Censored, Counts, Space
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.status import Status
 from mmljax.core.typing import Covariates, PyTree
@@ -33,6 +34,9 @@ from mmljax.core.typing import Covariates, PyTree
 NEWTON_STEPS = 4
 # A panel's distribution function is tabulated at these points of [-1, 1], to start from.
 KNOTS = np.linspace(-1, 1, SHORTEST + 1)
+
+# The sum of a table's cells may be out by this share, according to the order in which they are added.
+ROUNDED_SUM = 1e-13
 
 Quantile = Callable[[Array], Array]
 Statistic = Callable[[Array], PyTree]
@@ -87,18 +91,20 @@ def choose(masses: Array, share: Array) -> tuple[Array, Array]:
     return cell, (target - edges[cell]) / (edges[cell + 1] - edges[cell])
 
 
+def _polynomial(series: Array, index: Array, u: Array) -> Array:
+    """The Chebyshev series in one row of `series`, at `u`."""
+    later = jnp.zeros_like(u)
+    last = jnp.zeros_like(u)
+    for k in range(NODES, 0, -1):
+        later, last = series[index, k] + 2 * u * later - last, later
+    return series[index, 0] + u * later - last
+
+
 def _solve(series: Array, index: Array, target: Array, low: Array, high: Array, start: Array) -> Array:
     """Where, between `low` and `high`, the Chebyshev series in one row of `series` reaches `target`."""
 
-    def polynomial(u: Array) -> Array:
-        later = jnp.zeros_like(u)
-        last = jnp.zeros_like(u)
-        for k in range(NODES, 0, -1):
-            later, last = series[index, k] + 2 * u * later - last, later
-        return series[index, 0] + u * later - last
-
     def step(_: int, u: Array) -> Array:
-        value, slope = jax.jvp(polynomial, (u,), (jnp.ones_like(u),))
+        value, slope = jax.jvp(partial(_polynomial, series, index), (u,), (jnp.ones_like(u),))
         return jnp.where(slope > 0, jnp.clip(u - (value - target) / slope, low, high), u)
 
     return jax.lax.fori_loop(0, NEWTON_STEPS, step, start)
@@ -118,7 +124,25 @@ def _past_the_ends(cover: Continuum, side: Array, share: Array) -> Array:
     return jnp.clip(y, least, jnp.minimum(jnp.nextafter(high, low), high - tiny))
 
 
-def _adaptive_quantile(space: Space, density: Integrand) -> tuple[Quantile, Array, Array]:
+class Table(NamedTuple):
+    """A density's distribution function on the adaptive rule's panels.
+
+    Attributes:
+        draw: From a share of the mass to a value. The masses beyond the panels come after all the others.
+        quantile: The same, in the order of the values.
+        masses: From a value to the mass up to it, and the mass above it.
+    """
+
+    draw: Quantile
+    quantile: Quantile
+    masses: Callable[[Array], tuple[Array, Array]]
+    mass: Array
+    error: Array
+
+
+def table_of(space: Space, density: Integrand) -> Table:
+    """`density` is wanted only for its `function` and its `hints`."""
+    density = Integrand(density.function, lambda y: (density.function(y), jnp.zeros(0)), density.hints, 0)
     cover = cover_for(space, density)
     dtype = density.dtype
     panels, error = refine(cover)
@@ -141,7 +165,7 @@ def _adaptive_quantile(space: Space, density: Integrand) -> tuple[Quantile, Arra
         cells = jnp.where((exact & (mass > 0))[:, None], values[:, :SHORTEST], cells)
     beyond = cover.beyond()[0]
 
-    def quantile(share: Array) -> Array:
+    def draw(share: Array) -> Array:
         cell, within = choose(jnp.concatenate([cells.ravel(), beyond]), share)
         panel, knot = jnp.divmod(jnp.minimum(cell, cells.size - 1), SHORTEST)
         left = (2 * knot / SHORTEST - 1).astype(dtype)
@@ -161,12 +185,41 @@ def _adaptive_quantile(space: Space, density: Integrand) -> tuple[Quantile, Arra
             y = jnp.where(outside == len(beyond) - back, getattr(space, end), y)
         return y
 
-    return quantile, mass.sum() + beyond.sum(), error
+    # The remainders at a line's ends come in two pairs, and then the censoring points.
+    is_low = [True, False] * 2 if isinstance(cover, Continuum) and cover.line.bounded else []
+    is_low += [end == "low" for end in space.ends] if isinstance(space, Censored) else []
+    before = jnp.where(np.array(is_low, bool), beyond, 0).sum()
+    after = beyond.sum() - before
+    total = cells.sum() + beyond.sum()
+
+    def quantile(share: Array) -> Array:
+        within = (share * total - before).clip(0, cells.sum() * (1 - ROUNDED_SUM))
+        y = draw(within / total)
+        if not isinstance(space, Box):
+            return y
+        is_last = (share * total > total - after) & (after > 0)
+        return jnp.where(share * total <= before, space.low, jnp.where(is_last, space.high, y))
+
+    def masses(y: Array) -> tuple[Array, Array]:
+        if isinstance(cover, Continuum):
+            place = jnp.arcsinh((cover.line.box.unconstrain(y) - cover.centre) / cover.width)
+        else:
+            place = jnp.floor(y) + 1
+        holds = (mass > 0) & (low < place) & (place < high)
+        panel = jnp.argmax(holds)
+        part = _polynomial(series, panel, 2 * (place - low[panel]) / length[panel] - 1)
+        if not isinstance(cover, Continuum):
+            listed = jnp.where(np.arange(SHORTEST) < place - low[panel], cells[panel], 0).sum()
+            part = jnp.where(exact[panel], listed, part)
+        part = jnp.where(holds.any(), part.clip(0, mass[panel]), 0)
+        under = jnp.where(high <= place, mass, 0).sum() + part
+        return before + under, after + jnp.maximum(jnp.where(high > place, mass, 0).sum() - part, 0)
+
+    return Table(draw, quantile, masses, mass.sum() + beyond.sum(), error)
 
 
 def quantile_of(space: Space, density: Integrand) -> Quantile:
     """A map from a uniform number on (0, 1] to a draw, or to NaN if the density fails its checks."""
-    density = Integrand(density.function, lambda y: (density.function(y), jnp.zeros(0)), density.hints, 0)
     if is_summed_whole(space):
         masses = jnp.exp(density.log_density(jnp.asarray(outcomes(space, density.dtype))))
         mass = masses.sum()
@@ -175,7 +228,7 @@ def quantile_of(space: Space, density: Integrand) -> Quantile:
         def quantile(share: Array) -> Array:
             return space.lower + choose(masses, share)[0].astype(float)
     else:
-        quantile, mass, error = _adaptive_quantile(space, density)  # type: ignore[assignment]
+        quantile, _, _, mass, error = table_of(space, density)  # type: ignore[assignment]
     sound = verdict(mass, jnp.zeros(()), error) == Status.OK.value
     return lambda share: jnp.where(sound, quantile(share), jnp.nan)
 

@@ -19,6 +19,7 @@ from mmljax.core.fisher.information import Information, Query, Route, furthest_f
 from mmljax.core.jaxpr.primitives import stop_gradient_where
 from mmljax.core.likelihood.base import Likelihood, without_computing
 from mmljax.core.likelihood.kinds import IndependentRows
+from mmljax.core.margins.base import Margin, Margins
 from mmljax.core.model import Submodel
 from mmljax.core.prior.scales import Scales
 from mmljax.core.quadrature.vectors import is_covered
@@ -306,6 +307,22 @@ class ProductLikelihood(IndependentRows):
         parts = self._each(lambda kind, theta: kind.likelihood.mass(theta, kind.first.x(x)), theta)
         masses = [part for part in parts if part is not None]
         return jnp.concatenate(masses).prod() if masses else None
+
+    def margins(self, shape: tuple[int, ...], row: PyTree) -> list[Margins]:
+        def of_columns(kind: Kind, margins: Margins) -> Margins:
+            def at(theta: Theta, x: Covariates, index: Array) -> Margin:
+                column, within = jnp.divmod(index, len(margins.places))
+                return margins.at(tree_take(kind.theta(theta), column), kind.first.x(x), within)
+
+            return Margins(kind.elements[:, margins.places].ravel(), at)
+
+        found = []
+        for kind in self.kinds:
+            with naming(kind.first.label):
+                found += map(
+                    partial(of_columns, kind), kind.likelihood.margins(kind.first.shape, kind.first.x(row))
+                )
+        return found
 
     def support_at(self, x: Covariates) -> Record:
         if not self.moving:

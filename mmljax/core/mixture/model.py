@@ -13,6 +13,8 @@ from mmljax.core.dataset import Data, tree_take
 from mmljax.core.fisher.from_support import is_integrable
 from mmljax.core.likelihood.base import Likelihood
 from mmljax.core.likelihood.kinds import IndependentRows
+from mmljax.core.margins.base import Margin, Margins
+from mmljax.core.margins.mixed import mixed
 from mmljax.core.mixture.copies import Copies
 from mmljax.core.mixture.fitter import EMFitter
 from mmljax.core.mixture.prior import mixture_log_prior, requirements, scales_for
@@ -21,7 +23,7 @@ from mmljax.core.prior.scales import Scales
 from mmljax.core.spaces import Circle, Simplex, Space
 from mmljax.core.spaces.layout import Layout, Theta, stacked
 from mmljax.core.spaces.record import by_column
-from mmljax.core.typing import AnyArray, Covariates
+from mmljax.core.typing import AnyArray, Covariates, PyTree
 
 
 def _has_angles(component: Likelihood, x: Covariates) -> bool:
@@ -88,6 +90,18 @@ class MixtureLikelihood(IndependentRows):
     def mass(self, theta: Theta, x: Covariates) -> Array | None:
         masses = jax.vmap(lambda one: self.component.mass(one, self._x(x)))(self._thetas(theta))
         return None if masses is None else theta["weights"] @ masses
+
+    def margins(self, shape: tuple[int, ...], row: PyTree) -> list[Margins]:
+        def of_mixture(margins: Margins) -> Margins:
+            def at(theta: Theta, x: Covariates, index: Array) -> Margin:
+                def component(k: Array) -> Margin:
+                    return margins.at(tree_take(self._thetas(theta), k), self._x(x), index)
+
+                return mixed(component, jnp.log(theta["weights"]))
+
+            return margins._replace(at=at)
+
+        return list(map(of_mixture, self.component.margins(shape, self._x(row))))
 
     def is_discrete(self, x: Covariates, n: int, *, by_drawing: bool = True) -> bool | None:
         return self.component.is_discrete(self._x(x), n, by_drawing=by_drawing)

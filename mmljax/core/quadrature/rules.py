@@ -140,6 +140,29 @@ def _graded_rules() -> np.ndarray:
     return np.array(rules)
 
 
+def log_count_tail(log_density: Callable[[Array], Array], first: Array, last: Array) -> Array:
+    """The log of the probability of the counts from `first` to `last`, in either direction.
+
+    It is for a tail, whose terms fall away from `first`. They are summed until they are negligible.
+    """
+    direction = jnp.where(last < first, -1.0, 1.0)
+    length = jnp.abs(last - first)
+
+    def logs_at(offsets: Array) -> Array:
+        logs = jax.vmap(log_density)(first + direction * jnp.minimum(offsets, length))
+        return jnp.where((offsets <= length) & (logs < jnp.inf), logs, -jnp.inf)
+
+    probes = np.append(0, 4.0 ** np.arange(1, 26))
+    sizes = jax.lax.stop_gradient(logs_at(jnp.minimum(probes, length))) + np.log1p(probes)
+    extent = jnp.minimum(4 * jnp.where(sizes > sizes[0] - DEPTH, probes, 0).max(), length)
+    level = jnp.ceil(jnp.log(jnp.maximum(1, extent / (COUNT_NODES - 1))) / np.log(RATIO))
+    stride = jnp.ceil(RATIO ** jnp.maximum(level - (LEVELS - 1), 0))
+    offsets, weights = jnp.asarray(_graded_rules()[:, :2])[jnp.minimum(level, LEVELS - 1).astype(int)]
+    logs = logs_at(stride * offsets)
+    top = jax.lax.stop_gradient(logs.max())
+    return jnp.log(stride * weights @ jnp.exp(logs - jnp.where(top > -jnp.inf, top, 0))) + top
+
+
 def _on_counts(space: Counts, integrand: Integrand) -> tuple[Array, Array, Array]:
     """One of the `_graded_rules`, the count that it starts from, and the stride by which it is stretched."""
     dtype = integrand.dtype

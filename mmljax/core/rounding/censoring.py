@@ -25,6 +25,7 @@ from mmljax.core.jaxpr.pieces import may_have_kink, support_tests
 from mmljax.core.likelihood.base import Likelihood
 from mmljax.core.likelihood.kinds import IndependentRows
 from mmljax.core.linalg import select
+from mmljax.core.margins.base import Margins
 from mmljax.core.model import Model, Submodel
 from mmljax.core.prior.scales import Scales
 from mmljax.core.recipe import Binder
@@ -32,7 +33,7 @@ from mmljax.core.rounding.cells import CELL_ELEMENTS, MATERIAL, ends_of_cell, su
 from mmljax.core.rounding.intervals import NODES, bounds_of, has_closed_form, log_probability
 from mmljax.core.spaces import Circle, Space
 from mmljax.core.spaces.layout import Theta
-from mmljax.core.typing import AnyArray, Covariates
+from mmljax.core.typing import AnyArray, Covariates, PyTree
 
 # In a dataset this stands for an infinite end, so that every check on what is missing can still refuse inf.
 UNBOUNDED = float(np.finfo(float).max)
@@ -192,6 +193,9 @@ class Between(IndependentRows):
 
     def support_at(self, x: Covariates) -> Ends:
         return Ends(known_support(self.uncensored, x))
+
+    def margins(self, shape: tuple[int, ...], row: PyTree) -> list[Margins]:
+        return self.uncensored.margins(shape, row)
 
     def has_cells(self, data: Data) -> np.ndarray:
         return np.array(True)

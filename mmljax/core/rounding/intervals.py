@@ -152,15 +152,15 @@ INTERVALS: dict[type, Callable[..., Array]] = {
 }
 
 
-def _is_closed(family: dist.Distribution) -> bool:
+def is_closed(family: dist.Distribution) -> bool:
     if type(family) is dist.MixtureSameFamily:
-        return not family.shape() and _is_closed(distributions.innermost(family.component_distribution))
+        return not family.shape() and is_closed(distributions.innermost(family.component_distribution))
     return type(family) in INTERVALS or hasattr(family, "log_interval")
 
 
-def _closed_form(family: dist.Distribution, low: Array, high: Array) -> Array:
+def closed_form(family: dist.Distribution, low: Array, high: Array) -> Array:
     if type(family) is dist.MixtureSameFamily:
-        logs = _closed_form(distributions.innermost(family.component_distribution), low, high)
+        logs = closed_form(distributions.innermost(family.component_distribution), low, high)
         return logsumexp(logs + jax.nn.log_softmax(family.mixing_distribution.logits))
     if type(family) not in INTERVALS:
         return family.log_interval(low, high)
@@ -171,7 +171,7 @@ def has_closed_form(likelihood: Likelihood, x: Covariates) -> bool:
     """Whether the probability of a scalar's interval needs no quadrature."""
     if not likelihood.has_distribution:
         return False
-    return _is_closed(distributions.innermost(likelihood.example_distribution(x)))
+    return is_closed(distributions.innermost(likelihood.example_distribution(x)))
 
 
 def _log_box_by_moments(mean: Array, covariance: Array, low: Array, high: Array) -> Array:
@@ -282,7 +282,7 @@ def _log_remainders(values: Array, at_edge: Array) -> Array:
     return jnp.where(holds, values[:, 0] - jnp.log(jnp.where(holds, power, 1)), -jnp.inf)
 
 
-def _log_integral(
+def log_integral(
     log_density: Callable[..., Array], theta: Theta, ends: Array, support: Box, count: int
 ) -> Array:
     """The log of the probability between two `ends`, which lie in `support` and may be infinite.
@@ -360,8 +360,8 @@ def log_probability(
         inner = distributions.innermost(distribution)
         if _is_normal_vector(distribution):
             return _log_normal_box(distribution, low.ravel(), high.ravel())
-        if _is_closed(inner):
-            return _closed_form(inner, low, high).sum()
+        if is_closed(inner):
+            return closed_form(inner, low, high).sum()
         # A support that moves may be so small a part of the interval that no search would find it.
         first, last = jax.lax.stop_gradient(distributions.bounds_of(distribution))
         within = jnp.maximum(low, first), jnp.minimum(high, last)
@@ -372,4 +372,4 @@ def log_probability(
     def log_density(theta: Theta, y: Array) -> Array:
         return likelihood.log_prob(theta, y.reshape(low.shape), x)
 
-    return _log_integral(log_density, theta, jnp.stack([low.reshape(()), high.reshape(())]), support, nodes)
+    return log_integral(log_density, theta, jnp.stack([low.reshape(()), high.reshape(())]), support, nodes)

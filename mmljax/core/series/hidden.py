@@ -14,12 +14,13 @@ from mmljax.core.dataset import Data
 from mmljax.core.fisher.information import Information, Query, Route, furthest_from_one, gram
 from mmljax.core.likelihood.base import Forecast, Likelihood
 from mmljax.core.linalg import diagonal
+from mmljax.core.margins.base import Margins
 from mmljax.core.mixture.model import MixtureLikelihood
 from mmljax.core.series.forecasts import PATHS, angles_of, from_draws
 from mmljax.core.series.sequential import Sequential, require_past, states_before
 from mmljax.core.spaces import Simplex, Space
 from mmljax.core.spaces.layout import Layout, Theta, jvp_columns, stacked
-from mmljax.core.typing import Covariates
+from mmljax.core.typing import Covariates, PyTree
 
 # With this chance of every move, a chain that cannot leave some states still has one stationary distribution.
 LEAK = 1e-30
@@ -188,6 +189,17 @@ class HiddenMarkovLikelihood(Sequential):
 
         after = _forward(theta["transitions"], self._logs(theta, data))[1]
         return jax.lax.scan(advance, after[(data.weights > 0).sum() - 1], self._x(x), length=steps)[1]
+
+    def conditions(self, theta: Theta, data: Data) -> PyTree:
+        """The logs of the states' chances, which stay chances when they are moved along their slopes."""
+        chances = _forward(theta["transitions"], self._logs(theta, data))[0]
+        return {"logits": jnp.log(chances + LEAK), "x": self._x(data.x)}
+
+    def margins(self, shape: tuple[int, ...], row: PyTree) -> list[Margins]:
+        def as_mixture(theta: Theta, row: PyTree) -> tuple[Theta, Covariates]:
+            return self._thetas(theta) | {"weights": jax.nn.softmax(row["logits"])}, row["x"]
+
+        return [margins.through(as_mixture) for margins in self.mixture.margins(shape, row["x"])]
 
     def support_at(self, x: Covariates) -> Space | None:
         return self.component.support_at(self._x(x))

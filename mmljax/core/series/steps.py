@@ -25,6 +25,7 @@ from mmljax.core.jaxpr.graph import Graph
 from mmljax.core.jaxpr.recording import Facts
 from mmljax.core.likelihood.base import Forecast, Likelihood, row_form
 from mmljax.core.likelihood.kinds import Functions, RowsFromFunctions
+from mmljax.core.margins.base import Margins
 from mmljax.core.recipe import Binder
 from mmljax.core.series.forecasts import angles_of, by_paths
 from mmljax.core.series.sequential import Sequential, require_past, states_before
@@ -206,6 +207,12 @@ class FromSteps(Sequential):
         return (
             jax.vmap(mean)(given) if self.step.has_mean_formula(row_form(given)) else jax.lax.map(mean, given)
         )
+
+    def conditions(self, theta: Theta, data: Data) -> PyTree:
+        return self.as_rows(theta, data).x
+
+    def margins(self, shape: tuple[int, ...], row: PyTree) -> list[Margins]:
+        return self.step.margins(shape, row)
 
     def support_at(self, x: Covariates) -> Space | None:
         return self.step.support_at(self.first_row(x)) if self.fact(_has_one_support, x) else None

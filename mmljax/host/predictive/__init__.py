@@ -1,0 +1,1 @@
+"""What a fit says of single values: their residuals, their intervals and their probabilities."""
