@@ -212,6 +212,8 @@ class Model(Picklable):
     described: Mapping[str, str] = MappingProxyType({})
     # Whether it is given a named Series as a frame of one column, to name a parameter after.
     names_columns = False
+    # What turns a whole table into its `y` and `x`, if it takes tables: a `Reader` of the host layer.
+    reader: Any = None
     # The names of its categories, in a copy that was made for data that hold labels.
     coding: Labels | None = None
     # `(theta, x, n=)` to two dicts of values for results: those that do not read `x`, and those that do.

@@ -36,10 +36,11 @@ class Status(IntEnum):
     TOO_COARSE = 24
     INEXACT_INTEGRAL = 25
     COLLAPSED = 26
+    OTHER_LEVELS = 27
     # The rest pass between the rounds of a fit, and are never reported.
-    RUNNING = 27
-    ILL_CONDITIONED = 28
-    KINKED = 29
+    RUNNING = 28
+    ILL_CONDITIONED = 29
+    KINKED = 30
 
 
 SUCCESSES = (Status.OK, Status.BOUNDARY)
@@ -142,6 +143,10 @@ EXPLANATIONS = {
         "few rows for the model"
     ),
     Status.EMPTY: "the dataset is empty",
+    Status.OTHER_LEVELS: (
+        "a column of labels has other levels than in most of the datasets, so the dataset needs other "
+        "parameters than theirs. Fit it by itself"
+    ),
     Status.UNSUITABLE: "the data do not meet one of the model's requirements",
     Status.COLLAPSED: (
         "a hidden state has closed in on a value that repeats, where its density has no bound. Use fewer "

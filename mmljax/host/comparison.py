@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from mmljax.core.binding import up_to_date
 from mmljax.core.errors import DataError, FitError, ModelError
@@ -17,6 +18,7 @@ from mmljax.host.comparison_results import Comparison, Comparisons, Criteria, fo
 from mmljax.host.data.accuracy import cells_of, with_model
 from mmljax.host.data.datasets import Datasets, batch_reader, dataset_reader
 from mmljax.host.data.observations import are_positions
+from mmljax.host.data.readers import Outcome, naming_response, reader_of
 from mmljax.host.fitters.pipeline import first_scales
 from mmljax.host.fitting import failure, fit_datasets, options_for, whole_number
 from mmljax.host.prior_mass import prior_defect
@@ -96,6 +98,36 @@ def _check_columns(datasets: Mapping[Hashable, Datasets]) -> None:
                 )
 
 
+def check_readers(models: Mapping[Hashable, Model]) -> None:
+    """Refuse a model that picks its response from a table beside one that would take the table for `y`."""
+    labels = {reader_of(model) is None: label for label, model in models.items()}
+    if len(labels) > 1:
+        raise ModelError(
+            f"Model {labels[False]!r} finds its response in a table, but model {labels[True]!r} does not, so "
+            'they cannot be given the same data. Give each a formula: "y ~ 1" has no covariates.'
+        )
+
+
+def _are_same(one: np.ndarray | pd.Series, other: np.ndarray | pd.Series) -> bool:
+    """A missing value is in a row that has no weight, or in a dataset that fails."""
+    first, second = np.asarray(one), np.asarray(other)
+    known = pd.notna(first) & pd.notna(second)
+    return bool((first[known] == second[known]).all())
+
+
+def _check_outcomes(datasets: Mapping[Hashable, Datasets]) -> None:
+    """Refuse models that took different data from one table."""
+    firsts: dict[str, tuple[Hashable, Outcome]] = {}
+    for label, read in datasets.items():
+        for role, outcome in (read.outcomes or {}).items():
+            first, expected = firsts.setdefault(role, (label, outcome))
+            if outcome is not expected and not _are_same(outcome.values, expected.values):
+                raise ModelError(
+                    f"Models {first!r} and {label!r} differ in their {role}: {expected.name} and "
+                    f"{outcome.name}. Lengths can be compared only for the same data. {outcome.advice}"
+                )
+
+
 def check_measures(datasets: Mapping[Hashable, Datasets]) -> None:
     """Refuse a density beside a probability. Only one has units, so their logs differ by any amount."""
     # Two tables may have as many continuous values as each other, but in different columns.
@@ -151,6 +183,7 @@ def _compare(
     for label, model in models.items():
         if not isinstance(model, Model):
             raise ModelError(f"`models` must hold mml.Models, but {label!r} is a {type(model).__name__}.")
+    check_readers(models)
     probabilities = _probabilities(prior, list(models))
     seed = whole_number(seed, "seed", 0)
     if has_covariates:
@@ -160,11 +193,11 @@ def _compare(
     size = 0
 
     def check_prior(label: Hashable) -> None:
-        with naming(label):
+        with naming(label), naming_response(datasets[label].reading):
             _check_prior(datasets[label], accuracy, is_single=is_single)
 
     def fit(label: Hashable) -> Fits:
-        with naming(label):
+        with naming(label), naming_response(datasets[label].reading):
             options = options_for(datasets[label].model, "mml", seed=seed)
             fits = fit_datasets(
                 options, datasets[label], accuracy=accuracy, chunk_size=chunk_size, progress=progress
@@ -183,6 +216,7 @@ def _compare(
         # The error to report is that of the first model at fault, which may be an earlier one's prior.
         for_each_model(check_prior, datasets, size)
         raise
+    _check_outcomes(datasets)
     for_each_model(check_prior, datasets, size)
     _check_columns(datasets)
     if accuracy is None:
@@ -212,7 +246,7 @@ def compare(
 
     Raises:
         ModelError: If a prior is improper or does not integrate to 1, or if discrete and continuous
-            likelihoods are mixed without `accuracy`, or if the models code different columns of a table.
+            likelihoods are mixed without `accuracy`, or if the models code different responses or columns.
         FitError: If a fit fails. Like the other errors, it names the model.
 
     Examples:

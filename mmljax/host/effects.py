@@ -117,7 +117,7 @@ class FittedEffects:
             warnings.warn(message, RuntimeWarning, 4)
 
     def _held(self, x: object) -> object:
-        held = with_labels(x, self.model.groupings)
+        held = with_labels(self.schema.designed(x), self.model.groupings)
         for by in self.model.groupings:
             check_like(column_of(held, by), column_of(self.schema.x, by), by)
         return held

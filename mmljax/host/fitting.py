@@ -24,6 +24,7 @@ from mmljax.host.data.accuracy import cells_of, too_coarse
 from mmljax.host.data.datasets import Datasets, many_datasets, one_dataset
 from mmljax.host.data.groups import Group
 from mmljax.host.data.intervals import one_sided_note
+from mmljax.host.data.readers import naming_response
 from mmljax.host.fitters.dense import DENSE
 from mmljax.host.fitters.minimiser import Minimiser
 from mmljax.host.fitters.modes import find_modes
@@ -206,11 +207,11 @@ def fit(
 
     Args:
         model: The model.
-        y: The observations, on the first axis of anything array-like.
+        y: The observations, on the first axis of anything array-like. For a formula, the whole table.
         x: Their covariates: an array, a frame, or a dict of arrays.
         method: `"mml"`, whose length is safe to compare; `"mml87"`, the bare formula; `"ml"`; `"map"`; or
             `"mekld"`, which has the least posterior-expected Kullback-Leibler divergence.
-        weights: Frequencies. A weight of 3 is the row three times.
+        weights: Frequencies. A weight of 3 is the row three times. For a formula it may name a column.
         accuracy: The width to which continuous data are recorded: one number, or one for each column.
         init: Starting values for some or all of the parameters.
         optimizer: Any optax optimiser, in place of `scoring()`.
@@ -235,7 +236,8 @@ def fit(
         fits = fit_datasets(options, datasets, accuracy=accuracy, progress=False)
     if fits.ok[0]:
         return fits[0]
-    raise failure(fits.partial(0))
+    with naming_response(datasets.reading):
+        raise failure(fits.partial(0))
 
 
 def fit_many(

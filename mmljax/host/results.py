@@ -1,5 +1,6 @@
 """The results of `fit` and `fit_many`."""
 
+import copy
 import operator
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -66,10 +67,14 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
     sources: Sources | None = None
     is_partial: bool = False
 
-    @property
+    @cached_property
     def model(self) -> Model:
-        """The user's model, or the one that a template built."""
-        return self.bound.source
+        """The user's model, or the one that a template built. It reads tables as the fit read them."""
+        if self.schema.reading is None:
+            return self.bound.source
+        model = copy.copy(self.bound.source)
+        model.reader = self.schema.reading
+        return model
 
     def _out(self, array: np.ndarray) -> Any:
         return read_only(array)
@@ -352,6 +357,7 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
 
     def log_prob(self, y: object, x: object = None) -> np.ndarray:
         """The log-density of each observation at the estimate, or of the whole of dependent data."""
+        y, x = self.schema.split(y, x)
         if x is None and self.schema.x is not None:
             raise DataError("The model was fitted with covariates. Pass `x`, with a row for each row of `y`.")
         if self.bound.groupings:
@@ -436,6 +442,7 @@ class Fits(_Result[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
         by_dataset = {name: shared[name] for name in ("estimates", "observations", "accuracy_cost")}
         shared["missing"] = {column: counts[index] for column, counts in self.missing.items()}
         shared["sources"] = self.sources and self.sources[index]
+        shared["schema"] = self.schema.of_datasets(index)
         shared["keys"] = None if self.keys is None else self.keys[index]
         return shared | jax.tree.map(lambda array: array[index], by_dataset)
 

@@ -74,7 +74,7 @@ def _sizes(groups: GroupBy) -> pd.Series:
     return sizes.set_index(list(sizes.columns[:-1])).iloc[:, 0] if sizes.ndim == 2 else sizes
 
 
-def _grouped(groups: GroupBy, name: str, keys: pd.Index | None = None) -> _Grouped:
+def sorted_groups(groups: GroupBy, name: str, keys: pd.Index | None = None) -> _Grouped:
     """With `keys`, the groups are put in their order."""
     numbers = groups.ngroup().to_numpy(float)
     sizes = _sizes(groups)
@@ -101,17 +101,17 @@ def _grouped(groups: GroupBy, name: str, keys: pd.Index | None = None) -> _Group
     return _Grouped(sizes.index, sizes.to_numpy(int), rows)
 
 
-def _keys_of(datasets: Mapping[Hashable, Rows]) -> pd.Index:
+def keys_of(datasets: Mapping[Hashable, Rows]) -> pd.Index:
     lengths = {len(key) if isinstance(key, tuple) else 0 for key in datasets}
     return pd.Index(list(datasets), tupleize_cols=len(lengths) == 1 and lengths != {0})
 
 
-def _matched(value: Rows | GroupBy, name: str, keys: pd.Index, ys: _Grouped | None) -> list[Rows] | _Grouped:
+def matched(value: Rows | GroupBy, name: str, keys: pd.Index, ys: _Grouped | None) -> list[Rows] | _Grouped:
     """The datasets of a dict or a groupby, in the order of `keys`."""
     if isinstance(value, Mapping):
         datasets = list(value.values())
-        return [datasets[place] for place in _order(keys, _keys_of(value), name)]
-    grouped = _grouped(value, name, keys)
+        return [datasets[place] for place in _order(keys, keys_of(value), name)]
+    grouped = sorted_groups(value, name, keys)
     if ys is not None:
         differ = np.flatnonzero(grouped.sizes != ys.sizes)
         if differ.size:
@@ -147,18 +147,18 @@ def _by_key(ys: Mapping | GroupBy, xs: Rows | None, weights: Rows | None, as_fra
             "`ys` has keys, so `xs` must be a groupby or a dict with the same keys. Pass covariates that all "
             "the datasets share as `x=`."
         )
-    grouped = None if isinstance(ys, Mapping) else _grouped(ys, "`ys`")
-    keys = _keys_of(ys) if grouped is None else grouped.keys
+    grouped = None if isinstance(ys, Mapping) else sorted_groups(ys, "`ys`")
+    keys = keys_of(ys) if grouped is None else grouped.keys
     datasets = list(ys.values()) if grouped is None else grouped.datasets()
     if isinstance(weights, Mapping | GroupBy):
-        weights = _matched(weights, "`weights`", keys, grouped)
+        weights = matched(weights, "`weights`", keys, grouped)
     elif weights is not None:
         if any(np.ndim(part) for part in weights):  # type: ignore[arg-type]
             raise DataError("`ys` has keys, so the `weights` of each dataset must be in a groupby or a dict.")
         # From here on, a list holds a vector for each dataset.
         weights = tuple(weights) if isinstance(weights, list) else weights
     if xs is not None:
-        xs = _matched(xs, "`xs`", keys, grouped)
+        xs = matched(xs, "`xs`", keys, grouped)
         xs = _covariates(xs, weights, as_frame) if isinstance(xs, _Grouped) else xs
     return keys, datasets, xs, weights.datasets() if isinstance(weights, _Grouped) else weights
 

@@ -20,7 +20,7 @@ from mmljax.core.spaces.record import Record
 from mmljax.core.status import Status
 from mmljax.core.typing import Covariates
 from mmljax.host.data.accuracy import accuracy_cost, cell_widths
-from mmljax.host.data.batches import Batch, first_columns, frames_in, in_order, member_of
+from mmljax.host.data.batches import POLLED, Batch, first_columns, frames_in, in_order, member_of
 from mmljax.host.data.checks import common_length, named_parts
 from mmljax.host.data.conversion import Rows, to_pandas
 from mmljax.host.data.covariates import series_as_frame
@@ -34,21 +34,26 @@ from mmljax.host.data.intervals import (
     refuse_intervals,
     table_of,
 )
+from mmljax.host.data.members import in_groups, read_members, total_weight
+from mmljax.host.data.readers import Outcome, Reading, naming_response, reader_of, refuse_covariates
+from mmljax.host.data.stacks import Stack, many_tables, one_table
 from mmljax.host.data.observations import Observed, names_in, observations
 from mmljax.host.data.schema import Inputs, Schema, read_for, refuse_outside, sized_for
-
-# Fitting this many rows takes about as long as compiling for one more length does.
-WORTH_COMPILING = 2**20
 
 
 @dataclass(frozen=True, eq=False)
 class Datasets:
-    """One dataset or many, each in one of the `groups`, with the sums of their weights as `observations`."""
+    """One dataset or many, each in one of the `groups`, with the sums of their weights as `observations`.
+
+    `reading` and `outcomes` are from the model's own reader, if it has one.
+    """
 
     groups: list[Group]
     observations: np.ndarray
     columns: tuple[Hashable, ...] | None = None
     keys: pd.Index | None = None
+    reading: Reading | None = None
+    outcomes: Mapping[str, Outcome] | None = None
 
     def __len__(self) -> int:
         return len(self.observations)
@@ -69,7 +74,7 @@ class Datasets:
         shapes = {() if group.model.uncensored else group.example.y.shape[1:] for group in self.groups}
         shape = shapes.pop() if len(shapes) == 1 else None
         row = map_in_order(lambda leaf: np.array(leaf[:1]), self.example_x)
-        schema = Schema(reading_of(first.model, row), shape, self.columns, row)
+        schema = Schema(reading_of(first.model, row), shape, self.columns, row, reading=self.reading)
         return schema if accuracy is None else replace(schema, accuracy=cell_widths(schema, first, accuracy))
 
     @property
@@ -108,7 +113,7 @@ def _of_arrays(model: Model, data: Data, shared_x: bool) -> Datasets:
     shared_weights = data.weights.ndim == 1 and not padded
     rows = padded_size(n) if padded else n
     group = Group(model, data, rows, shared_x=shared_x, shared_weights=shared_weights)
-    return Datasets([group], np.broadcast_to(_totals(data.weights), count))
+    return Datasets([group], np.broadcast_to(total_weight(data.weights), count))
 
 
 def _read_one(model: Model, inputs: Inputs) -> Datasets:
@@ -129,12 +134,6 @@ def _read_one(model: Model, inputs: Inputs) -> Datasets:
             refuse_intervals(group.model, inputs.y, group.example)
         refuse_outside(group.model, inputs.y, group.example, y)
     return replace(datasets, columns=names_in(inputs.y))
-
-
-def _totals(weights: np.ndarray) -> np.ndarray:
-    # Weights of inf and -inf have no sum, and their dataset's status says so.
-    with np.errstate(invalid="ignore"):
-        return weights.sum(-1, dtype=float)
 
 
 def _read_arrays(model: Model, batch: Batch) -> Datasets:
@@ -166,125 +165,9 @@ def _read_arrays(model: Model, batch: Batch) -> Datasets:
     return _of_arrays(model, Data(ys, x, weights), shared_x)
 
 
-def _has_missing(x: Covariates) -> bool:
-    withheld = any(kind.missing for frame in frames_in(x) for kind in frame.withheld.values())
-    return withheld or any(np.isnan(leaf).any() for leaf in jax.tree.leaves(x))
-
-
-def _is_empty(y: Rows) -> bool:
-    if isinstance(y, Mapping):
-        return all(map(_is_empty, y.values()))
-    return len(y) == 0 if isinstance(y, list | tuple) else getattr(y, "size", 1) == 0
-
-
-def _traced_shape(model: Model, data: Data) -> tuple[int, ...]:
-    """Trace the likelihood now, so that one dataset with the wrong columns cannot fail the whole call."""
-    n = len(data.y)
-    shape = observation_shape(model, data.y.shape, data.x)
-    example = Data(jax.ShapeDtypeStruct((n, *shape), float), rows_like(data.x, n), np.ones(n))
-    likelihood = model.unrounded
-    with in_float64():
-        jax.eval_shape(lambda data: likelihood.total(likelihood.example_theta(), data), example)
-    return shape
-
-
-def _read_members(model: Model, batch: Batch) -> tuple[dict[int, Data], dict[int, Status]]:
-    """By position, the datasets that the model can take, and the status of each of the others."""
-    members = {}
-    faults = {}
-    # For each form of data, the shape of an observation; or None if the model cannot take that form.
-    shapes: dict[Hashable, tuple[int, ...] | None] = {}
-    errors: dict[tuple[bool, bool], ValueError] = {}
-    y_columns = first_columns(batch.ys)
-    schema = None
-    for position in range(len(batch)):
-        fault = Status.UNREADABLE
-        try:
-            inputs = batch[position]
-            schema = schema or Schema(reading_of(model, inputs.covariates))
-            if y_columns is not None and schema.record is None:
-                inputs = inputs._replace(y=in_order(inputs.y, y_columns))
-            data = schema.read(inputs)
-            # A model of dependent data may suit only some lengths.
-            form = data.y.shape[model.unrounded.takes_padding :], form_of_rows(data.x)
-            # A missing value turns integers into floats, which the model may not be able to take.
-            if shapes.get(form) is None and _has_missing(data.x):
-                fault = Status.MISSING_DATA
-            if form not in shapes:
-                shapes[form] = None
-                shapes[form] = _traced_shape(model, data)
-            shape = shapes[form]
-        except (DataError, ModelError) as error:
-            shape = None
-            is_empty = _is_empty(batch.ys[position])
-            fault = Status.EMPTY if is_empty else fault
-            summary = type(error)(f"No dataset can be fitted. In dataset {position}: {error}")
-            errors.setdefault((isinstance(error, DataError), is_empty), summary)
-        if shape is None:
-            faults[position] = fault
-        else:
-            members[position] = Data(data.y.reshape(len(data.y), *shape), data.x, data.weights)
-    if not members:
-        # A fault in the model is the likeliest cause of them all, and an empty dataset the least likely.
-        raise errors[min(errors)]
-    return members, faults
-
-
-def _with_common_columns(members: dict[int, Data]) -> dict[int, Data]:
-    """A column that the model did without in one dataset is withheld in all, to share a compilation."""
-    withheld = [data.x.withheld for data in members.values() if isinstance(data.x, Frame)]
-    unused = {place: kind for kinds in withheld for place, kind in kinds.items()}
-    if len(withheld) < len(members) or all(len(kinds) == len(unused) for kinds in withheld):
-        return members
-    return {position: data._replace(x=data.x.without(unused)) for position, data in members.items()}
-
-
-def _ragged_sizes(model: Model, datasets: list[Data]) -> dict[int, int]:
-    """The rows to which each of several lengths is padded. A few short datasets join longer ones."""
-    sizes = {n: padded_size(n) for n in {len(data.y) for data in datasets}}
-    x = widen(datasets[0].x)
-    # Monte Carlo shares its draws among the padded rows, so more of them would change the answer.
-    if x is not None and model.unrounded.has_sampler and model.route(x) is Route.MONTE_CARLO:
-        return sizes
-    counts = Counter(sizes[len(data.y)] for data in datasets)
-    joined = {}
-    longer = 0
-    for size in sorted(counts, reverse=True):
-        if not 0 < longer * counts[size] <= WORTH_COMPILING:
-            longer = size
-        joined[size] = longer
-    return {n: joined[size] for n, size in sizes.items()}
-
-
 def _read_list(model: Model, batch: Batch) -> Datasets:
-    """The groups of a batch that is held dataset by dataset. The largest comes first."""
-    members, faults = _read_members(model, batch)
-    members = _with_common_columns(members)
-    totals = np.zeros(len(batch))
-    for position, data in members.items():
-        totals[position] = len(data.y) if data.weights is None else _totals(data.weights)
-    lengths = {len(data.y) for data in members.values()}
-    is_ragged = model.unrounded.takes_padding and len(lengths) > 1
-    padded = is_padded(model, len(batch), max(lengths)) or is_ragged
-    sizes = _ragged_sizes(model, list(members.values())) if padded else {n: n for n in lengths}
-    by_form = defaultdict(list)
-    for position, data in members.items():
-        form = sizes[len(data.y)], data.y.shape[1:], form_of_rows(data.x), data.weights is None
-        by_form[form].append(position)
-    groups: list[Group] = []
-    for (rows, *_, unweighted), positions in sorted(by_form.items(), key=lambda item: -len(item[1])):
-        # Unreadable datasets ride with the largest group, as copies of one of its members.
-        riders = {} if groups else faults
-        group = Group(
-            model,
-            [members[position] for position in positions + positions[:1] * len(riders)],
-            rows,
-            shared_x=batch.x is not None and batch.each_weights is None,
-            shared_weights=unweighted and not padded,
-            positions=np.array([*positions, *riders]),
-            faults=np.array([Status.OK] * len(positions) + list(riders.values()), np.int8),
-        )
-        groups.append(group)
+    shared_x = batch.x is not None and batch.each_weights is None
+    groups, totals = in_groups(model, *read_members(model, batch), shared_x=shared_x)
     is_table = groups[0].support.record is not None
     columns = names_in(batch.ys[groups[0].positions[0]]) if is_table else first_columns(batch.ys)
     return Datasets(groups, totals, columns)
@@ -317,15 +200,63 @@ def _without_needless_intervals(datasets: Datasets) -> Datasets:
     return replace(datasets, groups=censored + plain, columns=None)
 
 
+def _sized_for_stack(model: Model, y: pd.Series | pd.DataFrame, xs: list[Frame], stack: Stack) -> Model:
+    """The model for the first dataset that it suits, with the labels of them all. `xs` are the sound ones."""
+    pooled = Observed(None, lambda: [(y, stack.counted)])
+    errors = []
+    for position, x in zip(stack.sound[:POLLED], xs, strict=False):
+        try:
+            return sized_for(model, pooled.like(y.iloc[stack.rows(position)]), x).sized_for_all(xs)
+        except (DataError, ModelError) as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _read_end_to_end(model: Model, y: pd.Series | pd.DataFrame, x: Frame, stack: Stack) -> Datasets:
+    """A batch whose rows are read all at once, and then divided."""
+    spans = {position: stack.rows(position) for position in stack.sound.tolist()}
+    xs = [Frame(x.cells[rows], x.columns, x.integer, x.kinds) for rows in spans.values()]
+    model = _sized_for_stack(model, y, xs, stack)
+    values, _, weights = read_for(model, Inputs(y, None, stack.weights, x), checked=False)
+    count = len(stack.sizes)
+    if len(spans) == count and (stack.sizes == stack.sizes[0]).all():
+        data = jax.tree.map(lambda leaf: leaf.reshape(count, -1, *leaf.shape[1:]), Data(values, x, weights))
+        data = data._replace(weights=np.ones(stack.sizes[0])) if weights is None else data
+        datasets = _of_arrays(model, data, shared_x=False)
+    else:
+        members = {
+            position: Data(values[rows], own, None if weights is None else weights[rows])
+            for (position, rows), own in zip(spans.items(), xs, strict=True)
+        }
+        faults = {int(position): Status(stack.faults[position]) for position in np.flatnonzero(stack.faults)}
+        datasets = Datasets(*in_groups(model, members, faults, shared_x=False))
+    return replace(datasets, columns=names_in(y), keys=stack.keys)
+
+
+def _read_stack(model: Model, stack: Stack) -> Datasets:
+    """One table or many, through the model's own reader."""
+    read = model.reader.read(stack)
+    model = read.model or model
+    is_intervals = isinstance(read.y, Intervals)
+    y = table_of(read.y) if is_intervals else read.y
+    model = OfIntervals(model) if is_intervals else model
+    with naming_response(read.reading):
+        if stack.is_batch:
+            datasets = _read_end_to_end(model, y, read.x, stack)
+        else:
+            datasets = _read_one(model, Inputs(y, None, stack.weights, read.x))
+    datasets = _without_needless_intervals(datasets) if is_intervals else datasets
+    return replace(datasets, reading=read.reading, outcomes=read.outcomes)
+
+
 def _names_columns(model: Model) -> bool:
     """Whether the model takes a named Series as a frame. What is not a model is refused when it is sized."""
     return isinstance(model, Model) and model.names_columns
 
 
-def dataset_reader(y: object, x: object = None, weights: object = None) -> Callable[[Model], Datasets]:
-    """`one_dataset` as a function of the model. What does not depend on the model is read once."""
+def _plain_reader(y: object, x: object, weights: object) -> Callable[[Model], Datasets]:
     if isinstance(y, Intervals):
-        read = dataset_reader(table_of(y), x, weights)
+        read = _plain_reader(table_of(y), x, weights)
         return lambda model: _without_needless_intervals(read(OfIntervals(model)))
     y = to_pandas(y, "`y`")
     held_x = to_pandas(x, "`x`")
@@ -339,10 +270,9 @@ def dataset_reader(y: object, x: object = None, weights: object = None) -> Calla
     return lambda model: _read_one(model, inputs(is_series and _names_columns(model), groupings_of(model)))
 
 
-def batch_reader(ys: object, xs: object, x: object, weights: object) -> Callable[[Model], Datasets]:
-    """`many_datasets` as a function of the model."""
+def _plain_batch_reader(ys: object, xs: object, x: object, weights: object) -> Callable[[Model], Datasets]:
     if (pairs := batch_of(ys)) is not None:
-        read = batch_reader(pairs, xs, x, weights)
+        read = _plain_batch_reader(pairs, xs, x, weights)
         return lambda model: _without_needless_intervals(read(OfIntervals(model)))
     held = to_pandas(ys, "`ys`"), to_pandas(xs, "`xs`"), to_pandas(x, "`x`"), to_pandas(weights, "`weights`")
 
@@ -352,6 +282,32 @@ def batch_reader(ys: object, xs: object, x: object, weights: object) -> Callable
         return Batch(ys, with_labels(xs, groupings), with_labels(x, groupings), weights, as_frame)
 
     return lambda model: _read_many(model, batch(_names_columns(model), groupings_of(model)))
+
+
+def dataset_reader(y: object, x: object = None, weights: object = None) -> Callable[[Model], Datasets]:
+    """`one_dataset` as a function of the model. What does not depend on the model is read once."""
+    plain = cache(lambda: _plain_reader(y, x, weights))
+
+    def read(model: Model) -> Datasets:
+        if (reader := reader_of(model)) is None:
+            return plain()(model)
+        refuse_covariates(x=x)
+        return _read_stack(model, one_table(y, "`y`", reader.columns, weights))
+
+    return read
+
+
+def batch_reader(ys: object, xs: object, x: object, weights: object) -> Callable[[Model], Datasets]:
+    """`many_datasets` as a function of the model."""
+    plain = cache(lambda: _plain_batch_reader(ys, xs, x, weights))
+
+    def read(model: Model) -> Datasets:
+        if (reader := reader_of(model)) is None:
+            return plain()(model)
+        refuse_covariates(xs=xs, x=x)
+        return _read_stack(model, many_tables(ys, reader.columns, weights))
+
+    return read
 
 
 def one_dataset(model: Model, y: object, x: object = None, weights: object = None) -> Datasets:

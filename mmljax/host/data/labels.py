@@ -77,6 +77,15 @@ def _rank(label: Hashable) -> tuple[int, float, str, str]:
     return (0, label, "", "") if isinstance(label, int | float) else (1, 0, str(label), type(label).__name__)
 
 
+def ranked(column: Rows, name: str) -> tuple[np.ndarray, list[Hashable]]:
+    """Each cell's place among the labels, or -1 if missing; and the labels, as declared or else sorted."""
+    places, values, declared = _factorise(column, name)
+    if declared:
+        return places, values
+    order = sorted(range(len(values)), key=lambda place: _rank(values[place]))
+    return np.append(np.argsort(order), -1).astype(int)[places], [values[place] for place in order]
+
+
 def find_levels(pool: Pool, name: str, select: Callable[[Rows], Rows] = lambda rows: rows) -> Levels:
     """The labels of the column that `select` takes from each dataset, whatever the order of the datasets.
 
@@ -113,17 +122,20 @@ def find_levels(pool: Pool, name: str, select: Callable[[Rows], Rows] = lambda r
 def levels_of(columns: Pool, name: str = "A column") -> Levels:
     """The labels that a column of covariates has in one dataset or many."""
     levels = find_levels(columns, name)
-    if any(is_categorical(column) for column, _ in columns):
-        return levels
-    # One stray word turns a column of a CSV file into text, in which each number would be a label.
-    is_word = pd.isna(pd.to_numeric(np.array(levels.labels, object), errors="coerce"))
-    words = [label for label, word in zip(levels.labels, is_word, strict=True) if word]
-    if levels.labels and 2 * len(words) <= len(levels.labels):
+    if not any(is_categorical(column) for column, _ in columns):
+        refuse_numbers_as_text(levels.labels, name)
+    return levels
+
+
+def refuse_numbers_as_text(labels: Sequence[Hashable], name: str) -> None:
+    """One stray word turns a column of a CSV file into text, in which each number would be a label."""
+    is_word = pd.isna(pd.to_numeric(np.array(labels, object), errors="coerce"))
+    words = [label for label, word in zip(labels, is_word, strict=True) if word]
+    if labels and 2 * len(words) <= len(labels):
         raise DataError(
             f"{name} holds numbers as text{f', beside {listed(words)}' if words else ''}. Convert it with "
             'pandas.to_numeric or, if they are labels, with .astype("category").'
         )
-    return levels
 
 
 def _traced_codes(values: AnyArray, labels: Sequence[Hashable]) -> AnyArray:

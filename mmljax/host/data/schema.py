@@ -1,14 +1,14 @@
 """The one reader. A fit, a batch, new data and the traceable calls all read a dataset through a `Schema`."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
 import numpy as np
 import pandas as pd
 
-from mmljax.core.dataset import Data, tree_take, widen
+from mmljax.core.dataset import Data, Frame, tree_take, widen
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.model import Model
 from mmljax.core.observation import check_shape, observation_shape, reading_of
@@ -21,6 +21,7 @@ from mmljax.host.data.conversion import Rows, as_vector, numbers, to_pandas
 from mmljax.host.data.covariates import covariates, like_fitted
 from mmljax.host.data.observations import check_observations, observations, observed, pick
 from mmljax.host.data.outcomes import with_labels
+from mmljax.host.data.readers import Reading, naming_response
 from mmljax.host.data.support import support_for
 
 
@@ -101,6 +102,7 @@ class Schema:
         columns: The names of the columns of `y`, if it had any.
         x: Some rows of the covariates, which show their names, levels, shapes and types; or None.
         accuracy: The width to which each element of an observation was recorded, if that was given.
+        reading: How whole tables become `y` and `x`, if the model brought a reader.
     """
 
     coding: Record | Labels | None = None
@@ -108,6 +110,7 @@ class Schema:
     columns: tuple[Hashable, ...] | None = None
     x: Covariates = None
     accuracy: np.ndarray | None = None
+    reading: Reading | None = None
 
     @property
     def record(self) -> Record | None:
@@ -145,11 +148,25 @@ class Schema:
         check_finite("`x`", inputs.x, data.x, weights > 0)
         return data._replace(weights=weights)
 
+    def of_datasets(self, index: object) -> "Schema":
+        """The schema of some of a batch's datasets."""
+        return self if self.reading is None else replace(self, reading=self.reading.of_datasets(index))
+
+    def designed(self, x: object) -> object:
+        """What the model's reader makes of a new table, if it has one. A `Frame` has been through that."""
+        return x if self.reading is None or isinstance(x, Frame | None) else self.reading.new_x(x)
+
+    def split(self, y: object, x: object) -> tuple[object, object]:
+        """New observations and their covariates. With a reader, one table may hold both."""
+        if self.reading is not None and x is None:
+            return self.reading.new_y(y), self.designed(y)
+        return y, self.designed(x)
+
     def new_covariates(self, x: object) -> Covariates:
         """New covariates, checked and in 64 bits. They take the form of the fit's, if there were any."""
         if x is None:
             return None
-        given = to_pandas(x, "`x`")
+        given = to_pandas(self.designed(x), "`x`")
         check_indexes(x=given)
         if self.x is None:
             read = widen(covariates(given))
@@ -165,7 +182,7 @@ class Schema:
 
         A value outside the support of the model `within` is refused too.
         """
-        held_x = to_pandas(x, "`x`")
+        held_x = to_pandas(self.designed(x), "`x`")
         rows = to_pandas(y, "`y`")
         columns = self.columns or ()
         # A frame gets the columns that were fitted, in their order. A table's model finds its own.
@@ -173,7 +190,8 @@ class Schema:
             if absent := [name for name in columns if name not in rows]:
                 raise DataError(f"`y` lacks {absent[0]!r}. The model was fitted to {list(columns)}.")
             rows = rows[list(columns)]
-        data = self.read_checked(Inputs(rows, held_x, None, self.new_covariates(held_x)))
+        with naming_response(self.reading):
+            data = self.read_checked(Inputs(rows, held_x, None, self.new_covariates(held_x)))
         data = data._replace(y=np.asarray(data.y, float))
         if within is not None:
             refuse_outside(within, rows, data)

@@ -1,0 +1,105 @@
+"""What the host asks of a model that brings its own reader, and so takes whole tables for `y` and `x`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pandas as pd
+
+from mmljax.core.dataset import Frame
+from mmljax.core.errors import DataError
+from mmljax.core.model import Model
+
+
+class Outcome(NamedTuple):
+    """A column that says which data a message states, the words that name it, and how to make it agree."""
+
+    name: str
+    values: np.ndarray | pd.Series
+    advice: str
+
+
+class Reading(Protocol):
+    """How the tables of one call were read, with all that was learnt from them. It is a `Reader` too.
+
+    Attributes:
+        response: The name of `y`.
+        covariates: The names of the columns of `table` that the mean is a function of.
+        groups, trials: Those of its columns that name groups, and that which holds the numbers of trials.
+    """
+
+    response: str
+    covariates: tuple[str, ...]
+    groups: tuple[str, ...]
+    trials: str | None
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The user's own columns that `x` was made from."""
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the datasets would all make the same `x` of a new table."""
+
+    def new_x(self, table: object) -> Frame:
+        """The covariates of a new table."""
+
+    def new_y(self, table: object) -> object:
+        """The observations of a new table."""
+
+    def of_datasets(self, index: Any) -> "Reading":
+        """The reading of some of a batch's datasets."""
+
+
+class Read(NamedTuple):
+    """A table's rows, as an ordinary `model` takes them.
+
+    Attributes:
+        model: None if the model that brought the reader takes them itself.
+        y: A Series or `Intervals`. None if it was not asked for.
+        outcomes: By their roles. Lengths can be compared only where the roles that both have are equal.
+    """
+
+    model: Model | None
+    y: Any
+    x: Frame
+    reading: Reading
+    outcomes: Mapping[str, Outcome]
+
+
+class Reader(Protocol):
+    """A model's `reader`. A `Header` and a `Stack` are those of `stacks.py`."""
+
+    def columns(self, header: Any, *, with_y: bool = True) -> Sequence[str]:
+        """The columns that it needs of a table with this `Header`."""
+
+    def read(self, stack: Any, *, with_y: bool = True) -> Read:
+        """Read a `Stack` of those columns, and tell it of each fault."""
+
+
+def reader_of(model: object) -> Reader | None:
+    """What is not a model is refused when it is sized."""
+    return model.reader if isinstance(model, Model) else None
+
+
+def refuse_covariates(**given: object) -> None:
+    for name, value in given.items():
+        if value is not None:
+            raise DataError(
+                f"The model finds its response and its covariates in one table, so leave `{name}` out, and "
+                "pass that table first."
+            )
+
+
+@contextmanager
+def naming_response(reading: Reading | None) -> Iterator[None]:
+    """Errors about `y` and `x` are reworded for a user who passed neither, but one table."""
+    try:
+        yield
+    except DataError as error:
+        if reading is not None:
+            message = str(error).replace("`y`", f"the response {reading.response!r}")
+            message = message.replace(" of `x`", "")
+            error.args = (message[0].upper() + message[1:],)
+        raise
