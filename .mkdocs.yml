@@ -32,6 +32,7 @@ nav:
   - Models:
       - models.md
       - priors.md
+      - regression.md
       - catalogue.md
       - numpyro.md
       - row_parameters.md

@@ -1,6 +1,7 @@
 """Drawing a dataset from a model, in the form in which a user would hold it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import jax
@@ -22,9 +23,12 @@ from mmljax.core.spaces.record import Labels, Record
 from mmljax.core.template import Template
 from mmljax.core.typing import Covariates
 from mmljax.host.data.checks import common_length
+from mmljax.host.data.covariates import side_by_side
 from mmljax.host.data.groupings import groupings_of, with_labels
 from mmljax.host.data.labels import decode
+from mmljax.host.data.readers import reader_of
 from mmljax.host.data.schema import Schema, sized_for
+from mmljax.host.data.stacks import one_table
 from mmljax.host.data.support import bound_for, support_for
 from mmljax.host.fitting import whole_number
 
@@ -49,6 +53,29 @@ def fixed_covariates(x: object, sizes: list[int]) -> tuple[Covariates, list[int]
     if rows is not None and sizes not in ([], [rows]):
         raise DataError(f"`x` has {rows} rows, but `n` asks for {', '.join(map(str, sizes))}. Leave `n` out.")
     return read, sizes if rows is None else [rows]
+
+
+def through_readers(models: Sequence[Model], x: object) -> tuple[list[Model], object]:
+    """Models that take a whole table, as ordinary ones, with covariates that hold the columns of them all."""
+    readers = [reader for model in models if (reader := reader_of(model))]
+    if not readers:
+        return list(models), x
+    if len(readers) < len(models) or x is None or callable(x):
+        raise ModelError(
+            "A formula takes its covariates from a table. Pass one as `x`, and give every model a formula."
+        )
+    reads = [
+        reader.read(one_table(x, "`x`", partial(reader.columns, with_y=False)), with_y=False)
+        for reader in readers
+    ]
+    for read in reads:
+        if read.reading.response != reads[0].reading.response:
+            raise ModelError(
+                f"The models have the different responses {reads[0].reading.response!r} and "
+                f"{read.reading.response!r}, but are all given the values that are drawn. Give them one."
+            )
+    plain = [read.model or model for read, model in zip(reads, models, strict=True)]
+    return plain, side_by_side([read.x for read in reads])
 
 
 def built_to_draw(model: Model, params: Mapping[str, ArrayLike], x: Covariates, n: int) -> Model:
@@ -98,7 +125,7 @@ def sample(
         model: The model.
         params: A value for every parameter.
         n: The number of observations. With `x` it is the number of rows, and may be left out.
-        x: The observations' covariates: an array, a frame, or a dict of arrays.
+        x: The observations' covariates: an array, a frame, or a dict of arrays. For a formula, a table.
         seed: The same seed gives the same data.
 
     Returns:
@@ -111,6 +138,7 @@ def sample(
         >>> print(mml.sample(coin, {"p": 0.3}, n=100_000).mean().round(1))
         0.3
     """
+    (model,), x = through_readers([model], x)
     x = with_labels(x, groupings_of(model))
     x, (n,) = fixed_covariates(x, [] if n is None else [whole_number(n, "n", 1)])
     with in_float64(), up_to_date(model):

@@ -10,6 +10,7 @@ from mmljax.models.groups import neyman_scott
 from mmljax.models.location_scale import laplace, multivariate_normal, normal, student_t
 from mmljax.models.polynomials import polynomial
 from mmljax.models.regressions.cases import linear_regression, logistic_regression, poisson_regression
+from mmljax.models.regressions.formulas.model import regression
 from mmljax.models.series import autoregressive
 from mmljax.models.shape_scale import beta, exponential, gamma, lognormal, weibull
 from mmljax.models.tables import independent
@@ -38,6 +39,7 @@ __all__ = [
     "poisson",
     "poisson_regression",
     "polynomial",
+    "regression",
     "student_t",
     "uniform",
     "von_mises",

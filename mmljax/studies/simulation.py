@@ -25,7 +25,7 @@ from mmljax.host.data.datasets import Datasets
 from mmljax.host.data.groupings import groupings_of, with_labels
 from mmljax.host.fitters.pipeline import first_scales
 from mmljax.host.fitting import MIN_FAILURES, raise_if_model_error, whole_number
-from mmljax.host.sampling import NOT_DRAWN, fixed_covariates
+from mmljax.host.sampling import NOT_DRAWN, fixed_covariates, through_readers
 from mmljax.studies.design import LENGTHS, PENALTIES, Design, Drawn, built
 from mmljax.studies.dispatch import Dispatcher
 from mmljax.studies.fingerprint import check_repeatable, fingerprint
@@ -107,6 +107,18 @@ def _check_source(model: object, truth: object, generate: object, x: object, can
     for name, function in (("generate", generate), ("x", x if callable(x) else None)):
         if function is not None and not (callable(function) and accepts(function, 2)):
             raise ValueError(f"`{name}` must be a function of (key, n).")
+
+
+def _as_ordinary(
+    model: Model | None, candidates: Mapping[Any, Model] | None, x: object
+) -> tuple[Model | None, Mapping[Any, Model] | None, object]:
+    """The arguments, with each model that takes a whole table turned into an ordinary one."""
+    sources = [] if model is None else [model]
+    # A candidate that is the source must stay so, to be built for the same truth.
+    models = list(dict.fromkeys([*sources, *(candidates or {}).values()]))
+    ordinary, x = through_readers(models, x)
+    plain = dict(zip(models, ordinary, strict=True))
+    return model and plain[model], candidates and {label: plain[one] for label, one in candidates.items()}, x
 
 
 def _sizes(n: int | Sequence[int] | None) -> list[int]:
@@ -224,7 +236,8 @@ def simulate(
         truth: A dict of parameters; a list of them, one for each setting; or `"prior"`, to draw them afresh.
         generate: In place of `truth`, a JAX function `(key, n) -> (y, x)`.
         n: One size, or a list of them.
-        x: Covariates that all replicates share, or a JAX function `(key, n)` that draws each one's.
+        x: Covariates that all replicates share, or a JAX function `(key, n)` that draws each one's. For
+            models with formulas, a table.
         censor: A JAX function `(key, y)` or `(key, y, x)`, to `between(low, high)`: what is recorded of `y`.
         methods: Names, as for `fit`; or a dict from label to a name or a JAX estimator `(y, x) -> params`.
             With `candidates` the names are "mml", "mml87", "aic", "aicc", "bic" and "hq". The last four are
@@ -267,6 +280,7 @@ def simulate(
         if not all(isinstance(name, str) for name in metrics):
             raise ValueError(f"`metrics` become columns, so their names must be text, not {list(metrics)}.")
         criteria = _functions(criteria, "criteria", ("model", "ml_params", "y", "x"))
+        model, candidates, x = _as_ordinary(model, candidates, x)
         groupings = groupings_of(model, *(candidates or {}).values())
         fixed, sizes = fixed_covariates(None if callable(x) else with_labels(x, groupings), _sizes(n))
         labelled, unasked = _methods(methods, criteria, candidates is not None)

@@ -1,7 +1,7 @@
 """Reading `x`, by itself or to match the `x` of a fit: an array, a table as a `Frame`, or a dict of them."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import jax
@@ -115,6 +115,22 @@ def as_pandas(frame: Frame) -> pd.DataFrame:
         else:
             columns[place] = cells * np.nan if kind else cells.astype(int if frame.integer[place] else float)
     return pd.DataFrame(columns).set_axis(list(frame.columns), axis=1)
+
+
+def side_by_side(frames: Sequence[Frame]) -> Frame:
+    """The columns of several frames of the same rows. One that they share by name is kept once."""
+    found: dict[Hashable, tuple[np.ndarray, bool, Levels | Withheld | None]] = {}
+    for frame in frames:
+        for place, name in enumerate(frame.columns):
+            cells = frame.cells[:, place]
+            if not np.array_equal(
+                found.setdefault(name, (cells, frame.integer[place], frame.kind(place)))[0], cells
+            ):
+                raise DataError(f"The models give different values to the column {name!r}. Rename one.")
+    if not found:
+        return frames[0]
+    columns, integer, kinds = zip(*found.values(), strict=True)
+    return Frame(np.column_stack(columns), tuple(found), integer, kinds if any(kinds) else ())
 
 
 def _joined(columns: Mapping[Hashable, Rows]) -> pd.DataFrame:

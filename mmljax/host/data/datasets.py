@@ -1,6 +1,5 @@
 """Users' datasets, read for a model, checked and sorted into groups of one shape."""
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -10,19 +9,17 @@ import jax
 import numpy as np
 import pandas as pd
 
-from mmljax.core.dataset import Data, Frame, form_of_rows, map_in_order, padded_size, rows_like, widen
+from mmljax.core.dataset import Data, Frame, map_in_order, padded_size
 from mmljax.core.errors import DataError, ModelError
-from mmljax.core.fisher.information import Route
 from mmljax.core.model import Model
 from mmljax.core.observation import observation_shape, reading_of
-from mmljax.core.settings import in_float64
 from mmljax.core.spaces.record import Record
 from mmljax.core.status import Status
 from mmljax.core.typing import Covariates
 from mmljax.host.data.accuracy import accuracy_cost, cell_widths
-from mmljax.host.data.batches import POLLED, Batch, first_columns, frames_in, in_order, member_of
+from mmljax.host.data.batches import POLLED, Batch, first_columns, member_of
 from mmljax.host.data.checks import common_length, named_parts
-from mmljax.host.data.conversion import Rows, to_pandas
+from mmljax.host.data.conversion import to_pandas
 from mmljax.host.data.covariates import series_as_frame
 from mmljax.host.data.groupings import groupings_of, with_labels
 from mmljax.host.data.groups import Group, check_total, is_padded
@@ -35,10 +32,10 @@ from mmljax.host.data.intervals import (
     table_of,
 )
 from mmljax.host.data.members import in_groups, read_members, total_weight
-from mmljax.host.data.readers import Outcome, Reading, naming_response, reader_of, refuse_covariates
-from mmljax.host.data.stacks import Stack, many_tables, one_table
 from mmljax.host.data.observations import Observed, names_in, observations
+from mmljax.host.data.readers import Outcome, Reading, naming_response, reader_of, refuse_covariates
 from mmljax.host.data.schema import Inputs, Schema, read_for, refuse_outside, sized_for
+from mmljax.host.data.stacks import Stack, many_tables, one_table
 
 
 @dataclass(frozen=True, eq=False)

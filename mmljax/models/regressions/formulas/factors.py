@@ -30,7 +30,9 @@ def _is_declared(expression: Expression) -> bool:
 
 def bare(expression: Expression) -> Expression:
     """The variable without any `C()` around it."""
-    return expression.arguments[0] if isinstance(expression, Call) and _is_declared(expression) else expression
+    return (
+        expression.arguments[0] if isinstance(expression, Call) and _is_declared(expression) else expression
+    )
 
 
 def _settings(expression: Expression) -> tuple[Encoding, Sequence[Hashable] | None]:
@@ -59,7 +61,7 @@ def _is_mixed(values: Values) -> bool:
 
 
 def level_sets(stack: Stack, places: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The different sets of levels in the sound datasets, as flags; which each has; and how many have each."""
+    """The sets of levels that sound datasets have, as flags; which each has; and how many have each."""
     present = np.zeros((len(stack.sizes), count), bool)
     present[stack.owners[stack.counted], places[stack.counted]] = True
     present = present[stack.sound]
@@ -74,8 +76,8 @@ def _occurring(stack: Stack, places: np.ndarray, labels: Sequence[Hashable], sub
     occurs = np.bincount(places[stack.counted], minlength=len(labels)) > 0
     if occurs.sum() > MAX_PARAMETERS:
         raise DataError(
-            f"{subject} has {occurs.sum():,} levels, past the limit of {MAX_PARAMETERS:,} parameters. Leave it "
-            "out, or give it a random effect, as in (1 | g)."
+            f"{subject} has {occurs.sum():,} levels, past the limit of {MAX_PARAMETERS:,} parameters. Leave "
+            "it out, or give it a random effect, as in (1 | g)."
         )
     if not stack.is_batch:
         return occurs
@@ -118,7 +120,9 @@ def learn_factor(expression: Expression, variables: Variables) -> tuple[Factor, 
         raise DataError(f"{subject} is {levels[0]!r} in every row, so it can have no effect. Leave it out.")
     baseline = getattr(contrast, "reference", getattr(contrast, "omit", None))
     if baseline is not None and baseline not in levels:
-        raise DataError(f"{expression.text} names the level {baseline!r}, but the levels are {listed(levels)}.")
+        raise DataError(
+            f"{expression.text} names the level {baseline!r}, but the levels are {listed(levels)}."
+        )
     return Factor(levels, contrast), (occurs.cumsum() - 1)[places]
 
 
@@ -148,5 +152,7 @@ def groups_of(by: Sequence[Expression], variables: Variables) -> tuple[np.ndarra
         labels = list(map(_written, labels))
     for places, names in others:
         pairs, codes = np.unique(codes.clip(0).astype(int) * len(names) + places.clip(0), return_inverse=True)
-        labels = [f"{labels[pair // len(names)]}:{_written(names[pair % len(names)])}" for pair in pairs.tolist()]
+        labels = [
+            f"{labels[pair // len(names)]}:{_written(names[pair % len(names)])}" for pair in pairs.tolist()
+        ]
     return codes.clip(0), labels

@@ -16,7 +16,14 @@ from mmljax.core.errors import DataError
 from mmljax.core.model import MAX_PARAMETERS
 from mmljax.host.data.groupings import LARGEST_CODE
 from mmljax.models.regressions.formulas.expressions import Expression
-from mmljax.models.regressions.formulas.factors import Factor, bare, codes_of, groups_of, is_factor, learn_factor
+from mmljax.models.regressions.formulas.factors import (
+    Factor,
+    bare,
+    codes_of,
+    groups_of,
+    is_factor,
+    learn_factor,
+)
 from mmljax.models.regressions.formulas.terms import Formula, Sum, Term
 from mmljax.models.regressions.formulas.variables import Variables, title_of
 from mmljax.models.regressions.groups import Grouping
@@ -72,7 +79,9 @@ def _identity(pieces: tuple[Piece, ...]) -> list[tuple[str, object]]:
 
 
 def _clash(title: str) -> DataError:
-    return DataError(f"Two of the formula's columns would both be called {title!r}. Rename a column or a label.")
+    return DataError(
+        f"Two of the formula's columns would both be called {title!r}. Rename a column or a label."
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,11 +198,19 @@ class _Planner:
 
     def _block(self, coding: Mapping[str, bool]) -> Iterator[tuple[Piece, ...]]:
         pieces = [
-            _pieces(self._formula.variables[text], self._factors.get(text), self._found[text].shape[-1], is_full=is_full)
+            _pieces(
+                self._formula.variables[text],
+                self._factors.get(text),
+                self._found[text].shape[-1],
+                is_full=is_full,
+            )
             for text, is_full in coding.items()
         ]
         if len(self.columns) + math.prod(map(len, pieces)) > MAX_PARAMETERS:
-            raise DataError(f"With the term {':'.join(coding)} the model is past the limit of {MAX_PARAMETERS:,} parameters.")
+            raise DataError(
+                f"With the term {':'.join(coding)} the model passes the limit of "
+                f"{MAX_PARAMETERS:,} parameters."
+            )
         return product(*pieces)
 
     def titles(self, terms: Sum) -> tuple[str, ...]:

@@ -24,7 +24,7 @@ IN_THE_FORMULA = {"offset": "offset(log(exposure))", "groups": "(1 | g)", "colum
 
 @dataclass(frozen=True, eq=False)
 class _Builder:
-    """It gives the ordinary model of a formula's `Matrix`, and keeps it for the next table with those columns."""
+    """It gives the ordinary model of a `Matrix`, and keeps it for the next table with those columns."""
 
     name: str
     options: Mapping[str, Any]
@@ -38,7 +38,8 @@ class _Builder:
         roles = {"offset": matrix.offset_title, "trials": matrix.trials_title, "groups": matrix.groups}
         key = (matrix.fixed, *roles.values())
         if key not in self._built:
-            model = on_columns(matrix.fixed, **roles, **self.options)
+            options = {"intercept": matrix.formula.fixed.intercept, **self.options}
+            model = on_columns(matrix.fixed, **roles, **options)
             model.name = self.name
             for values in self.fixed:
                 model = model.fix(**values)
@@ -101,9 +102,9 @@ def regression(
     Args:
         formula: As in R: `"claims ~ age * district + offset(log(holders)) + (1 | agent)"`. A name is a column
             of the table, and goes in backticks if it has spaces or symbols. A function may be your own.
-        family: "normal", "student_t", "lognormal", "gamma", "inverse_gaussian", "weibull", "beta", "binomial",
-            "poisson", "negative_binomial", "zero_inflated_poisson", "ordinal" or "multinomial". Or a function
-            from the linear predictor and `theta` to a NumPyro distribution.
+        family: "normal", "student_t", "lognormal", "gamma", "inverse_gaussian", "weibull", "beta",
+            "binomial", "poisson", "negative_binomial", "zero_inflated_poisson", "ordinal" or "multinomial".
+            Or a function from the linear predictor and `theta` to a NumPyro distribution.
         link: One of the family's links, in place of its default.
         trials: The column that holds a binomial's totals, or one total for every row.
         event: The column that is true or 1 where a time was observed, and false or 0 where it was censored.
@@ -121,17 +122,17 @@ def regression(
     from mmljax.models.regressions.formulas.reader import FormulaReader
 
     _check_arguments(formula, trials, event, priors)
-    options = {"family": family, "link": link, **priors}
+    options = {"family": family, "link": link} | {key: one for key, one in priors.items() if one is not None}
     kind = on_columns([], trials=None if trials is None else "trials", **options).name
     name = f"{kind} of {' '.join(formula.split())}"
     frame = inspect.currentframe()
     caller = frame and frame.f_back
     names = Names(ChainMap(dict(caller.f_locals), caller.f_globals) if caller else {})
     builder = _Builder(name, options)
-    reader = FormulaReader(formula, names, family if isinstance(family, str) else None, trials, event, builder)
-    if not reader.written.fixed.intercept:
-        if options.get("intercept") is not None:
-            raise ModelError(f"There is a prior for the intercept, but {formula!r} has none.")
-        options["intercept"] = False
+    reader = FormulaReader(
+        formula, names, family if isinstance(family, str) else None, trials, event, builder
+    )
+    if not reader.written.fixed.intercept and "intercept" in options:
+        raise ModelError(f"There is a prior for the intercept, but {formula!r} has none.")
     names.close()
     return FormulaModel(reader, name)

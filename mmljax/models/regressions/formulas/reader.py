@@ -16,7 +16,14 @@ from mmljax.core.pickling import Picklable
 from mmljax.host.data.readers import Read
 from mmljax.host.data.stacks import Header, Stack, one_table
 from mmljax.host.sources import COPIED_BYTES
-from mmljax.models.regressions.formulas.expressions import Column, Constant, Expression, Names, State, columns_in
+from mmljax.models.regressions.formulas.expressions import (
+    Column,
+    Constant,
+    Expression,
+    Names,
+    State,
+    columns_in,
+)
 from mmljax.models.regressions.formulas.matrix import Matrix, learn_matrix
 from mmljax.models.regressions.formulas.response import Response, checked_trials
 from mmljax.models.regressions.formulas.syntax import quoted, tokens_of
@@ -63,7 +70,7 @@ class FormulaReading(Picklable):
 
     Attributes:
         states: For each dataset, what its transforms learnt; or one for all, if they learnt nothing.
-        kept, index, spans: The columns that `x` was made from, and each dataset's first and last rows in them.
+        kept, index, spans: The columns that `x` was made from, and where each dataset starts and stops.
     """
 
     text: str
@@ -108,7 +115,9 @@ class FormulaReading(Picklable):
         # One fit does not keep the whole batch in memory.
         rows = np.arange(*self.spans[positions[0]])
         kept = {name: cells[rows] for name, cells in self.kept.items()}
-        return replace(self, states=states, kept=kept, index=self.index[rows], spans=np.array([[0, len(rows)]]))
+        return replace(
+            self, states=states, kept=kept, index=self.index[rows], spans=np.array([[0, len(rows)]])
+        )
 
     def columns(self, header: Header, *, with_y: bool = True) -> Sequence[str]:
         needed = _outputs(self.left) * with_y + _inputs(self.matrix.formula, self.left.trials)
@@ -140,11 +149,15 @@ class FormulaReading(Picklable):
 
 
 def _rows_of(stack: Stack, names: Sequence[str]) -> dict[str, Any]:
-    """The fields of a reading that keep the user's rows. They are copied unless that would cost much memory."""
+    """The fields of a reading that keep the user's rows. They are copied unless they are many."""
     is_small = len(stack) * len(names) * np.float64().itemsize <= COPIED_BYTES
     arrays = {name: stack.columns[name].array for name in names}
     kept = {name: cells.copy() if is_small else cells for name, cells in arrays.items()}
-    return {"kept": kept, "index": stack.index, "spans": np.column_stack([stack.starts, stack.sizes.cumsum()])}
+    return {
+        "kept": kept,
+        "index": stack.index,
+        "spans": np.column_stack([stack.starts, stack.sizes.cumsum()]),
+    }
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,7 +190,11 @@ class FormulaReader(Picklable):
         trials: Expression | None = None
         if self.trials is not None:
             is_named = isinstance(self.trials, str)
-            trials = Column(quoted(self.trials), self.trials) if is_named else Constant(str(self.trials), self.trials)  # type: ignore[arg-type]
+            trials = (
+                Column(quoted(self.trials), self.trials)
+                if is_named
+                else Constant(str(self.trials), self.trials)
+            )  # type: ignore[arg-type]
         event = None if self.event is None else Column(quoted(self.event), self.event)
         return Response(self.written.response, self.family, trials, event)
 
@@ -185,7 +202,11 @@ class FormulaReader(Picklable):
         """A dot stands for the columns that have no other use."""
         if not self._has_dot:
             return self.written
-        used = {*header.taken, *_outputs(self.left), *columns_in(*self.written.offsets, *self.written.groupings)}
+        used = {
+            *header.taken,
+            *_outputs(self.left),
+            *columns_in(*self.written.offsets, *self.written.groupings),
+        }
         others = tuple(name for name in header.names if name not in used)
         if not others:
             raise DataError(f"The table has no other column for the dot in {self.text!r} to stand for.")
@@ -199,7 +220,9 @@ class FormulaReader(Picklable):
         formula = self._formula(header)
         # A misspelling in a term that is removed would leave that term in.
         _present(columns_in(*formula.variables.values()), header, self.text)
-        return _present(list(dict.fromkeys([*outputs, *_inputs(formula, self.left.trials)])), header, self.text)
+        return _present(
+            list(dict.fromkeys([*outputs, *_inputs(formula, self.left.trials)])), header, self.text
+        )
 
     def read(self, stack: Stack, *, with_y: bool = True) -> Read:
         formula = self._formula(stack.header)
@@ -215,4 +238,6 @@ class FormulaReader(Picklable):
             spare = variables.states[int(stack.sound[0])]
             states = [spare if fault else variables.states[at] for at, fault in enumerate(stack.faults)]
         rows = _rows_of(stack, _inputs(formula, self.left.trials))
-        return Read(self.build(matrix), y, x, FormulaReading(self.text, self.left, matrix, states, **rows), outcomes)
+        return Read(
+            self.build(matrix), y, x, FormulaReading(self.text, self.left, matrix, states, **rows), outcomes
+        )

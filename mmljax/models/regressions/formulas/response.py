@@ -29,8 +29,10 @@ def checked_trials(trials: Expression, variables: Variables) -> np.ndarray:
     variables.stack.refuse(
         (totals < 0) | (totals != np.floor(totals)),
         Status.OUTSIDE_SUPPORT,
-        lambda row, where: f"{subject_of(trials)} has the value {totals[row]:g} at {where}, but `trials` must "
-        "be whole numbers, and not negative.",
+        lambda row, where: (
+            f"{subject_of(trials)} has the value {totals[row]:g} at {where}, but `trials` must "
+            "be whole numbers, and not negative."
+        ),
     )
     return totals
 
@@ -83,7 +85,7 @@ class Response:
             )
 
     def _refuse_stray_labels(self, values: pd.Series, variables: Variables) -> None:
-        """A batch shares its outcomes, so one that a single dataset brings would change every other's model."""
+        """A batch shares its outcomes, so a label of just one dataset would change the others' model."""
         stack = variables.stack
         places, labels = ranked(values, self.title)
         if len(labels) <= 2 or (is_categorical(values) and self.family in OF_LABELS):
@@ -95,7 +97,9 @@ class Response:
             is_common &= holders >= np.sort(holders)[-2]
         if is_common.sum() > 1:
             message = f"{subject_of(self.expression)} has a label at {{}} that the other datasets lack."
-            stack.refuse(~is_common[places], Status.OTHER_LEVELS, lambda _, where: message.replace("{}", where))
+            stack.refuse(
+                ~is_common[places], Status.OTHER_LEVELS, lambda _, where: message.replace("{}", where)
+            )
 
     def _values(self, variables: Variables, *, is_new: bool) -> pd.Series:
         expression = bare(self.expression)
@@ -114,15 +118,18 @@ class Response:
         if self.trials is None:
             return Outcome("one in each row", np.broadcast_to(1.0, len(variables.stack)), advice)
         totals = checked_trials(self.trials, variables)
+        name = repr(title_of(self.trials))
         successes = variables.numeric_vector(bare(self.expression))
         variables.stack.refuse(
             successes > totals,
             Status.OUTSIDE_SUPPORT,
-            lambda row, where: f"{subject_of(self.expression)} has {successes[row]:g} successes at {where}, "
-            f"above the {totals[row]:g} trials of {title_of(self.trials)!r}. `trials` counts the successes and "  # type: ignore[arg-type]
-            "the failures together.",
+            lambda row, where: (
+                f"{subject_of(self.expression)} has {successes[row]:g} successes at {where}, "
+                f"above the {totals[row]:g} trials of {name}. `trials` counts "
+                "the successes and the failures together."
+            ),
         )
-        return Outcome(repr(title_of(self.trials)), totals, advice)
+        return Outcome(name, totals, advice)
 
     def read(self, variables: Variables, *, is_new: bool) -> tuple[pd.Series | Intervals, dict[str, Outcome]]:
         """`y`, and what `compare` must find the same. `is_new` if the model has its labels already."""
@@ -132,7 +139,9 @@ class Response:
             outcomes["trials"] = self._totals(variables)
         advice = "Give every model the same `event`."
         if self.event is None:
-            return values, outcomes | {"censoring": Outcome("none", np.broadcast_to(True, len(values)), advice)}
+            return values, outcomes | {
+                "censoring": Outcome("none", np.broadcast_to(True, len(values)), advice)
+            }
         is_observed = _observed(self.event, variables)
         outcomes["censoring"] = Outcome(repr(self.event.name), is_observed, advice)
         times = variables.numeric_vector(bare(self.expression))

@@ -56,7 +56,9 @@ class Formula(NamedTuple):
     @property
     def covariates(self) -> list[Expression]:
         """The variables of the fixed effects and of the random slopes."""
-        return self.used_in(term for part in (self.fixed, *(one.effects for one in self.random)) for term in part.terms)
+        return self.used_in(
+            term for part in (self.fixed, *(one.effects for one in self.random)) for term in part.terms
+        )
 
     @property
     def groupings(self) -> list[Expression]:
@@ -90,9 +92,9 @@ def _checked(expression: Expression, *, may_be_factor: bool = True) -> Expressio
     for part in parts_of(expression):
         if isinstance(part, Call) and part.function is offset:
             raise ModelError("offset() must be added as a term of its own, with one argument.")
-        if isinstance(part, Call) and part.function in FACTORS.values():
-            if part is not expression or not may_be_factor or not part.arguments:
-                raise ModelError(f"{part.text} makes a factor, which no other function can take.")
+        is_factor = isinstance(part, Call) and part.function in FACTORS.values()
+        if is_factor and (part is not expression or not may_be_factor or not part.arguments):  # type: ignore[union-attr]
+            raise ModelError(f"{part.text} makes a factor, which no other function can take.")
     return expression
 
 
@@ -114,7 +116,9 @@ class _Expansion:
     def _variable(self, node: Node) -> Term:
         expression = _checked(expression_of(node, self.names))
         if not columns_in(expression):
-            raise ModelError(f"{expression.text} is no column, so it cannot be a term. Arithmetic goes in I().")
+            raise ModelError(
+                f"{expression.text} is no column, so it cannot be a term. Arithmetic goes in I()."
+            )
         self.variables.setdefault(expression.text, expression)
         self._places.setdefault(expression.text, len(self._places))
         return (expression.text,)
@@ -181,7 +185,9 @@ class _Expansion:
         effects = self.sum(_summands(node.left))
         if not (effects.intercept or effects.terms):
             raise ModelError("A random effect needs an intercept or a slope, as in (1 | g).")
-        return [Random(by, effects, node.operator.lexeme == "|") for by in dict.fromkeys(self.terms(node.right))]
+        return [
+            Random(by, effects, node.operator.lexeme == "|") for by in dict.fromkeys(self.terms(node.right))
+        ]
 
 
 def _formula(left: Node, right: Node, names: Names, has_dot: bool) -> Formula:

@@ -25,7 +25,9 @@ from mmljax.models.regressions.formulas.expressions import (
 )
 from mmljax.models.regressions.formulas.syntax import quoted
 
-KEEP_ROWS = "No row is dropped for you: correct such rows, or remove them, as with table.dropna(subset=[...])."
+KEEP_ROWS = (
+    "No row is dropped for you: correct such rows, or remove them, as with table.dropna(subset=[...])."
+)
 # Knots and scales are learnt from rows repeated by their weights, while those average no more than this.
 # Larger or fractional weights are scaled to this mean and rounded up, which moves a knot by next to nothing.
 COPIES = 64
@@ -46,14 +48,18 @@ def subject_of(expression: Expression) -> str:
 
 
 def _take(columns: Mapping[str, Values], rows: slice | np.ndarray) -> dict[str, Values]:
-    return {name: part.iloc[rows] if isinstance(part, pd.Series) else part[rows] for name, part in columns.items()}
+    return {
+        name: part.iloc[rows] if isinstance(part, pd.Series) else part[rows] for name, part in columns.items()
+    }
 
 
 def _repeated(weights: np.ndarray) -> np.ndarray:
     """The rows, each as often as its weight says."""
     mean = weights[weights > 0].mean()
     is_exact = mean <= COPIES and (weights == np.floor(weights)).all()
-    return np.repeat(np.arange(len(weights)), np.ceil(weights * (1 if is_exact else COPIES / mean)).astype(int))
+    return np.repeat(
+        np.arange(len(weights)), np.ceil(weights * (1 if is_exact else COPIES / mean)).astype(int)
+    )
 
 
 def _evaluated(expression: Expression, columns: Mapping[str, Values], state: State) -> Values:
@@ -84,7 +90,9 @@ def _check_by_row(expression: Expression, columns: Mapping[str, Values], state: 
     for row in np.unique(np.linspace(0, len(whole) - 1, PROBES).astype(int)).tolist():
         at = slice(row, row + 1)
         with suppress(DataError):
-            if _agree(_evaluated(expression, _take(columns, at), dict(state)), _take({"": whole}, at)[""], size):
+            if _agree(
+                _evaluated(expression, _take(columns, at), dict(state)), _take({"": whole}, at)[""], size
+            ):
                 continue
         raise ModelError(
             f"The value of {expression.text} in one row depends on the other rows, so new rows could not be "
@@ -118,12 +126,16 @@ class Variables:
         self._given = state
         self._known: dict[str, Values] = {}
 
-    def _refuse_missing(self, name: str, is_missing: np.ndarray, is_infinite: np.ndarray | None = None) -> None:
+    def _refuse_missing(
+        self, name: str, is_missing: np.ndarray, is_infinite: np.ndarray | None = None
+    ) -> None:
         def message(row: int, where: str) -> str:
             fault = "a missing value" if is_missing[row] else "an infinite value"
             return f"Column {name!r} has {fault} at {where}. {KEEP_ROWS}"
 
-        self.stack.refuse(is_missing if is_infinite is None else is_missing | is_infinite, Status.MISSING_DATA, message)
+        self.stack.refuse(
+            is_missing if is_infinite is None else is_missing | is_infinite, Status.MISSING_DATA, message
+        )
 
     def as_held(self, name: str) -> pd.Series:
         """A column in its own type, which keeps long integers exact."""
@@ -146,8 +158,10 @@ class Variables:
         self.stack.refuse(
             ~is_number,
             Status.UNREADABLE,
-            lambda row, where: f"Column {name!r} holds {column.iloc[row]!r} at {where}, among numbers. "
-            "Correct it or, if the column holds labels, put it in C().",
+            lambda row, where: (
+                f"Column {name!r} holds {column.iloc[row]!r} at {where}, among numbers. "
+                "Correct it or, if the column holds labels, put it in C()."
+            ),
         )
         return column.where(is_number, np.nan).to_numpy(float)
 
@@ -215,7 +229,8 @@ class Variables:
         def message(row: int, where: str) -> str:
             cells = (f"{name!r} is {np.asarray(part)[row]}" for name, part in columns.items())
             given = f" There {' and '.join(cells)}." if columns else ""
-            return f"{expression.text} is not finite at {where}.{given} Correct such rows, or change the formula."
+            advice = "Correct such rows, or change the formula."
+            return f"{expression.text} is not finite at {where}.{given} {advice}"
 
         self.stack.refuse(faulty.any(1) if faulty.ndim > 1 else faulty, Status.MISSING_DATA, message)
         return values
@@ -223,7 +238,9 @@ class Variables:
     def __getitem__(self, expression: Expression) -> Values:
         if expression.text not in self._known:
             is_column = isinstance(expression, Column)
-            self._known[expression.text] = self._column(expression.name) if is_column else self._called(expression)
+            self._known[expression.text] = (
+                self._column(expression.name) if is_column else self._called(expression)
+            )
         return self._known[expression.text]
 
     def numbers(self, expression: Expression) -> np.ndarray:
