@@ -79,21 +79,32 @@ def _conditions(model: Model, values: Array, data: Data) -> PyTree:
     return model.unrounded.conditions(model.layout.unflatten(values), data)
 
 
+def conditions_of(model: Model, values: np.ndarray, data: Data) -> PyTree:
+    """What the distribution of each row depends on, with the axes (fit, row, ...)."""
+    return data.x if model.independent else over_datasets(_conditions, (model,), values, data)
+
+
+def cells_given(
+    model: Model, values: np.ndarray, y: np.ndarray, conditions: PyTree, accuracy: np.ndarray | None
+) -> Cells:
+    """The cells of any values `y`, in rows that have these `conditions`."""
+    shape = y.shape[2 : -1 if model.uncensored else None]
+    count = y.shape[1]
+    widths = np.broadcast_to(0.0 if accuracy is None else accuracy, (1, count, *shape))
+    static = (model, accuracy is None and model.uncensored is None)
+    rows = Rows((y, widths, conditions), count)
+    scores = over_rows(_of_row, static, values, rows, row_cost(model, shape, conditions))
+    return Cells(*np.moveaxis(scores, -1, 0).reshape(2, len(values), count, *shape))
+
+
 def cells_of(model: Model, values: np.ndarray, data: Data, accuracy: np.ndarray | None = None) -> Cells:
     """The cells of some fits' rows, on the axes (fit, row, ...). `data` has an axis of fits, as in `Rows`.
 
     A missing value and a row of weight zero have NaN, as do those whose likelihood does not integrate to 1.
     """
-    shape = data.y.shape[2 : -1 if model.uncensored else None]
-    conditions = data.x if model.independent else over_datasets(_conditions, (model,), values, data)
-    count = data.y.shape[1]
-    widths = np.broadcast_to(0.0 if accuracy is None else accuracy, (1, count, *shape))
-    static = (model, accuracy is None and model.uncensored is None)
-    rows = Rows((data.y, widths, conditions), count)
-    scores = over_rows(_of_row, static, values, rows, row_cost(model, shape, conditions))
-    is_used = (data.weights > 0) & (np.arange(count) >= model.unrounded.lead)
-    scores = np.where(is_used[..., None, None], scores, np.nan)
-    return Cells(*np.moveaxis(scores, -1, 0).reshape(2, len(values), count, *shape))
+    cells = cells_given(model, values, data.y, conditions_of(model, values, data), accuracy)
+    is_used = (data.weights > 0) & (np.arange(data.y.shape[1]) >= model.unrounded.lead)
+    return Cells(*(np.where(is_used.T, end.T, np.nan).T for end in cells))
 
 
 def _report(unknown: np.ndarray) -> None:
