@@ -42,6 +42,8 @@ Value = TypeVar("Value")
 # A prior may be given as a factor for each parameter.
 Factors: TypeAlias = Mapping[str, "Distribution | Prior | UserFunction | Factors"]
 Spaces: TypeAlias = Mapping[str, "Space | Spaces"]
+# For some parameters, the names along their last axis, or along each of some axes, counted from the last.
+Titles: TypeAlias = Mapping[str, Sequence[Hashable] | Mapping[int, Sequence[Hashable]]]
 
 # The Fisher matrix is dense: each step costs p³, and every dataset's result holds p² numbers.
 MAX_PARAMETERS = 2_000
@@ -205,8 +207,8 @@ class Model(Picklable):
     submodels: tuple[Submodel, ...] = ()
     # A twin that shares its programs with models of other sizes. A copy may differ, so it loses the twin.
     padding: "Padding[Model] | None" = None
-    # Reports use the names along a parameter's last axis, and the axes that run over the columns of `y`.
-    titles: Mapping[str, Sequence[str]] = MappingProxyType({})
+    # Reports use the names along a parameter's axes, and the axes that run over the columns of `y`.
+    titles: Titles = MappingProxyType({})
     column_axes: Mapping[str, tuple[int, ...]] = MappingProxyType({})
     # Reports describe each term of a prior that is one function with these words.
     described: Mapping[str, str] = MappingProxyType({})

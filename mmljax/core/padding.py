@@ -5,6 +5,7 @@ covariates how many of its last terms are spare, and ignores those. The solver l
 out of the length, so the twin's fit is the model's own.
 """
 
+import math
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -30,27 +31,33 @@ def in_use(size: int, spare: Array | int) -> AnyArray:
 
 
 class PaddedVector(NamedTuple):
-    """Where a twin's padded parameter ends, among the `size` coordinates of all its parameters."""
+    """Where a twin's padded parameter ends, among the `size` coordinates of all its parameters.
+
+    It has this `shape`, and is padded along its last axis.
+    """
 
     size: int
     end: int
+    shape: tuple[int, ...]
 
     def in_use(self, spare: Array | int) -> AnyArray:
-        """A flag for each coordinate, which is false for the last `spare` of the padded parameter."""
-        places = np.arange(self.size)
-        return (places < self.end - spare) | (places >= self.end)
+        """A flag for each coordinate, which is false for the last `spare` of the padded axis."""
+        to_end = self.end - 1 - np.arange(self.size)
+        is_outside = (to_end < 0) | (to_end >= math.prod(self.shape))
+        return is_outside | (to_end % self.shape[-1] >= spare)
 
 
 class Padding(NamedTuple, Generic[Twin]):
     """A model's twin, whose `scales` are each a number, or an array whose axes run over the terms."""
 
     twin: Twin
-    parameter: str  # The one parameter that is longer in the twin. It is a real vector.
-    spare: int  # How many of that vector's last elements the model lacks.
+    parameter: str  # The one parameter that is longer in the twin. It is real.
+    spare: int  # How many places at the end of its last axis the model lacks.
     # A NumPy function from the model's covariates, and the shape of their rows, to the twin's.
     columns: Callable[[Covariates, tuple[int, ...]], AnyArray]
     # The same, for any other entries of the twin's covariates, such as an offset.
     others: Callable[[Covariates, tuple[int, ...]], dict[str, AnyArray]] | None = None
+    unpadded: tuple[str, ...] = ()  # Any of the scales whose axes run over something else.
 
     def covariates(self, x: Covariates, rows: tuple[int, ...]) -> dict[str, AnyArray]:
         """The twin's `x`."""

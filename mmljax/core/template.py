@@ -83,6 +83,7 @@ class Template(Model):
         if is_unchanging(self.build):
             unchanging(fixed.build)
         fixed.names_columns = self.names_columns
+        fixed.groupings = self.groupings
         return fixed
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
 """What a fit's own data say of its groups' effects, and predictions that use that."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,10 +44,13 @@ class Estimated(NamedTuple):
     labels: pd.Index
     estimates: np.ndarray
     errors: np.ndarray
+    titles: Sequence[Hashable] = ()  # The names of a vector's elements, if it has any.
 
     def to_frame(self) -> pd.DataFrame:
         shape = self.estimates.shape[1:]
         names = [*element_names("estimate", shape), *element_names("stderr", shape)]
+        if shape == (len(self.titles),):
+            names = [f"{part}[{title}]" for part in ("estimate", "stderr") for title in self.titles]
         parts = [part.reshape(len(self.labels), -1) for part in (self.estimates, self.errors)]
         return pd.DataFrame(np.hstack(parts), self.labels, names)
 
@@ -78,7 +81,9 @@ class FittedEffects:
             found = {}
             for name, by in self._columns.items():
                 labels, rows = distinct(column_of(data.x, by), by)
-                found[name] = Estimated(labels, estimates[name][rows], errors[name][rows])
+                found[name] = Estimated(
+                    labels, estimates[name][rows], errors[name][rows], tuple(self.model.titles.get(name, ()))
+                )
             yield position, found
 
     def frames(self) -> dict[str, dict[int, pd.DataFrame]]:

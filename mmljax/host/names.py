@@ -23,7 +23,10 @@ Axes = dict[str, dict[int, Names]]
 
 def _titles(model: Model, columns: Names | None) -> Axes:
     """The names along the axes that run over the columns of `x` or of `y`, in a model and its submodels."""
-    titles: Axes = {name: {-1: tuple(names)} for name, names in model.titles.items()}
+    titles: Axes = {}
+    for name, given in model.titles.items():
+        axes = given if isinstance(given, Mapping) else {-1: given}
+        titles[name] = {axis: tuple(names) for axis, names in axes.items()}
     for part in model.submodels:
         titles |= part.named(_titles(part.model, columns and part.column_names(columns)))
     if columns and not are_positions(columns) and len(set(map(str, columns))) == len(columns):

@@ -96,6 +96,7 @@ class MarginalModel(Model):
         model = MarginalModel(parts)
         model.name = self.name
         model.coding = self.coding
+        model.titles = self.titles
         return model
 
     @cached_property

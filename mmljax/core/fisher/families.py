@@ -94,6 +94,26 @@ def _squares(distribution: dist.Distribution) -> Staged:
     return known.squares_of(distribution)
 
 
+def information_along(distribution: Callable[[Array], dist.Distribution], at: Array) -> Array | None:
+    """What one scalar draw tells of the number that its `distribution` is made from, if a formula says."""
+    inner = innermost(distribution(at))
+    if not (isinstance(inner, Family) or known.has_formula(inner)):
+        return None
+
+    def squares(at: Array) -> list[Square]:
+        staged = _squares(innermost(distribution(at)))
+        return staged.formula(staged.inputs)
+
+    def values(at: Array) -> list[Array]:
+        return [jnp.asarray(square.value, float) for square in squares(at)]
+
+    total = jnp.zeros(())
+    for square, change in zip(squares(at), jax.jvp(values, (at,), (jnp.ones_like(at),))[1], strict=True):
+        change = change if square.linear is None else square.linear(change)
+        total += (-1 if square.subtracted else 1) * jnp.sum(square.weight * change**2)
+    return total
+
+
 def _argument_count(likelihood: Likelihood, x: Covariates) -> int:
     distribution = likelihood.example_distribution(x)
     return known.series_length(distribution) * sum(jnp.size(leaf) for leaf in jax.tree.leaves(distribution))

@@ -155,6 +155,7 @@ class OfIntervals(Template):
             raise ModelError(f"`model` must be an mml.Model, not {type(model).__name__}.")
         self.model = model
         self.names_columns = model.names_columns
+        self.groupings = model.groupings
 
     def sized(self, y: PyTree, x: Covariates, n: int | None = None) -> Model:
         built = self.model.sized(y.like(jax.ShapeDtypeStruct(y.shape[:1], np.float32)), x, n)

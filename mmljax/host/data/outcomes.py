@@ -42,7 +42,7 @@ def _is_ordinal(model: Model, x: Covariates) -> bool:
     return has_cutpoints or isinstance(innermost(distribution), dist.OrderedLogistic)
 
 
-def _is_order_chosen(y: Observed, levels: Levels) -> bool:
+def is_order_chosen(y: Observed, levels: Levels) -> bool:
     """Words that are merely in alphabetical order, as pandas and the reader leave them, may mean nothing."""
     column = y.value.iloc[:, 0] if isinstance(y.value, pd.DataFrame) else y.value
     # Datasets or columns that declare different orders leave none declared.
@@ -50,6 +50,13 @@ def _is_order_chosen(y: Observed, levels: Levels) -> bool:
     labels = levels.labels
     words = [label for label in labels if isinstance(label, str)]
     return bool(is_declared) or len(words) < 2 or len(labels) < 3 or words != sorted(words)
+
+
+def unordered(labels: tuple[Hashable, ...], name: str) -> DataError:
+    return DataError(
+        f"The model is ordinal, but the labels of {name} have only their alphabetical order: "
+        f"{listed(labels)}. State their order, with pandas.Categorical(y, [...], ordered=True)."
+    )
 
 
 def _named(model: Model, labels: tuple[Hashable, ...], shape: tuple[int, ...]) -> Model:
@@ -96,9 +103,6 @@ def with_labels(model: Model, y: Observed | None, x: Covariates) -> Model:
         )
     labels = arranged(cells, k, exchangeable=False)
     with in_float64():
-        if not _is_order_chosen(cells, levels) and without_computing(lambda x: _is_ordinal(model, x), rows):
-            raise DataError(
-                f"The model is ordinal, but the labels of `y` have only their alphabetical order: "
-                f"{listed(labels)}. State their order, with pandas.Categorical(y, [...], ordered=True)."
-            )
+        if not is_order_chosen(cells, levels) and without_computing(lambda x: _is_ordinal(model, x), rows):
+            raise unordered(labels, y.name)
     return _named(model, labels, shape)

@@ -20,7 +20,7 @@ from mmljax.core.errors import DataError
 from mmljax.core.fitter import Estimates, Fitted, Fitter, Options
 from mmljax.core.model import Model
 from mmljax.core.optimise.objective import Problem
-from mmljax.core.padding import PaddedVector
+from mmljax.core.padding import PaddedVector, Padding
 from mmljax.core.prior.scales import objection
 from mmljax.core.region.promises import SLACK, Summary
 from mmljax.core.rounding.cells import AGREES, MATERIAL, Coarseness, coarseness, widening
@@ -167,20 +167,23 @@ class _Twin(NamedTuple):
     engine: Engine
     options: Options
     start: np.ndarray
-    spare: int  # How many of the twin's terms the model lacks.
+    padding: Padding[Model]
 
     @property
     def scales(self) -> PyTree:
         """The model's own, with a first axis of one dataset."""
+        spare = self.padding.spare
         return {
-            name: part[:, *(slice(size - self.spare) for size in part.shape[1:])]
+            name: part
+            if name in self.padding.unpadded
+            else part[:, *(slice(n - spare) for n in part.shape[1:])]
             for name, part in self.options.problem.scales.items()
             if name != "spare"
         }
 
     def fit(self, problem: Problem) -> Fitted | None:
         """The fit of the model's own `problem`. A twin confirms only a clean fit, and else gives None."""
-        engine, options, start, spare = self
+        engine, options, start, padding = self
         first = first_pass(engine, options, ONLY_ROW, start)
         if not is_sure(engine, options, first).all():
             return None
@@ -188,7 +191,7 @@ class _Twin(NamedTuple):
         audited = first.fitted(options.problem)
         check_likelihood(engine, options.problem, audited, None)
         assert options.problem.padded is not None
-        used = np.flatnonzero(options.problem.padded.in_use(spare))
+        used = np.flatnonzero(options.problem.padded.in_use(padding.spare))
         summary = Summary(*(part[np.ix_(ONLY_ROW, *[used] * (part.ndim - 1))] for part in first.summary))
         estimates = first._replace(summary=summary).fitted(problem).estimates
         fitted = Fitted(estimates._replace(mass=audited.estimates.mass, scales=self.scales), audited.findings)
@@ -214,10 +217,12 @@ def _twin(engine: Engine, options: Options) -> _Twin | None:
     engine = Engine(padded, engine.shape, options.seed)
     twin = bind(padding.twin, engine.example)
     steps = dict(zip(twin.params, twin.layout.steps, strict=True))
-    vector = PaddedVector(twin.layout.size, steps[padding.parameter].stop)
+    vector = PaddedVector(
+        twin.layout.size, steps[padding.parameter].stop, twin.params[padding.parameter].shape
+    )
     options = options._replace(problem=replace(problem, model=twin, scales=None, padded=vector))
     scales, is_suitable, start = DENSE.prepare(engine, options, ONLY_ROW)
-    return _Twin(engine, options.with_scales(scales), start, padding.spare) if is_suitable.all() else None
+    return _Twin(engine, options.with_scales(scales), start, padding) if is_suitable.all() else None
 
 
 def fitter_of(model: Model) -> Fitter[Engine]:

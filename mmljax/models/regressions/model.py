@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache
 
@@ -16,9 +17,12 @@ from mmljax.core.template import Template
 from mmljax.core.typing import Covariates
 from mmljax.models.columns import Chosen, Columns, all_but, wanted_columns
 from mmljax.models.priors import KEPT_MODELS, PriorLike
-from mmljax.models.regressions import continuous, counts
+from mmljax.models.regressions import continuous, counts, mixed
 from mmljax.models.regressions.design import Design, one_column
-from mmljax.models.regressions.groups import Grouping
+from mmljax.models.regressions.groups import Effects, Grouping, check_groupings
+from mmljax.models.regressions.labels import LabelFamily, Names, OfLabels, name_outcomes
+from mmljax.models.regressions.multinomial import Multinomial
+from mmljax.models.regressions.ordinal import Ordinal
 from mmljax.models.regressions.parts import Family, Given, Intercept
 
 FAMILIES: dict[str, Family] = {
@@ -33,6 +37,8 @@ FAMILIES: dict[str, Family] = {
     "poisson": counts.POISSON,
     "negative_binomial": counts.NEGATIVE_BINOMIAL,
     "zero_inflated_poisson": counts.ZERO_INFLATED_POISSON,
+    "ordinal": Ordinal(),
+    "multinomial": Multinomial(),
 }
 
 # Regressions that have names of their own, by family and link.
@@ -40,6 +46,8 @@ NAMES = {("normal", "identity"): "linear regression", ("binomial", "logit"): "lo
 
 # Models of fewer columns than `x` offers are padded to its width, up to this, so that they all share a twin.
 SHARED_WIDTH = 16
+# A multinomial's twin has at most this many coefficients. With more, each fit would cost what compiling does.
+PADDED_COEFFICIENTS = 128
 
 
 def _one_of(value: object, choices: Iterable[str], what: str) -> str:
@@ -56,23 +64,29 @@ def _name(family: Family, link: str) -> str:
     return NAMES.get((family.name, link), f"{family.name} regression{other}")
 
 
-def _model(family: Family, link: str, design: Design, given: Given) -> Model:
-    parts = family.parts(design, link, given)
+def _model(family: Family, link: str, design: Design, given: Given, effects: tuple[Effects, ...]) -> Model:
+    parts = (
+        mixed.with_effects(family, link, design, effects, given)
+        if effects
+        else family.parts(design, link, given)
+    )
     if unknown := [name for name in given if name not in parts.params]:
         raise ModelError(f"There is a prior for {unknown[0]!r}, but the parameters are {list(parts.params)}.")
     return parts.model()
 
 
 @lru_cache(KEPT_MODELS)
-def _with_default_priors(family: Family, link: str, design: Design) -> Model:
-    return _model(family, link, design, {})
+def _with_default_priors(family: Family, link: str, design: Design, effects: tuple[Effects, ...]) -> Model:
+    return _model(family, link, design, {}, effects)
 
 
-def _with_twin(family: Family, link: str, design: Design) -> Model:
-    model = copy.copy(_with_default_priors(family, link, design))
+def _with_twin(family: Family, link: str, design: Design, effects: tuple[Effects, ...]) -> Model:
+    model = copy.copy(_with_default_priors(family, link, design, effects))
     width = padded_width(max(design.k, min(design.columns.offered, SHARED_WIDTH)))
-    if width is not None:
-        model.padding = design.padding(_with_default_priors(family, link, design.padded(width)), width)
+    predictors = math.prod(model.params["coefficients"].shape[:-1])
+    if width is not None and not effects and width * predictors <= PADDED_COEFFICIENTS:
+        twin = _with_default_priors(family, link, design.padded(width), ())
+        model.padding = design.padding(twin, width)._replace(unpadded=("shares",))
     return model
 
 
@@ -110,22 +124,34 @@ def on_columns(
     link = kind.links[0] if link is None else _one_of(link, kind.links, f"The {kind.name} family's `link`")
     if trials is not None and not kind.takes_trials:
         raise ModelError(f"`trials` are the totals of a binomial, but the family is {kind.name}.")
-    if groups:
-        raise NotImplementedError("Random effects are not yet built.")
+    groups = tuple(groups)
+    check_groupings(groups)
     in_use = (offset, trials, *(grouping.by for grouping in groups))
     others = tuple(name for name in in_use if name is not None)
 
-    def build(y: np.ndarray | None, x: Covariates) -> Model:
+    def build(kind: Family, labels: Names, y: np.ndarray | None, x: Covariates) -> Model:
         has_intercept = intercept is not False
         chosen = Columns(x, all_but(x, others) if wanted is None else wanted, has_intercept)
         design = Design(
             chosen, has_intercept, one_column(x, offset, "offset"), one_column(x, trials, "trials")
         )
         used = {name: prior for name, prior in given.items() if design.k or name != "coefficients"}
-        model = _model(kind, link, design, used) if given else _with_twin(kind, link, design)
+        effects = Effects.of(groups, x)
+        model = (
+            _model(kind, link, design, used, effects) if given else _with_twin(kind, link, design, effects)
+        )
         model.titles = {"coefficients": chosen.titles} if chosen.titles else {}
+        if isinstance(kind, LabelFamily):
+            name_outcomes(model, kind, labels, design)
+        if effects:
+            mixed.name_effects(model, effects, labels[1:] if isinstance(kind, Multinomial) else ())
         return model
 
-    template = Template(build, name=_name(kind, link))
+    def for_labels(kind: Family, labels: Names) -> Template:
+        return Template(lambda y, x: build(kind, labels, y, x))
+
+    template = OfLabels(kind, for_labels) if isinstance(kind, LabelFamily) else for_labels(kind, ())
+    template.name = _name(kind, link)
     template.names_columns = True
+    template.groupings = tuple(dict.fromkeys(grouping.by for grouping in groups))
     return template

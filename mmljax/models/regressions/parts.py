@@ -7,6 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution
 
+from mmljax.core.effects.laws import Effect
 from mmljax.core.jaxpr.recording import Values
 from mmljax.core.model import Model
 from mmljax.core.prior.factors import Prior
@@ -35,7 +36,7 @@ def _allowing_for(fixed: Values, model: Model) -> Model:
 
     def init(y: Array, x: Covariates = None, *, scales: Scales) -> Theta:
         start = parent.starting_values(y, x, scales)
-        start["intercept"] -= scales["means"] @ (fixed.in_trace("coefficients") - start["coefficients"])
+        start["intercept"] -= (fixed.in_trace("coefficients") - start["coefficients"]) @ scales["means"]
         return {name: value for name, value in start.items() if name in model.params}
 
     model.init = init
@@ -67,7 +68,10 @@ class Parts(NamedTuple):
         distribution: From that predictor, `theta` and the row to the distribution of its `y`.
         scales: `(y, weights, x=None)` to the summaries. Each is a number, or has axes over the columns.
         start: From those summaries to starting values.
-        params, prior, requires: As for `Model.from_distributions`.
+        params, prior, requires, effects: As for `Model.from_distributions`.
+        level: From `theta` and the summaries to the level on which the intercept's prior is put, and the log
+            of its slope in the intercept. It is None where the coefficients' prior does not follow one.
+        is_bounded: Whether some predictors give no distribution.
     """
 
     params: dict[str, Space]
@@ -77,6 +81,9 @@ class Parts(NamedTuple):
     scales: Callable[..., Scales]
     start: Callable[[Scales], Theta]
     requires: Requirements
+    effects: Mapping[str, Effect] | None = None
+    level: Callable[[Theta, Scales], tuple[Array, Array]] | None = None
+    is_bounded: bool = False
 
     def model(self, **options: Any) -> Model:
         """The `options` are those of `Model.from_distributions`."""
@@ -87,6 +94,7 @@ class Parts(NamedTuple):
             init=lambda y, x=None, *, scales: self.start(scales),
             scales=self.scales,
             requires=self.requires,
+            effects=self.effects,
             **options,
         )
 

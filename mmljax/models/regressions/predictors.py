@@ -18,6 +18,7 @@ from jax.scipy.special import gammaln
 from mmljax.core.prior.factors import Prior
 from mmljax.core.prior.scales import Scales
 from mmljax.core.spaces.layout import Theta
+from mmljax.core.typing import AnyArray
 from mmljax.models import priors, whitening
 from mmljax.models.priors import LOCATION_RANGE, LOG_SCALE_RANGE, SHAPE_WIDTH, Fixed
 from mmljax.models.regressions.links import Link
@@ -46,6 +47,15 @@ def matched_width(scales: Scales) -> Array:
     """
     count = jnp.maximum(whitening.used_columns(scales).sum(), 1)
     return scales["unit"] * jnp.exp(gammaln(count / 2 + 1) / count)
+
+
+def log_student(value: Array, log_width: Array, root: Array, used: AnyArray) -> Array:
+    """The log-density of the `used` coefficients, if `root @ value` is multivariate t of this scale."""
+    return whitening.student_in(root, value * jnp.exp(-log_width), used, DF) - used.sum() * log_width
+
+
+def described(width: float, columns: str) -> str:
+    return f"multivariate t({DF}), of scale {width:.3g}, once the columns ({columns}) are whitened"
 
 
 def _log_wide(distance: Array, width: Array | float) -> Array:
@@ -174,13 +184,10 @@ class PredictorPrior(NamedTuple):
                 log_width += jnp.where(jnp.isnan(change), 0, change) if link.is_bounded else change
             if "constant_slopes" in scales:
                 value = value - scales["origin"] * scales["constant_slopes"]
-            used = whitening.used_columns(scales)
-            standard = value * jnp.exp(-log_width)
-            return whitening.student_in(scales["root"], standard, used, DF) - used.sum() * log_width
+            return log_student(value, log_width, scales["root"], whitening.used_columns(scales))
 
         def describe(scales: Scales) -> str:
-            width = float(self.width(scales))
-            return f"multivariate t({DF}), of scale {width:.3g}, once the columns ({columns}) are whitened"
+            return described(float(self.width(scales)), columns)
 
         return Prior(log_density, describe, normalised=True, vague=self.width is matched_width)
 

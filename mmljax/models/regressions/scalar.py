@@ -18,7 +18,7 @@ from mmljax.models.regressions import normal
 from mmljax.models.regressions.design import Design, Rows
 from mmljax.models.regressions.links import Link
 from mmljax.models.regressions.parts import Given, Parts, predictor_priors, rank_requirements
-from mmljax.models.regressions.predictors import PredictorPrior
+from mmljax.models.regressions.predictors import PredictorPrior, level_of
 
 
 class Linked(NamedTuple):
@@ -96,4 +96,6 @@ class ScalarFamily:
             scales,
             start,
             self._requires(design, linked, given),
+            level=lambda theta, scales: level_of(theta, scales, linked.link),
+            is_bounded=linked.link.is_bounded,
         )
