@@ -1,8 +1,10 @@
 """The catalogue: ordinary models, with default priors that take their scale from the data."""
 
 from mmljax.models.arima import arima
+from mmljax.models.compositions import dirichlet
 from mmljax.models.directional import von_mises, von_mises_fisher
 from mmljax.models.discrete import binomial, categorical, geometric, negative_binomial, poisson
+from mmljax.models.extremes import generalised_extreme_value, pareto_ii
 from mmljax.models.factors import factor
 from mmljax.models.gaps import gap, uniform
 from mmljax.models.garch import garch
@@ -12,7 +14,7 @@ from mmljax.models.polynomials import polynomial
 from mmljax.models.regressions.cases import linear_regression, logistic_regression, poisson_regression
 from mmljax.models.regressions.formulas.model import regression
 from mmljax.models.series import autoregressive
-from mmljax.models.shape_scale import beta, exponential, gamma, lognormal, weibull
+from mmljax.models.shape_scale import beta, exponential, gamma, inverse_gaussian, lognormal, weibull
 from mmljax.models.tables import independent
 
 __all__ = [
@@ -21,13 +23,16 @@ __all__ = [
     "beta",
     "binomial",
     "categorical",
+    "dirichlet",
     "exponential",
     "factor",
     "gamma",
     "gap",
     "garch",
+    "generalised_extreme_value",
     "geometric",
     "independent",
+    "inverse_gaussian",
     "laplace",
     "linear_regression",
     "logistic_regression",
@@ -36,6 +41,7 @@ __all__ = [
     "negative_binomial",
     "neyman_scott",
     "normal",
+    "pareto_ii",
     "poisson",
     "poisson_regression",
     "polynomial",

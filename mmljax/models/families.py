@@ -49,7 +49,7 @@ def at_zero(shape: Array, log_constant: Array) -> Array:
     return jnp.where(shape == 1, log_constant, jnp.where(shape > 1, -jnp.inf, jnp.inf))
 
 
-def _log_peak(shape: Array) -> Array:
+def log_peak(shape: Array) -> Array:
     """The log of the greatest density of the log of a gamma variate."""
     return jnp.log(shape) / 2 - HALF_LOG_2PI - stirling_error(shape)
 
@@ -63,7 +63,7 @@ class Gamma(Scalar):
     def log_prob(self, value: Array) -> Array:
         shape = self.concentration
         y = jnp.where(value > 0, value, 1)
-        inside = _log_peak(shape) - self._deviance(y) - jnp.log(y)
+        inside = log_peak(shape) - self._deviance(y) - jnp.log(y)
         return jnp.where(value > 0, inside, at_zero(shape, -jnp.log(self.scale)))
 
     def tails(self, value: Array) -> Tails:
@@ -75,9 +75,9 @@ class Gamma(Scalar):
     def divergence(self, other: Distribution) -> Array | None:
         if not isinstance(other, Gamma):
             return None
-        peak, slope = jax.value_and_grad(_log_peak)(self.concentration)
+        peak, slope = jax.value_and_grad(log_peak)(self.concentration)
         tangent = peak + slope * (other.concentration - self.concentration)
-        return tangent - _log_peak(other.concentration) + other._deviance(self.mean)
+        return tangent - log_peak(other.concentration) + other._deviance(self.mean)
 
     def _deviance(self, y: Array) -> Array:
         return self.concentration * log_gap((y - self.mean) / self.mean, y / self.mean)

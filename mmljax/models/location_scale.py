@@ -81,7 +81,7 @@ def normal(*, mean: PriorLike = None, sd: PriorLike = None) -> Model:
     return assemble("normal", dist.Normal, parameters, priors.moments, itemgetter("centre", "spread"))
 
 
-def _ordered(y: Array, weights: Array) -> tuple[Array, Array]:
+def in_order(y: Array, weights: Array) -> tuple[Array, Array]:
     """The values in order, and the total weight up to and including each."""
     y, weights = jax.lax.sort((y, weights), num_keys=1)
     return y, jnp.cumsum(weights)
@@ -94,7 +94,7 @@ def _middle(ordered: Array, cumulative: Array) -> tuple[Array, Array]:
 
 
 def _laplace_scales(y: Array, weights: Array) -> Scales:
-    median = sum(_middle(*_ordered(y, weights))) / 2
+    median = sum(_middle(*in_order(y, weights))) / 2
     deviation = jnp.average(jnp.abs(y - median), weights=weights)
     return priors.moments(y, weights) | {"median": jnp.asarray(median), "deviation": deviation}
 
@@ -114,10 +114,10 @@ def laplace(*, loc: PriorLike = None, scale: PriorLike = None) -> Model:
 
 
 def t_scales(y: Array, weights: Array) -> Scales:
-    ordered, cumulative = _ordered(y, weights)
+    ordered, cumulative = in_order(y, weights)
     median = sum(_middle(ordered, cumulative)) / 2
     spread = priors.moments(y, weights)["spread"]
-    deviation = _middle(*_ordered(jnp.abs(y - median), weights))[1]
+    deviation = _middle(*in_order(jnp.abs(y - median), weights))[1]
     new = jnp.diff(ordered) > priors.ROUNDING * jnp.abs(ordered[1:])
     before_run = jax.lax.cummax(jnp.append(0, jnp.where(new, cumulative[:-1], 0)))
     return {
@@ -129,7 +129,7 @@ def t_scales(y: Array, weights: Array) -> Scales:
     }
 
 
-def _t_location() -> Prior:
+def t_location() -> Prior:
     """The normal's prior, of which half stays with the bulk so that an outlier costs under a nit."""
     halves = priors.location("median", "bulk"), priors.location("median", "spread")
 
@@ -158,28 +158,32 @@ def t_scale() -> Prior:
     return Prior(log_density, describe, normalised=True)
 
 
-def _least_df(scales: Scales) -> Array:
-    """With fewer degrees of freedom, the likelihood has an infinite spike on the commonest value."""
+def least_tail_index(scales: Scales) -> Array:
+    """With a heavier tail, the likelihood has an infinite spike on the value that is `tied`."""
     return scales["tied"] / (1 - scales["tied"])
 
 
-def _log_prior_of_df(df: Array, scales: Scales) -> Array:
-    """It is about flat in `1/df`. Were it denser near the normal limit, a needless `df` would be free."""
-    excess = df - _least_df(scales)
-    safe = jnp.where(excess > 0, excess, 1)
-    return jnp.where(excess > 0, jnp.log(2 * safe) - 3 * jnp.log1p(safe), -jnp.inf)
+def tail_index(decay: float) -> Prior:
+    """The prior of the power at which a tail falls. Its mass above a large one falls as `power^-decay`."""
+
+    def log_density(power: Array, scales: Scales) -> Array:
+        excess = power - least_tail_index(scales)
+        safe = jnp.where(excess > 0, excess, 1)
+        inside = jnp.log(decay * (1 + decay) * safe) - (2 + decay) * jnp.log1p(safe)
+        return jnp.where(excess > 0, inside, -jnp.inf)
+
+    median = 1 / special.betaincinv(decay, 2, 0.5) - 1
+    description = f"BetaPrime(2, {decay:g}), whose median is {median:.2g}"
+    return Prior(log_density, lambda s: f"{least_tail_index(s):.3g} + {description}", normalised=True)
 
 
-DF = Prior(
-    _log_prior_of_df,
-    lambda scales: f"{_least_df(scales):.3g} + BetaPrime(2, 1), whose median is 2.4",
-    normalised=True,
-)
+# It is about flat in `1/df`. Were it denser near the normal limit, a needless `df` would be free.
+DF = tail_index(1)
 
 
 def has_no_spike(scales: Scales, fixed: Fixed = None) -> ArrayLike:
     if fixed and "df" in fixed:
-        return "scale" in fixed or _least_df(scales) < fixed["df"]
+        return "scale" in fixed or least_tail_index(scales) < fixed["df"]
     # Constant data have their own complaint. Past a half, the prior's lower end would decide df.
     return (scales["tied"] <= 0.5) | (scales["spread"] == 0)
 
@@ -192,7 +196,7 @@ def student_t(*, loc: PriorLike = None, scale: PriorLike = None, df: PriorLike =
         loc, scale: Priors, in place of those of `normal`, widened so that no outlier upsets them.
         df: A prior, in place of one that is about flat in `1/df` at large `df`.
     """
-    location = priors.beside_own_noise(_t_location(), "loc", "scale", scale)
+    location = priors.beside_own_noise(t_location(), "loc", "scale", scale)
     parameters = {
         "loc": Parameter(real(), location, loc, priors.VARYING),
         "scale": Parameter(positive(), t_scale(), scale, priors.VARYING),

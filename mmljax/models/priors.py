@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, wraps
 from types import MappingProxyType
-from typing import NamedTuple, ParamSpec, TypeAlias
+from typing import NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +54,7 @@ CONSTANT = "they are constant, or a single value, so they have no spread to esti
 VARYING = {CONSTANT: lambda scales: scales["spread"] > 0}
 
 Arguments = ParamSpec("Arguments")
+Number = TypeVar("Number", float, Array)
 
 # Each constructor keeps this many of the models that it has built.
 KEPT_MODELS = 128
@@ -154,22 +155,34 @@ def beside_own_noise(prior: Prior, name: str, noise: str, given: PriorLike) -> P
     return replace(prior, log_density=log_density)
 
 
-def scale(size: str = "spread") -> Prior:
-    """A prior that is flat in the log, around the entry `size` of `scales`."""
+def scale(size: str = "spread", *, factor: float = SCALE_RANGE) -> Prior:
+    """A prior that is flat in the log, within a `factor` of the entry `size` of `scales`."""
+    log_range = math.log(factor)
 
     def describe(scales: Scales) -> str:
         middle = "each column's own" if jnp.ndim(scales[size]) else f"{scales[size]:.3g}"
         if scales.get("several"):
             usual = f"{1 - UNUSUAL:.0%} log-normal about {COMPONENT_SPREAD:g} of {middle}, and the rest "
             return usual * (size == "spread") + f"Lomax(3), of mean {middle}"
-        return f"flat in the log, within a factor of {SCALE_RANGE:.0e} of {middle}"
+        return f"flat in the log, within a factor of {factor:.0e} of {middle}"
 
     def log_density(value: Array, scales: Scales) -> Array:
-        flat = flat_between(jnp.log(value / scales[size]), -LOG_SCALE_RANGE, LOG_SCALE_RANGE) - jnp.log(value)
+        flat = flat_between(jnp.log(value / scales[size]), -log_range, log_range) - jnp.log(value)
         several = _log_prior_of_component_spread if size == "spread" else log_lomax
         return among_several(scales, flat, lambda: several(value, scales[size]))
 
     return Prior(log_density, describe, normalised=True, vague=True)
+
+
+def by_shape(prior: Prior, power: int) -> Prior:
+    """For a family whose values are about `scale · shape^power`, with a power of ±1, the `prior` of that."""
+
+    def log_density(value: Array, scales: Scales, theta: Theta) -> Array:
+        factor = theta["shape"] ** power
+        return prior.log_density(value * factor, scales) + jnp.log(factor)
+
+    suffix = "/shape" if power > 0 else " times shape"
+    return Prior(log_density, lambda scales: prior.describe(scales) + suffix, normalised=True)
 
 
 def shape(log_spread: Callable[[Array], Array], spread: str) -> Prior:
@@ -186,6 +199,11 @@ def shape(log_spread: Callable[[Array], Array], spread: str) -> Prior:
 
     description = f"Student t(2), of scale {SHAPE_WIDTH:g}, on the log of {spread}"
     return Prior(log_density, description, normalised=True)
+
+
+def mass_below(z: Number) -> Number:
+    """The distribution function of Student's t on 2 degrees of freedom."""
+    return (1 + z / (2 + z**2) ** 0.5) / 2
 
 
 def gamma_shape(name: str = "shape") -> Prior:

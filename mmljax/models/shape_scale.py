@@ -14,12 +14,14 @@ from mmljax.core.spaces import positive, real
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.special import log_gap
 from mmljax.models import priors
-from mmljax.models.families import Beta, Gamma, Weibull
+from mmljax.models.families import Beta, Gamma, InverseGaussian, Weibull
 from mmljax.models.priors import LOG_SCALE_RANGE, Parameter, PriorLike, assemble, shared
 
 # The standard deviation of the log of an exponential variate.
 LOG_SPREAD = math.pi / math.sqrt(6)
 WEIBULL_SHAPE = priors.shape(lambda k: math.log(LOG_SPREAD) - jnp.log(k), f"{LOG_SPREAD:.3f}/shape")
+# That of an inverse Gaussian variate rises to this as the mean grows, and the variate tends to Lévy's.
+LEVY_LOG_SPREAD = math.pi / math.sqrt(2)
 
 NO_ZEROS = {
     "they include a zero, where this density is zero or infinite. If it is a small value that was rounded, "
@@ -83,13 +85,8 @@ def gamma(*, shape: PriorLike = None, scale: PriorLike = None) -> Model:
     Args:
         shape, scale: Priors, in place of a wide one on the relative spread, and one that is flat in the log.
     """
-    on_mean = priors.scale("centre")
-
     # The range is that of the mean, since at a large shape the scale is far below the data's.
-    def given_shape(value: Array, scales: Scales, theta: Theta) -> Array:
-        return on_mean.log_density(value * theta["shape"], scales) + jnp.log(theta["shape"])
-
-    default = Prior(given_shape, lambda scales: f"{on_mean.describe(scales)}/shape", normalised=True)
+    default = priors.by_shape(priors.scale("centre"), 1)
     parameters = {
         "shape": Parameter(positive(), priors.gamma_shape(), shape, priors.VARYING),
         "scale": Parameter(positive(), default, scale),
@@ -137,6 +134,49 @@ def lognormal(*, log_mean: PriorLike = None, log_sd: PriorLike = None) -> Model:
         "log_sd": Parameter(positive(), priors.shape(jnp.log, "log_sd"), log_sd, priors.VARYING),
     }
     return assemble("lognormal", dist.LogNormal, parameters, _logs, start, NO_ZEROS)
+
+
+def _inverse_gaussian_scales(y: Array, weights: Array) -> Scales:
+    moments = priors.moments(y, weights)
+    mean = jnp.where(moments["centre"] > 0, moments["centre"], 1)
+    deviances = (y - mean) / mean * ((y - mean) / jnp.where(y > 0, y, 1))
+    return moments | {"least": y.min(), "deviance": jnp.average(deviances, weights=weights)}
+
+
+def _inverse_gaussian_start(scales: Scales) -> list[Array]:
+    return [scales["centre"], scales["centre"] / jnp.where(scales["spread"] > 0, scales["deviance"], 1)]
+
+
+@shared
+def inverse_gaussian(*, mean: PriorLike = None, shape: PriorLike = None) -> Model:
+    """The inverse Gaussian distribution, whose variance is `mean³/shape`. The data must be above zero.
+
+    In SciPy it is `invgauss(mean/shape, scale=shape)`.
+
+    Args:
+        mean, shape: Priors, in place of one that is flat in the log, and a wide one on the relative spread.
+    """
+    # The spread of the log is approximated to within a fifth. Towards its limit the prior falls as
+    # Jeffreys's does, so the estimate of the mean stays near the data's however skewed they are.
+    floor = 1 / LEVY_LOG_SPREAD
+    spread = priors.shape(lambda ratio: -jnp.log(jnp.sqrt(ratio) + floor), f"1/(√(shape/mean) + {floor:.3f})")
+    mass = priors.mass_below(math.log(LEVY_LOG_SPREAD) / priors.SHAPE_WIDTH)
+
+    def given_mean(value: Array, scales: Scales, theta: Theta) -> Array:
+        return spread.log_density(value / theta["mean"]) - jnp.log(mass * theta["mean"])
+
+    # The mass of the spreads that this family cannot have goes to a wider range of means. So at any spread
+    # that it can have, it costs what the other families do.
+    on_mean = priors.scale("centre", factor=priors.SCALE_RANGE ** (1 / mass))
+    on_shape = Prior(given_mean, spread.describe, normalised=True)
+    parameters = {
+        "mean": Parameter(positive(), on_mean, mean),
+        "shape": Parameter(positive(), on_shape, shape, priors.VARYING),
+    }
+    scales = _inverse_gaussian_scales
+    return assemble(
+        "inverse_gaussian", InverseGaussian, parameters, scales, _inverse_gaussian_start, NO_ZEROS
+    )
 
 
 def _beta_scales(y: Array, weights: Array) -> Scales:

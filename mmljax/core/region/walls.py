@@ -59,6 +59,12 @@ def declares_walls(problem: Problem, data: Data) -> bool:
     return any(map(_tests_support, _continuous_leaves(problem, data)))
 
 
+def has_family_with_walls(problem: Problem, data: Data) -> bool:
+    """Whether such a density has a formula for `F`, which unlike quadrature holds right up to infinity."""
+    leaves = _continuous_leaves(problem, data)
+    return any(leaf.model.route(leaf.data.x) is Route.FAMILY and _tests_support(leaf) for leaf in leaves)
+
+
 def may_have_walls(problem: Problem, data: Data) -> bool:
     """Whether it could still end unannounced, as by the log of a negative number. No known family does."""
     return any(

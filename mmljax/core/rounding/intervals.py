@@ -108,7 +108,7 @@ def _log_normal(family: dist.LogNormal, low: Array, high: Array) -> Array:
     return _symmetric(_NORMAL, family.loc - jnp.log(unit), family.scale, *ends)[0]
 
 
-def _log_one_minus_exp(log_size: Array) -> Array:
+def log_one_minus_exp(log_size: Array) -> Array:
     """`log(1 - exp(-size))`, for sizes that may be too small or too large for floats."""
     size = jnp.exp(log_size.clip(-LOG_ROUNDING, LOG_ROUNDING))
     return jnp.where(log_size < -LOG_ROUNDING, log_size, jnp.log(-jnp.expm1(-size)))
@@ -125,7 +125,7 @@ def weibull(family: dist.Weibull, low: Array, high: Array) -> Array:
     log_share = jnp.where(has_low, jnp.log(-jnp.expm1(-shape * log_ratio)), 0)
     log_rise = shape * jnp.log(high / family.scale) + log_share
     hazard = jnp.exp(shape * jnp.log(low / family.scale))
-    return jnp.where(has_high, _log_one_minus_exp(log_rise), 0) - jnp.where(has_low, hazard, 0)
+    return jnp.where(has_high, log_one_minus_exp(log_rise), 0) - jnp.where(has_low, hazard, 0)
 
 
 def _uniform(family: dist.Uniform, low: Array, high: Array) -> Array:

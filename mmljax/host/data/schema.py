@@ -13,7 +13,7 @@ from mmljax.core.errors import DataError, ModelError
 from mmljax.core.model import Model
 from mmljax.core.observation import check_shape, observation_shape, reading_of
 from mmljax.core.settings import in_float64
-from mmljax.core.spaces import Sphere
+from mmljax.core.spaces import Simplex, Sphere
 from mmljax.core.spaces.record import Labels, Record
 from mmljax.core.typing import Covariates
 from mmljax.host.data.checks import check_finite, check_indexes, common_length, row_name, valid_weights
@@ -241,6 +241,9 @@ def refuse_outside(model: Model, given: Rows, data: Data, shown: np.ndarray | No
     if support.kind is Sphere:
         norm = f"It is not of unit length: its norm is {np.linalg.norm(value):.7g}."
         advice = f"{norm} If the rows are directions, divide each by its norm."
+    if support.kind is Simplex and np.min(value) >= 0:
+        total = f"Its shares sum to {np.sum(value):.7g}, and not to 1."
+        advice = f"{total} If the rows are amounts, percentages or rounded shares, divide each by its sum."
     raise DataError(
         f"`y` has the value {value} at {row_name(given, (row,))}, which is outside the model's support, "
         f"{support.describe(data.x, row)}{others}. {advice}"

@@ -14,7 +14,14 @@ from mmljax.core.optimise.objective import Chart, Problem
 from mmljax.core.quadrature.edges import LEAST_POWER
 from mmljax.core.region.ensemble import Sampled, by_ensemble
 from mmljax.core.region.promises import choose, lies_inside
-from mmljax.core.region.walls import JUMP, declares_walls, may_have_walls, possible_points, survey
+from mmljax.core.region.walls import (
+    JUMP,
+    declares_walls,
+    has_family_with_walls,
+    may_have_walls,
+    possible_points,
+    survey,
+)
 from mmljax.core.status import Findings, Status
 from mmljax.host.fitters.dense import DENSE, DenseFitter, first_pass, screened
 from mmljax.host.fitters.minimiser import Minimiser
@@ -146,6 +153,16 @@ def _misled(minimiser: Minimiser, rows: np.ndarray, fitted: Fitted) -> np.ndarra
     return places[~minimiser.run(_has_true_slopes, rows[places], *given, any_method=True, brief=True)]
 
 
+def _has_steep_mode(minimiser: Minimiser, rows: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """Whether the posterior's mode has an edge so steep that `F` is infinite there, or nearly so.
+
+    The formula rises without limit on the way to such a mode, so it has a minimum short of it whatever the
+    data say.
+    """
+    modes = minimiser.approach(rows, start).chart.anchor
+    return (minimiser.run(survey, rows, modes)[1] <= LEAST_POWER).any(1)
+
+
 class MovingFitter(DenseFitter):
     """It is the dense fitter until a model declares a wall, or a fit fails at one."""
 
@@ -205,6 +222,8 @@ class MovingFitter(DenseFitter):
             else:
                 first = first_pass(engine, options, rows[smooth], start[smooth])
             is_clear = first.passed_screen & first.is_curved if problem.has_length else first.is_minimum
+            if problem.has_length and engine.known(problem, has_family_with_walls):
+                is_clear &= ~_has_steep_mode(minimiser, rows[smooth], first.descent.chart.anchor)
             clear = smooth[is_clear]
             if len(clear):
                 done = self.finish(engine, options, rows[clear], start[clear], tree_take(first, is_clear))
