@@ -9,7 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 import statsmodels.api as sm
 from jax.scipy import stats as jax_stats
-from scipy import special, stats
+from scipy import optimize, special, stats
 from sklearn.decomposition import FactorAnalysis
 from sklearn.mixture import GaussianMixture
 from statsmodels.tsa.arima.model import ARIMA
@@ -67,6 +67,16 @@ def extreme_value():
 def scipy_extreme_value(y, x):
     c, loc, scale = stats.genextreme.fit(y)
     return {"loc": loc, "scale": scale, "shape": -c}
+
+
+def scipy_dirichlet(y, x):
+    logs = np.log(y).mean(0)
+
+    def cost(point):
+        alpha = np.exp(point)
+        return special.gammaln(alpha).sum() - special.gammaln(alpha.sum()) - alpha @ logs
+
+    return {"alpha": np.exp(optimize.minimize(cost, np.zeros(len(logs))).x)}
 
 
 def sklearn_mixture(y, x):
@@ -131,6 +141,9 @@ CATALOGUE = {
         partial(models.categorical, 3), {"p": np.array([0.2, 0.3, 0.5])},
         closed_form(lambda y: {"p": np.bincount(y, minlength=3) / len(y)}),
     ),
+    "dirichlet": Case(
+        partial(models.dirichlet, 3), {"alpha": np.array([1.0, 2, 5])}, Peer("SciPy BFGS", scipy_dirichlet)
+    ),
     "exponential": Case(models.exponential, {"scale": 2.0}, closed_form(lambda y: {"scale": y.mean()})),
     "factor": Case(
         partial(models.factor, 1, d=5), FACTOR, Peer("`FactorAnalysis`", sklearn_factor),
@@ -138,11 +151,20 @@ CATALOGUE = {
     ),
     "gamma": Case(models.gamma, SHAPE_SCALE, by_scipy(stats.gamma, "shape", None, "scale", floc=0)),
     "gap": Case(models.gap, {"a": 0.3, "b": 0.6}, closed_form(widest_gap), rival=models.uniform),
+    "generalised_extreme_value": Case(
+        models.generalised_extreme_value, {"loc": 1.0, "scale": 2.0, "shape": 0.1},
+        Peer("`genextreme.fit`", scipy_extreme_value),
+        rival=lambda: models.generalised_extreme_value().fix(shape=0),
+    ),
     "geometric": Case(models.geometric, {"p": 0.3}, closed_form(lambda y: {"p": 1 / (1 + y.mean())})),
     "independent": Case(
         lambda: models.independent({"height": models.normal(), "wait": models.gamma()}),
         {"height.mean": 1.0, "height.sd": 2.0, "wait.shape": 1.5, "wait.scale": 2.0},
         Peer("`gamma.fit`", scipy_table),
+    ),
+    "inverse_gaussian": Case(
+        models.inverse_gaussian, {"mean": 2.0, "shape": 4.0},
+        closed_form(lambda y: {"mean": y.mean(), "shape": 1 / np.mean(1 / y - 1 / y.mean())}),
     ),
     "laplace": Case(
         models.laplace, {"loc": 1.0, "scale": 2.0}, by_scipy(stats.laplace, "loc", "scale", target=None)
@@ -178,6 +200,10 @@ CATALOGUE = {
         closed_form(lambda y: {"means": y.mean(1)}), rival=lambda: models.neyman_scott().fix(sd=1.0),
     ),
     "normal": Case(models.normal, {"mean": 1.0, "sd": 2.0}, by_scipy(stats.norm, "mean", "sd", target=None)),
+    "pareto_ii": Case(
+        models.pareto_ii, SHAPE_SCALE, by_scipy(stats.lomax, "shape", None, "scale", floc=0),
+        rival=models.exponential,
+    ),
     "poisson": Case(models.poisson, {"rate": 3.0}, closed_form(lambda y: {"rate": y.mean()})),
     "poisson_regression": Case(
         models.poisson_regression, LINE, by_glm(sm.families.Poisson), normal_columns(3),

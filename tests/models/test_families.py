@@ -28,6 +28,15 @@ CASES = {
         lambda loc, scale, df: stats.t(df, loc, scale),
         [(1.0, 2.0, 5.0), (-0.1, 0.1, 0.7), (1.0, 1.0, 29.0), (1.0, 1.0, 31.0)],
     ),
+    "inverse_gaussian": (
+        lambda mean, shape: stats.invgauss(mean / shape, scale=shape),
+        [(2.0, 3.0), (3.0, 2.0), (1e9, 1e11)],
+    ),
+    "pareto_ii": (lambda k, scale: stats.lomax(k, scale=scale), [(2.5, 3.0), (0.3, 1e-9), (30.0, 1e9)]),
+    "generalised_extreme_value": (
+        lambda loc, scale, shape: stats.genextreme(-shape, loc, scale),
+        [(1.0, 2.0, shape) for shape in (0.3, -0.2, -0.099, 0.02, 0.101, 1.5)],
+    ),
     "beta": (stats.beta, [(2.0, 5.0), (0.4, 1.5), (300.0, 20.0), (2.0, 1e4)]),
 }
 MODELS = {name: getattr(mml.models, name)() for name in CASES}
@@ -138,6 +147,44 @@ def test_the_normal_limits():
     assert fisher("student_t", 0.0, 1.0, 1e9)[2, 2] == pytest.approx(3.5e-36, rel=1e-7, abs=0)
 
 
+def test_the_exponential_and_gumbel_limits():
+    y = np.linspace(0, 8, 9)
+    assert log_density("pareto_ii", (1e15, 2e15), y) == pytest.approx(stats.expon.logpdf(y, 0, 2), abs=1e-12)
+    name = "generalised_extreme_value"
+    gumbel = np.array(
+        [[1, np.euler_gamma - 1], [np.euler_gamma - 1, np.pi**2 / 6 + (1 - np.euler_gamma) ** 2]]
+    )
+    for shape in (0.0, 1e-13, -1e-13):
+        assert log_density(name, (1.0, 2.0, shape), y) == pytest.approx(stats.gumbel_r.logpdf(y, 1, 2))
+        assert fisher(name, 1.0, 2.0, shape)[:2, :2] == pytest.approx(gumbel / 4, rel=1e-11)
+    for switch in (-0.1, 0.1):
+        inside, outside = (fisher(name, 1.0, 2.0, switch * (1 + step)) for step in (-1e-13, 1e-13))
+        assert inside == pytest.approx(outside, rel=1e-9)
+
+
+@pytest.mark.parametrize("name", ["inverse_gaussian", "pareto_ii", "generalised_extreme_value"])
+def test_intervals_are_scipys_in_both_tails_and_have_derivatives(name):
+    def log_interval(theta, low, high):
+        return MODELS[name].unrounded.distribution(theta, None).log_interval(low, high)
+
+    compiled = jax.jit(jax.vmap(jax.value_and_grad(log_interval), (None, 0, 0)))
+    for values in CASES[name][1]:
+        own = CASES[name][0](*values)
+        y = np.append(own.ppf([1e-12, 0.1, 0.5]), own.isf([0.1, 1e-12]))
+        close = y * (1 + 1e-11 * np.sign(y))
+        bottom = 0.0 if own.support()[0] == 0 else -np.inf
+        cases = [
+            (np.full(5, bottom), y, own.logcdf(y)),
+            (y, np.full(5, np.inf), own.logsf(y)),
+            (y, close, own.logpdf(y) + np.log(close - y)),
+            (y[:-1], y[1:], np.log(np.diff(own.cdf(y)))),
+        ]
+        low, high, expected = map(np.concatenate, zip(*cases, strict=True))
+        found, slopes = compiled(theta_of(name, values), low, high)
+        assert found == pytest.approx(expected, abs=1e-7)
+        assert np.isfinite(list(slopes.values())).all()
+
+
 @pytest.mark.parametrize("shape", [0.5, 1.0, 2.0])
 def test_the_ends_of_the_support_have_their_limits(shape):
     for name, values, y in [
@@ -163,7 +210,7 @@ def test_remainders_are_what_the_leading_terms_leave(x, excess):
     assert gap == pytest.approx(float(Decimal(excess) - (1 + Decimal(excess)).ln()), rel=1e-13, abs=0)
 
 
-@pytest.mark.parametrize("name", ["poisson", "gamma"])
+@pytest.mark.parametrize("name", ["poisson", "gamma", "inverse_gaussian"])
 def test_divergences_are_mean_log_ratios(name):
     model, true = MODELS[name], CASES[name][1][1]
     other = tuple(1.7 * value for value in true)
