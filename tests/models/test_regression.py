@@ -135,7 +135,7 @@ def test_separated_data_give_no_runaway_estimate():
 def test_the_default_priors_integrate_to_one(case):
     model, y, _ = CASES[case]
     built, scales = prepared(model, y, X[:, 0])
-    centre = scales.get("event_means" if case == "poisson" else "means")[0]
+    centre = scales.get("level_means" if case == "poisson" else "means")[0]
     nodes, step = np.linspace(-16, 16, 1601, retstep=True)
 
     def density(level, slope):

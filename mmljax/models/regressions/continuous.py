@@ -42,7 +42,7 @@ def _shifted(scales: Scales, shift: Array) -> Scales:
 # Real values.
 
 
-def real_summaries(rows: Rows, link: Link, padding: Scales, centred: bool) -> Scales:
+def _real_summaries(rows: Rows, link: Link, padding: Scales, centred: bool) -> Scales:
     scales = summaries.of_transformed(rows.y, rows, padding, centred)
     return scales | {"noise": _noise(scales, centred)}
 
@@ -65,7 +65,7 @@ def _additive(
     identity = Linked(
         links.NATURAL,
         lambda mean, theta, _: distribution(mean, theta),
-        extended(real_summaries),
+        extended(_real_summaries),
         predictors.OF_LOCATION,
         requires,
         is_linear=True,
@@ -120,18 +120,14 @@ STUDENT_T = ScalarFamily(
 # Positive values.
 
 
-def log_summaries(rows: Rows, link: Link, padding: Scales, centred: bool) -> Scales:
+def _log_summaries(rows: Rows, link: Link, padding: Scales, centred: bool) -> Scales:
     """`noise` is the spread of the logs about the start."""
     least = {"least": rows.y.min()}
     if link.is_bounded:
         scales = summaries.of_linearised(rows, link, padding, centred)
-        return scales | least | {"noise": priors.moments(_logs(rows.y), rows.weights)["spread"]}
-    scales = summaries.of_logs(_logs(rows.y), rows, padding, centred)
+        return scales | least | {"noise": priors.moments(summaries.logs(rows.y), rows.weights)["spread"]}
+    scales = summaries.of_logs(summaries.logs(rows.y), rows, padding, centred)
     return scales | least | {"noise": _noise(scales, centred)}
-
-
-def _logs(y: Array) -> Array:
-    return jnp.log(jnp.where(y > 0, y, 1))
 
 
 def _positive(
@@ -143,9 +139,9 @@ def _positive(
     """`start` gives the shape, and by how much the log link's predictor exceeds the mean of `log y`."""
 
     def summarise(rows: Rows, link: Link, padding: Scales, centred: bool) -> Scales:
-        scales = log_summaries(rows, link, padding, centred)
+        scales = _log_summaries(rows, link, padding, centred)
         scales["noise"] = jnp.where(scales["noise"] > 0, scales["noise"], 1)
-        scales["typical"] = jnp.exp(jnp.average(_logs(rows.y), weights=rows.weights))
+        scales["typical"] = jnp.exp(jnp.average(summaries.logs(rows.y), weights=rows.weights))
         shape, shift = start(scales)
         return (scales if link.is_bounded else _shifted(scales, shift)) | shape
 

@@ -23,6 +23,7 @@ from mmljax.models.regressions.groups import Effects, Grouping, check_groupings
 from mmljax.models.regressions.labels import LabelFamily, Names, OfLabels, name_outcomes
 from mmljax.models.regressions.multinomial import Multinomial
 from mmljax.models.regressions.ordinal import Ordinal
+from mmljax.models.regressions.own import OwnFamily
 from mmljax.models.regressions.parts import Family, Given, Intercept
 
 FAMILIES: dict[str, Family] = {
@@ -57,6 +58,14 @@ def _one_of(value: object, choices: Iterable[str], what: str) -> str:
     close = difflib.get_close_matches(str(value).lower(), choices, 1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     raise ModelError(f"{what} must be one of {choices}, not {value!r}.{hint}")
+
+
+def _family(family: str | Callable[..., Distribution], link: str | None) -> Family:
+    if not callable(family) or isinstance(family, Distribution):
+        return FAMILIES[_one_of(family, FAMILIES, "`family`, unless it is a function,")]
+    if link is not None:
+        raise ModelError("A `family` that is a function applies its own link. Leave out `link`.")
+    return OwnFamily(family)
 
 
 def _name(family: Family, link: str) -> str:
@@ -120,7 +129,7 @@ def on_columns(
         )
     given = {name: prior for name, prior in priors.items() if prior is not None}
     given |= {} if isinstance(intercept, bool) else {"intercept": intercept}
-    kind = FAMILIES[_one_of(family, FAMILIES, "`family`")]
+    kind = _family(family, link)
     link = kind.links[0] if link is None else _one_of(link, kind.links, f"The {kind.name} family's `link`")
     if trials is not None and not kind.takes_trials:
         raise ModelError(f"`trials` are the totals of a binomial, but the family is {kind.name}.")

@@ -88,7 +88,7 @@ def uniform_probability(link: Link) -> Prior:
 
 
 def wide_logit(link: Link) -> Prior:
-    words = f"Student t(2), of scale {LOGIT_WIDTH:.3g}, on the logit of the mean"
+    words = f"Student t(2), of scale {LOGIT_WIDTH:.3g}, on the level"
     return _on_natural_scale(link, lambda logit, _: _log_wide(logit, LOGIT_WIDTH), words)
 
 
@@ -208,6 +208,7 @@ def level_of(theta: Theta, scales: Scales, link: Link) -> tuple[Array, Array]:
 
 OF_TRIALS = PredictorPrior(uniform_probability, fixed_width, log_variance)
 OF_COUNTS = PredictorPrior(mean_count, fixed_width, lambda log_mean: log_mean)
+OF_UNKNOWN = PredictorPrior(wide_logit, fixed_width)
 OF_POSITIVE = PredictorPrior(wide_log, matched_width)
 OF_LOCATION = PredictorPrior(wide_location, matched_width)
 # Where the noise is additive, a row tells more of the log of its mean the larger that is.

@@ -103,6 +103,13 @@ def of_counts(rows: Rows, link: Link, padding: Scales, centred: bool) -> Scales:
     return scales | _level_start(scales, rows, link, scales["level"])
 
 
+def of_unknown(rows: Rows, link: Link, padding: Scales, centred: bool) -> Scales:
+    """For a predictor of which nothing is known, and which is taken to have no units."""
+    scales = _whitened_bulk(rows.offset, rows, padding, centred)
+    scales |= _about(jnp.zeros(()), scales, link)
+    return scales | _level_start(scales, rows, link, scales["level"])
+
+
 def of_transformed(values: Array, rows: Rows, padding: Scales, centred: bool) -> Scales:
     """For continuous `values` that are the predictor plus noise, as the logs of a gamma sample are."""
     scales = _whitened(values - rows.offset, rows, padding, centred)
@@ -111,6 +118,11 @@ def of_transformed(values: Array, rows: Rows, padding: Scales, centred: bool) ->
     start = scales["centre"] - scales["means"] @ scales["slopes"]
     found = {"level": level, "unit": scales["spread"], "origin": jnp.zeros(())}
     return scales | found | {"start": start, "start_slopes": scales["slopes"]}
+
+
+def logs(y: Array) -> Array:
+    """Values that have no log are refused elsewhere, by name."""
+    return jnp.log(jnp.where(y > 0, y, 1))
 
 
 def of_logs(values: Array, rows: Rows, padding: Scales, centred: bool) -> Scales:
