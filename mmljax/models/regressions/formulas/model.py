@@ -3,8 +3,9 @@
 import copy
 import inspect
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
@@ -24,29 +25,35 @@ IN_THE_FORMULA = {"offset": "offset(log(exposure))", "groups": "(1 | g)", "colum
 
 @dataclass(frozen=True, eq=False)
 class _Builder:
-    """It gives the ordinary model of a `Matrix`, and keeps it for the next table with those columns."""
+    """It gives the ordinary model of a `Matrix`.
+
+    Attributes:
+        options: The keywords of `on_columns` that the formula does not give.
+        fixed: The values of each call of `fix`.
+    """
 
     name: str
     options: Mapping[str, Any]
     fixed: tuple[Mapping[str, ArrayLike], ...] = ()
-    _built: dict[Hashable, Model] = field(default_factory=dict, init=False)
-
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_built": {}}
 
     def __call__(self, matrix: Any) -> Model:
-        roles = {"offset": matrix.offset_title, "trials": matrix.trials_title, "groups": matrix.groups}
-        key = (matrix.fixed, *roles.values())
-        if key not in self._built:
-            options = {"intercept": matrix.formula.fixed.intercept, **self.options}
-            model = on_columns(matrix.fixed, **roles, **options)
-            model.name = self.name
-            for values in self.fixed:
-                model = model.fix(**values)
-            if len(self._built) >= KEPT_MODELS:
-                self._built.clear()
-            self._built[key] = model
-        return self._built[key]
+        roles = ("offset", matrix.offset_title), ("trials", matrix.trials_title), ("groups", matrix.groups)
+        return _built(self, matrix.fixed, (*roles, ("intercept", matrix.formula.fixed.intercept)))
+
+
+@lru_cache(KEPT_MODELS)
+def _built(builder: _Builder, columns: tuple[str, ...], roles: tuple[tuple[str, Any], ...]) -> Model:
+    """The next table with these columns finds the model bound already."""
+    model = on_columns(columns, **{**dict(roles), **builder.options})
+    model.name = builder.name
+    for values in builder.fixed:
+        model = model.fix(**values)
+    return model
+
+
+@lru_cache(KEPT_MODELS)
+def _with_default_priors(name: str, family: str, link: str | None) -> _Builder:
+    return _Builder(name, {"family": family, "link": link})
 
 
 class FormulaModel(Template):
@@ -128,7 +135,8 @@ def regression(
     frame = inspect.currentframe()
     caller = frame and frame.f_back
     names = Names(ChainMap(dict(caller.f_locals), caller.f_globals) if caller else {})
-    builder = _Builder(name, options)
+    is_plain = isinstance(family, str) and not priors
+    builder = _with_default_priors(name, family, link) if is_plain else _Builder(name, options)
     reader = FormulaReader(
         formula, names, family if isinstance(family, str) else None, trials, event, builder
     )
