@@ -18,7 +18,7 @@ from mmljax.host.comparison_results import Comparison, Comparisons, Criteria, fo
 from mmljax.host.data.accuracy import cells_of, with_model
 from mmljax.host.data.datasets import Datasets, batch_reader, dataset_reader
 from mmljax.host.data.observations import are_positions
-from mmljax.host.data.readers import Outcome, naming_response, reader_of
+from mmljax.host.data.readers import Outcome, reader_of
 from mmljax.host.fitters.pipeline import first_scales
 from mmljax.host.fitting import failure, fit_datasets, options_for, whole_number
 from mmljax.host.prior_mass import prior_defect
@@ -193,11 +193,11 @@ def _compare(
     size = 0
 
     def check_prior(label: Hashable) -> None:
-        with naming(label), naming_response(datasets[label].reading):
+        with naming(label), datasets[label].in_users_terms():
             _check_prior(datasets[label], accuracy, is_single=is_single)
 
     def fit(label: Hashable) -> Fits:
-        with naming(label), naming_response(datasets[label].reading):
+        with naming(label), datasets[label].in_users_terms():
             options = options_for(datasets[label].model, "mml", seed=seed)
             fits = fit_datasets(
                 options, datasets[label], accuracy=accuracy, chunk_size=chunk_size, progress=progress

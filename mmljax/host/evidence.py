@@ -168,7 +168,8 @@ def evidence(
         random = np.random.default_rng(whole_number(seed, "seed", 0))
         check_dimension(datasets.model)
         accuracy_cost = float(datasets.accuracy_cost(accuracy)[0])
-        used, explored = _explore_recorded(datasets, accuracy, seed, random, proper=True)
+        with datasets.in_users_terms():
+            used, explored = _explore_recorded(datasets, accuracy, seed, random, proper=True)
         unchecked = _unchecked(datasets, explored)
         if explored is not None:
             integral = explored.integral
@@ -208,6 +209,7 @@ def posterior(
         check_dimension(model)
         if not model.layout.size:
             return model.layout.unflatten(np.zeros((draws, 0)))
-        _, explored = _explore_recorded(datasets, accuracy, seed, random, proper=False)
+        with datasets.in_users_terms():
+            _, explored = _explore_recorded(datasets, accuracy, seed, random, proper=False)
         assert explored is not None
         return nested(model.layout.unflatten(explored.draw(draws, random)), model.params)

@@ -24,7 +24,6 @@ from mmljax.host.data.accuracy import cells_of, too_coarse
 from mmljax.host.data.datasets import Datasets, many_datasets, one_dataset
 from mmljax.host.data.groups import Group
 from mmljax.host.data.intervals import one_sided_note
-from mmljax.host.data.readers import naming_response
 from mmljax.host.fitters.dense import DENSE
 from mmljax.host.fitters.minimiser import Minimiser
 from mmljax.host.fitters.modes import find_modes
@@ -236,7 +235,7 @@ def fit(
         fits = fit_datasets(options, datasets, accuracy=accuracy, progress=False)
     if fits.ok[0]:
         return fits[0]
-    with naming_response(datasets.reading):
+    with datasets.in_users_terms():
         raise failure(fits.partial(0))
 
 

@@ -1,6 +1,7 @@
 """Users' datasets, read for a model, checked and sorted into groups of one shape."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from operator import itemgetter
@@ -13,12 +14,13 @@ from mmljax.core.dataset import Data, Frame, map_in_order, padded_size
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.model import Model
 from mmljax.core.observation import observation_shape, reading_of
+from mmljax.core.spaces import Box
 from mmljax.core.spaces.record import Record
 from mmljax.core.status import Status
 from mmljax.core.typing import Covariates
 from mmljax.host.data.accuracy import accuracy_cost, cell_widths
 from mmljax.host.data.batches import POLLED, Batch, first_columns, member_of
-from mmljax.host.data.checks import common_length, named_parts
+from mmljax.host.data.checks import common_length, named_parts, row_name
 from mmljax.host.data.conversion import to_pandas
 from mmljax.host.data.covariates import series_as_frame
 from mmljax.host.data.groupings import groupings_of, with_labels
@@ -33,9 +35,10 @@ from mmljax.host.data.intervals import (
 )
 from mmljax.host.data.members import in_groups, read_members, total_weight
 from mmljax.host.data.observations import Observed, names_in, observations
-from mmljax.host.data.readers import Outcome, Reading, naming_response, reader_of, refuse_covariates
+from mmljax.host.data.readers import Outcome, Reading, in_readers_terms, reader_of, refuse_covariates
 from mmljax.host.data.schema import Inputs, Schema, read_for, refuse_outside, sized_for
 from mmljax.host.data.stacks import Stack, many_tables, one_table
+from mmljax.host.data.support import support_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +92,32 @@ class Datasets:
         for group in self.groups:
             counts[group.positions] = group.totals(lambda data: np.isnan(data.y))
         return dict(zip(record.columns, counts.T, strict=True))
+
+    def _edge_note(self) -> str:
+        """Where a single table has an exact value on the edge of its support, which few densities allow."""
+        group = self.groups[0]
+        y, x, weights = group.example
+        exact = group.model.uncensored
+        values = y if exact is None else np.where(is_censored(y), np.nan, y[:, 0])
+        space = group.support.fixed if exact is None else support_for(exact, y[:, 0], x).fixed
+        if self.reading is None or len(self) > 1 or not isinstance(space, Box) or values.ndim > 1:
+            return ""
+        rows = np.flatnonzero(((values == space.low) | (values == space.high)) & (weights > 0))
+        if not len(rows):
+            return ""
+        where = row_name(self.reading.table, (int(rows[0]),))
+        return f" The response {self.reading.response!r} is {values[rows[0]]:g} at {where}."
+
+    @contextmanager
+    def in_users_terms(self) -> Iterator[None]:
+        """If they came from whole tables, a model's refusal of them speaks of those tables."""
+        try:
+            with in_readers_terms(self.reading):
+                yield
+        except DataError as error:
+            if self.reading is not None:
+                error.args = (f"{error}{self._edge_note()}",)
+            raise
 
     def widths(self, accuracy: object) -> np.ndarray | None:
         """The accuracy of each element of an observation, if any was given."""
@@ -237,7 +266,7 @@ def _read_stack(model: Model, stack: Stack) -> Datasets:
     is_intervals = isinstance(read.y, Intervals)
     y = table_of(read.y) if is_intervals else read.y
     model = OfIntervals(model) if is_intervals else model
-    with naming_response(read.reading):
+    with in_readers_terms(read.reading):
         if stack.is_batch:
             datasets = _read_end_to_end(model, y, read.x, stack)
         else:

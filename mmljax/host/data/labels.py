@@ -127,13 +127,20 @@ def levels_of(columns: Pool, name: str = "A column") -> Levels:
     return levels
 
 
-def refuse_numbers_as_text(labels: Sequence[Hashable], name: str) -> None:
-    """One stray word turns a column of a CSV file into text, in which each number would be a label."""
+def refuse_numbers_as_text(
+    labels: Sequence[Hashable], name: str, where: Callable[[Hashable], str] | None = None
+) -> None:
+    """One stray word turns a column of a CSV file into text, in which each number would be a label.
+
+    `where` gives the row of a label.
+    """
     is_word = pd.isna(pd.to_numeric(np.array(labels, object), errors="coerce"))
     words = [label for label, word in zip(labels, is_word, strict=True) if word]
     if labels and 2 * len(words) <= len(labels):
+        beside = f", beside {listed(words)}" if words else ""
+        beside += f" (see {where(words[0])})" if words and where else ""
         raise DataError(
-            f"{name} holds numbers as text{f', beside {listed(words)}' if words else ''}. Convert it with "
+            f"{name} holds numbers as text{beside}. Convert it with "
             'pandas.to_numeric or, if they are labels, with .astype("category").'
         )
 

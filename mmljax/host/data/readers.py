@@ -48,6 +48,9 @@ class Reading(Protocol):
     def new_y(self, table: object) -> object:
         """The observations of a new table."""
 
+    def reworded(self, message: str) -> str:
+        """An error of the ordinary model, in terms of the table."""
+
     def of_datasets(self, index: Any) -> "Reading":
         """The reading of some of a batch's datasets."""
 
@@ -93,13 +96,11 @@ def refuse_covariates(**given: object) -> None:
 
 
 @contextmanager
-def naming_response(reading: Reading | None) -> Iterator[None]:
+def in_readers_terms(reading: Reading | None) -> Iterator[None]:
     """Errors about `y` and `x` are reworded for a user who passed neither, but one table."""
     try:
         yield
     except DataError as error:
         if reading is not None:
-            message = str(error).replace("`y`", f"the response {reading.response!r}")
-            message = message.replace(" of `x`", "")
-            error.args = (message[0].upper() + message[1:],)
+            error.args = (reading.reworded(str(error)),)
         raise

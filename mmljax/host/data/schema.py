@@ -21,7 +21,7 @@ from mmljax.host.data.conversion import Rows, as_vector, numbers, to_pandas
 from mmljax.host.data.covariates import covariates, like_fitted
 from mmljax.host.data.observations import check_observations, observations, observed, pick
 from mmljax.host.data.outcomes import with_labels
-from mmljax.host.data.readers import Reading, naming_response
+from mmljax.host.data.readers import Reading, in_readers_terms
 from mmljax.host.data.support import support_for
 
 
@@ -190,7 +190,7 @@ class Schema:
             if absent := [name for name in columns if name not in rows]:
                 raise DataError(f"`y` lacks {absent[0]!r}. The model was fitted to {list(columns)}.")
             rows = rows[list(columns)]
-        with naming_response(self.reading):
+        with in_readers_terms(self.reading):
             data = self.read_checked(Inputs(rows, held_x, None, self.new_covariates(held_x)))
         data = data._replace(y=np.asarray(data.y, float))
         if within is not None:

@@ -284,7 +284,9 @@ def _by_user(call: Call, arguments: list[Any], keywords: dict[str, Any], rows: i
 def value_of(expression: Expression, columns: Mapping[str, Values], rows: int, state: State) -> Any:
     """The value for `rows` rows. What the `state` lacks is learnt from them, and added to it."""
     if isinstance(expression, Column):
-        return columns[expression.name]
+        column = columns[expression.name]
+        # pandas would align Series by their indexes, which may repeat.
+        return column.reset_index(drop=True) if isinstance(column, pd.Series) else column
     if isinstance(expression, Constant):
         return expression.value
     is_stateful = _is_stateful(expression)

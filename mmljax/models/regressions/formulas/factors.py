@@ -13,7 +13,7 @@ from mmljax.core.model import MAX_PARAMETERS
 from mmljax.core.status import Status
 from mmljax.host.data.labels import holds_labels, is_categorical, ranked, refuse_numbers_as_text
 from mmljax.host.data.stacks import Stack
-from mmljax.models.regressions.formulas.expressions import FACTORS, Call, Expression, Values, value_of
+from mmljax.models.regressions.formulas.expressions import FACTORS, Call, Expression, value_of
 from mmljax.models.regressions.formulas.variables import Variables, subject_of
 
 
@@ -52,12 +52,11 @@ def is_factor(expression: Expression, variables: Variables) -> bool:
     if _is_declared(expression):
         return True
     values = variables[expression]
-    return values.ndim == 1 and (values.dtype == np.bool_ or holds_labels(values) or _is_mixed(values))
-
-
-def _is_mixed(values: Values) -> bool:
-    """Whether it is text with some stray numbers, which are then labels too."""
-    return values.dtype == object and pd.api.types.infer_dtype(values) in {"mixed", "mixed-integer"}
+    if isinstance(values, np.ndarray):
+        return values.ndim == 1 and values.dtype == np.bool_
+    # Stray numbers among text are labels too.
+    kind = pd.api.types.infer_dtype(values)
+    return kind in {"string", "categorical", "mixed", "mixed-integer"} or holds_labels(values)
 
 
 def level_sets(stack: Stack, places: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -115,7 +114,9 @@ def learn_factor(expression: Expression, variables: Variables) -> tuple[Factor, 
     occurs = _occurring(stack, places, labels, subject)
     levels = tuple(label for label, flag in zip(labels, occurs, strict=True) if flag)
     if not (_is_declared(expression) or is_categorical(values) or isinstance(levels[0], bool)):
-        refuse_numbers_as_text(levels, subject)
+        refuse_numbers_as_text(
+            levels, subject, lambda word: stack.row_name(int(np.argmax(places == labels.index(word))))
+        )
     if len(levels) == 1:
         raise DataError(f"{subject} is {levels[0]!r} in every row, so it can have no effect. Leave it out.")
     baseline = getattr(contrast, "reference", getattr(contrast, "omit", None))

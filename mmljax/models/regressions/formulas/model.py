@@ -21,6 +21,7 @@ from mmljax.models.regressions.model import on_columns
 
 # These are arguments of `on_columns` that the formula gives.
 IN_THE_FORMULA = {"offset": "offset(log(exposure))", "groups": "(1 | g)", "columns": "a + b"}
+DISCRETE = ("binomial", "poisson", "negative_binomial", "zero_inflated_poisson", "ordinal", "multinomial")
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +79,9 @@ class FormulaModel(Template):
         return f"Model({self.name})"
 
 
-def _check_arguments(formula: object, trials: object, event: object, priors: Mapping[str, object]) -> None:
+def _check_arguments(
+    formula: object, family: object, trials: object, event: object, priors: Mapping[str, object]
+) -> None:
     if not isinstance(formula, str):
         raise ModelError(f'`formula` must be text, such as "y ~ x", not a {type(formula).__name__}.')
     is_count = isinstance(trials, Integral) and not isinstance(trials, bool) and int(trials) > 0
@@ -86,6 +89,8 @@ def _check_arguments(formula: object, trials: object, event: object, priors: Map
         raise ModelError("`trials` must be the name of a column of the table, or a positive whole number.")
     if not isinstance(event, str | None):
         raise ModelError("`event` must be the name of a column of the table.")
+    if event is not None and family in DISCRETE:
+        raise ModelError(f'`event` is for times, but the family {family!r} is discrete. Try "weibull".')
     for name, example in IN_THE_FORMULA.items():
         if name in priors:
             raise ModelError(f'There is no `{name}`. Put it in the formula, as in "y ~ x + {example}".')
@@ -128,7 +133,7 @@ def regression(
     from mmljax.models.regressions.formulas.expressions import Names
     from mmljax.models.regressions.formulas.reader import FormulaReader
 
-    _check_arguments(formula, trials, event, priors)
+    _check_arguments(formula, family, trials, event, priors)
     options = {"family": family, "link": link} | {key: one for key, one in priors.items() if one is not None}
     kind = on_columns([], trials=None if trials is None else "trials", **options).name
     name = f"{kind} of {' '.join(formula.split())}"

@@ -107,10 +107,22 @@ class FormulaReading(Picklable):
     def is_shared(self) -> bool:
         return len(self.states) <= 1
 
+    def reworded(self, message: str) -> str:
+        response = f"the response {self.response!r}"
+        terms = {
+            "`y`": response,
+            " of `x`": "",
+            "`columns`": "the formula",
+            "The interval": f"In {response}, the interval",
+        }
+        for theirs, ours in terms.items():
+            message = message.replace(theirs, ours)
+        return message[0].upper() + message[1:]
+
     def of_datasets(self, index: Any) -> "FormulaReading":
         positions = np.arange(len(self.spans))[index]
         states = self.states if self.is_shared else [self.states[position] for position in positions]
-        if len(positions) != 1:
+        if len(positions) != 1 or np.ptp(self.spans[positions]) == len(self.index):
             return replace(self, states=states, spans=self.spans[positions])
         # One fit does not keep the whole batch in memory.
         rows = np.arange(*self.spans[positions[0]])

@@ -116,9 +116,18 @@ class Response:
     def _totals(self, variables: Variables) -> Outcome:
         advice = "Give every binomial model the same `trials`."
         if self.trials is None:
+            values = variables.vector(bare(self.expression))
+            variables.stack.refuse(
+                values > 1 if isinstance(values, np.ndarray) else np.zeros(len(values), bool),
+                Status.OUTSIDE_SUPPORT,
+                lambda row, where: (
+                    f"{subject_of(self.expression)} has the value {values[row]:g} at {where}, but "
+                    "must be 0 or 1. If it counts successes, name the column of their totals with `trials`."
+                ),
+            )
             return Outcome("one in each row", np.broadcast_to(1.0, len(variables.stack)), advice)
         totals = checked_trials(self.trials, variables)
-        name = repr(title_of(self.trials))
+        name = f"column {self.trials.name!r}" if isinstance(self.trials, Column) else "every row"
         successes = variables.numeric_vector(bare(self.expression))
         variables.stack.refuse(
             successes > totals,
@@ -129,7 +138,7 @@ class Response:
                 "the successes and the failures together."
             ),
         )
-        return Outcome(name, totals, advice)
+        return Outcome(repr(title_of(self.trials)), totals, advice)
 
     def read(self, variables: Variables, *, is_new: bool) -> tuple[pd.Series | Intervals, dict[str, Outcome]]:
         """`y`, and what `compare` must find the same. `is_new` if the model has its labels already."""

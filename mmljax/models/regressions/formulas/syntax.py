@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from formulae import expr
 from formulae.parser import ParseError, Parser
@@ -9,10 +10,12 @@ from formulae.scanner import ScanError, Scanner
 from formulae.token import Token
 
 from mmljax.core.errors import ModelError
+from mmljax.models.priors import KEPT_MODELS
 
 Node = expr.Assign | expr.Binary | expr.Call | expr.Grouping | expr.Literal | expr.QuotedName | expr.Unary
 
 QUOTING = "A column whose name has spaces or symbols goes in backticks, as in `dose (mg)`."
+NEEDS_SIDES = 'It needs a response, a ~ and some terms, as in "y ~ x" or "y ~ 1".'
 _EXPONENT = re.compile(r"[eE][+-]?\d+")
 _PLAIN_NAME = re.compile(r"[^\W\d_][\w.]*")
 
@@ -59,9 +62,13 @@ def unreadable(formula: str, cause: str) -> ModelError:
     return ModelError(f"The formula {formula!r} cannot be read. {cause}")
 
 
-def tokens_of(formula: str) -> list[Token]:
+@lru_cache(KEPT_MODELS)
+def tokens_of(formula: str) -> tuple[Token, ...]:
+    left, tilde, right = formula.partition("~")
+    if not (left.strip() and tilde and right.strip()):
+        raise unreadable(formula, NEEDS_SIDES)
     try:
-        return _Scanner(formula).scan(add_intercept=False)
+        return tuple(_Scanner(formula).scan(add_intercept=False))
     except ScanError as error:
         raise unreadable(formula, f"{str(error).rstrip('.')}. {QUOTING}") from None
     except IndexError:
@@ -81,12 +88,15 @@ def _with_columns(tokens: Sequence[Token], columns: Sequence[str]) -> Iterator[T
         yield Token("RIGHT_PAREN", ")")
 
 
-def sides_of(formula: str, others: Sequence[str]) -> tuple[Node, Node]:
+@lru_cache(KEPT_MODELS)
+def sides_of(formula: str, others: tuple[str, ...]) -> tuple[Node, Node]:
     """The trees on the left and on the right of `~`. A dot stands for the columns `others`."""
     parser = _Parser(list(_with_columns(tokens_of(formula), others)))
     try:
         tree = parser.parse()
     except ParseError as error:
+        if parser.at_end():
+            raise unreadable(formula, "It ends too soon: a term or a bracket is missing.") from None
         raise unreadable(formula, f"{str(error).rstrip('.')}. {QUOTING}") from None
     except RecursionError:
         raise unreadable(formula, "It is nested too deeply.") from None
@@ -95,5 +105,5 @@ def sides_of(formula: str, others: Sequence[str]) -> tuple[Node, Node]:
         advice = "A random effect goes in brackets, as in (1 | g), and a comparison in I(), as in I(x > 0)."
         raise unreadable(formula, f"{parser.peek().lexeme!r} is out of place. {QUOTING} {advice}")
     if not (isinstance(tree, expr.Binary) and tree.operator.kind == "TILDE"):
-        raise unreadable(formula, 'It needs a response and a ~, as in "y ~ x".')
+        raise unreadable(formula, NEEDS_SIDES)
     return tree.left, tree.right

@@ -217,7 +217,7 @@ def _formula(left: Node, right: Node, names: Names, has_dot: bool) -> Formula:
 
 def formula_of(text: str, names: Names, others: Sequence[str] | None = None) -> Formula:
     """The formula, in which any dot stands for the columns `others`."""
-    left, right = sides_of(text, others or ())
+    left, right = sides_of(text, tuple(others or ()))
     try:
         return _formula(left, right, names, others is not None)
     except ModelError as error:

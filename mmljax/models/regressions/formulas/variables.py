@@ -124,6 +124,7 @@ class Variables:
         self.stack = stack
         self.states: dict[int, State] = {}
         self._given = state
+        self._complete: set[str] = set()
         self._known: dict[str, Values] = {}
 
     def _refuse_missing(
@@ -140,7 +141,9 @@ class Variables:
     def as_held(self, name: str) -> pd.Series:
         """A column in its own type, which keeps long integers exact."""
         column = self.stack.columns[name]
-        self._refuse_missing(name, np.asarray(column.isna()))
+        if name not in self._complete:
+            self._refuse_missing(name, np.asarray(pd.isna(column.array)))
+            self._complete.add(name)
         return column
 
     def _of_objects(self, name: str, column: pd.Series) -> Values:
@@ -175,7 +178,7 @@ class Variables:
         elif column.dtype.kind in "fiu" or pd.api.types.is_numeric_dtype(column.dtype):
             values = numbers(column, f"Column {name!r}").astype(float)
         else:
-            values = self.as_held(name).reset_index(drop=True)
+            values = self.as_held(name)
             values = self._of_objects(name, values) if values.dtype == object else values
         if isinstance(values, np.ndarray) and not np.isfinite(values).all():
             self._refuse_missing(name, np.isnan(values), np.isinf(values))
