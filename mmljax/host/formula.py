@@ -24,7 +24,10 @@ from mmljax.core.status import EXPLANATIONS, Status
 from mmljax.host.audit.likelihood import refuse_faults
 from mmljax.host.data.covariates import in_callers_precision
 from mmljax.host.data.groupings import groupings_of, with_labels
+from mmljax.host.data.readers import reader_of, refuse_covariates
 from mmljax.host.data.schema import Inputs, read_for, sized_for
+from mmljax.host.data.stacks import one_table
+from mmljax.host.sampling import through_readers
 
 
 def _rows_without_data(model: Model, n: int | None) -> Data:
@@ -41,6 +44,12 @@ def read_traceable(model: Model, y: object, x: object, n: int | None = None) -> 
 
     Shapes are checked. Values are not, since they may be traced.
     """
+    if (reader := reader_of(model)) and y is not None:
+        refuse_covariates(x=x)
+        read = reader.read(one_table(y, "`y`", reader.columns))
+        model, y, x = read.model or model, read.y, read.x
+    elif reader:
+        (model,), x = through_readers([model], x)
     inputs = Inputs.of(y, with_labels(x, groupings_of(model)))
     model = sized_for(model, inputs.y, inputs.covariates, n)
     check_size(model.params)

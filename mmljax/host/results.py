@@ -30,6 +30,7 @@ from mmljax.host.names import ByKey, display_names, key_columns, labels_of, plac
 from mmljax.host.predictive.residuals import residuals
 from mmljax.host.presentation import Presented
 from mmljax.host.records import code_names
+from mmljax.host.separately import fit_by_fit
 from mmljax.host.sources import Sources
 from mmljax.host.uncertainty.assessor import Assessor, unpacked
 
@@ -280,6 +281,7 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
         shown = self._shown(array)
         return shown[0] if isinstance(self, Fit) else shown
 
+    @fit_by_fit
     def predict(self, x: object = None, *, seed: int = 0) -> np.ndarray:
         """The mean of `y` at the estimate, for each row of `x`. It is NaN where there is no mean.
 
@@ -355,6 +357,7 @@ class _Result(Presented, Generic[Number, Whole, Flag, Text]):
         fitted[positions] = means
         return fitted
 
+    @fit_by_fit
     def log_prob(self, y: object, x: object = None) -> np.ndarray:
         """The log-density of each observation at the estimate, or of the whole of dependent data."""
         y, x = self.schema.split(y, x)

@@ -262,7 +262,10 @@ def _read_end_to_end(model: Model, y: pd.Series | pd.DataFrame, x: Frame, stack:
 def _read_stack(model: Model, stack: Stack) -> Datasets:
     """One table or many, through the model's own reader."""
     read = model.reader.read(stack)
-    model = read.model or model
+    if read.model is not None:
+        # It is kept as a template keeps what it builds, so that `up_to_date` finds it at the next call.
+        model.cache[Reading] = read.model
+        model = read.model
     is_intervals = isinstance(read.y, Intervals)
     y = table_of(read.y) if is_intervals else read.y
     model = OfIntervals(model) if is_intervals else model

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from mmljax.core.dataset import listed
 from mmljax.core.errors import DataError
 from mmljax.core.status import Status
 from mmljax.host.data.intervals import Intervals, between
 from mmljax.host.data.labels import is_categorical, ranked
+from mmljax.host.data.outcomes import unordered
 from mmljax.host.data.readers import Outcome
 from mmljax.models.regressions.formulas.expressions import Column, Expression
 from mmljax.models.regressions.formulas.factors import bare, level_sets
@@ -78,11 +78,7 @@ class Response:
         words = [label for label in labels if isinstance(label, str)]
         is_chosen = is_categorical(values) and (values.cat.ordered or words != sorted(words))
         if words and not is_chosen:
-            raise DataError(
-                f"The model is ordinal, but the labels of {self.title!r} have only their alphabetical order: "
-                f"{listed(labels)}. State their order, with table[{self.title!r}] = "
-                f"pandas.Categorical(table[{self.title!r}], [...], ordered=True)."
-            )
+            raise unordered(tuple(labels), f"the response {self.title!r}")
 
     def _refuse_stray_labels(self, values: pd.Series, variables: Variables) -> None:
         """A batch shares its outcomes, so a label of just one dataset would change the others' model."""
