@@ -4,8 +4,6 @@ The priors treat every pair of outcomes alike, so it does not matter which is fi
 are the binomial's.
 """
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,14 +44,18 @@ class Multinomial(LabelFamily):
     links = ("logit",)
     levels = "intercept"
 
-    @property
-    def width(self) -> float:
-        """The scale of each whitened coefficient of each pair's log-odds.
+    def _width(self, scales: Scales) -> Array:
+        """The scale of each whitened coefficient of each pair's log-odds. It keeps the binomial's balance.
 
-        With `K` even outcomes, the Fisher term pushes a slope outwards `2/K` as hard as with two, while a t
-        of `K - 1` times the dimensions pulls that many times harder. This keeps the binomial's balance.
+        With `K` even outcomes and `k` columns, the Fisher term pushes small slopes outwards in proportion to
+        `(k + K + 1)/K`. The t pulls them in by its dimension plus its degrees of freedom, over its scale².
         """
-        return predictors.EFFECT * math.sqrt(math.comb(self.outcomes, 2))
+        k = whitening.used_columns(scales).sum()
+
+        def pull_over_push(outcomes: int) -> Array:
+            return (k * (outcomes - 1) + predictors.DF) * outcomes / (k + outcomes + 1)
+
+        return predictors.fixed_width(scales) * (pull_over_push(self.outcomes) / pull_over_push(2)) ** 0.5
 
     @property
     def _white(self) -> np.ndarray:
@@ -77,7 +79,7 @@ class Multinomial(LabelFamily):
         return (log_shares.sum() + 2 * np.log(np.diag(contrasts(count))).sum()) / count
 
     def _log_student(self, value: Array, log_factor: Array, scales: Scales) -> Array:
-        log_width = math.log(self.width) + log_factor
+        log_width = jnp.log(self._width(scales)) + log_factor
         used = jnp.tile(whitening.used_columns(scales), self.outcomes - 1)
         root = jnp.kron(self._white, scales["root"])
         return predictors.log_student(value.ravel(), log_width, root, used)
@@ -90,12 +92,14 @@ class Multinomial(LabelFamily):
         def log_information(theta: Theta, scales: Scales) -> Array:
             return self._log_information(self._log_shares(theta, scales)[0])
 
-        words = f"for each pair of outcomes: {predictors.described(self.width, design.listed)}"
+        def describe(scales: Scales) -> str:
+            return f"for each pair of outcomes: {predictors.described(float(self._width(scales)), design.listed)}"
+
         has_levels = design.has_intercept and "intercept" not in given
         return predictor_priors(
             design,
             Prior(of_intercept, "uniform in the mean probabilities", normalised=True),
-            self.following(self._log_student, log_information if has_levels else None, lambda _: words),
+            self.following(self._log_student, log_information if has_levels else None, describe),
         )
 
     def parts(self, design: Design, link: str, given: Given) -> Parts:
