@@ -18,7 +18,7 @@ from mmljax.core.jaxpr.graph import Dataflow
 from mmljax.core.jaxpr.pieces import support_tests
 from mmljax.core.linalg import select
 from mmljax.core.model import Leaf
-from mmljax.core.optimise.objective import Problem, Values
+from mmljax.core.optimise.objective import Chart, Problem, Values
 from mmljax.core.optimise.random_search import random_search
 
 # So many random searches look for parameters that allow every row.
@@ -161,3 +161,9 @@ def survey(problem: Problem, data: Data, key: Array, point: Array) -> tuple[Arra
     """Whether a point is possible, and the powers of the walls around it."""
     cost = problem.cost(data, point, jnp.zeros(problem.layout.size))[0]
     return jnp.isfinite(cost), walls_around(problem, data, point, sizes_at(problem, point)).power
+
+
+def nearest_power(problem: Problem, data: Data, key: Array, chart: Chart) -> Array:
+    """The power of the wall that is fewest standard errors from a chart's anchor."""
+    walls = walls_around(problem, data, chart.anchor, 1 / jnp.linalg.norm(chart.inverse, axis=0))
+    return walls.power[jnp.argmin(walls.distance)]

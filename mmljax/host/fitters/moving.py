@@ -19,6 +19,7 @@ from mmljax.core.region.walls import (
     declares_walls,
     has_family_with_walls,
     may_have_walls,
+    nearest_power,
     possible_points,
     survey,
 )
@@ -153,14 +154,15 @@ def _misled(minimiser: Minimiser, rows: np.ndarray, fitted: Fitted) -> np.ndarra
     return places[~minimiser.run(_has_true_slopes, rows[places], *given, any_method=True, brief=True)]
 
 
-def _has_steep_mode(minimiser: Minimiser, rows: np.ndarray, start: np.ndarray) -> np.ndarray:
+def _has_steep_mode(minimiser: Minimiser, rows: np.ndarray, minimum: Chart) -> np.ndarray:
     """Whether the posterior's mode has an edge so steep that `F` is infinite there, or nearly so.
 
     The formula rises without limit on the way to such a mode, so it has a minimum short of it whatever the
     data say.
     """
-    modes = minimiser.approach(rows, start).chart.anchor
-    return (minimiser.run(survey, rows, modes)[1] <= LEAST_POWER).any(1)
+    # Where `F` is infinite, the mode's own chart has no width.
+    modes = minimum._replace(anchor=minimiser.approach(rows, minimum.anchor).chart.anchor)
+    return minimiser.run(nearest_power, rows, modes) <= LEAST_POWER
 
 
 class MovingFitter(DenseFitter):
@@ -223,7 +225,7 @@ class MovingFitter(DenseFitter):
                 first = first_pass(engine, options, rows[smooth], start[smooth])
             is_clear = first.passed_screen & first.is_curved if problem.has_length else first.is_minimum
             if problem.has_length and engine.known(problem, has_family_with_walls):
-                is_clear &= ~_has_steep_mode(minimiser, rows[smooth], first.descent.chart.anchor)
+                is_clear &= ~_has_steep_mode(minimiser, rows[smooth], first.descent.chart)
             clear = smooth[is_clear]
             if len(clear):
                 done = self.finish(engine, options, rows[clear], start[clear], tree_take(first, is_clear))
