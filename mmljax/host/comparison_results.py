@@ -10,11 +10,12 @@ import pandas as pd
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.settings import cached_property, in_float64
 from mmljax.core.status import SUCCESSES
+from mmljax.host.estimated import STATUS_NAMES, read_only
 from mmljax.host.fitters.pipeline import fit_recorded
 from mmljax.host.fitting import options_for, raise_if_model_error
 from mmljax.host.names import ByKey, key_columns, places_of
 from mmljax.host.presentation import Presented
-from mmljax.host.results import STATUS_NAMES, Fit, Fits, Selection, read_only
+from mmljax.host.results import Fit, Fits, Selection
 from mmljax.host.runtime.devices import in_parallel
 from mmljax.host.runtime.engine import Engine
 from mmljax.host.sources import ChunkSource

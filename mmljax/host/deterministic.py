@@ -15,6 +15,7 @@ from mmljax.core.spaces.layout import jvp_columns
 from mmljax.core.typing import Covariates
 from mmljax.core.user_code import call
 from mmljax.host.sources import Sources
+from mmljax.host.uncertainty.approximations import roots_of
 
 
 class Derived(NamedTuple):
@@ -40,19 +41,11 @@ def _at(
     return jvp_columns(displaced, 0 * values, root)
 
 
-def _roots(model: Model, values: np.ndarray, stderr: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-    """Square roots of the flattened values' covariances, with their correlations and the stated errors."""
-    layout = model.layout
-    embeddings = computed_now(jax.vmap(lambda values: layout.embedding(layout.unflatten(values))), values)
-    is_known = np.isfinite(covariance).all((1, 2))[:, None, None]
-    with np.errstate(invalid="ignore", divide="ignore"):
-        scales = np.sqrt(np.diagonal(covariance, 0, 1, 2))[..., None]
-        variances, axes = np.linalg.eigh(
-            np.where(is_known, np.nan_to_num(covariance / scales / scales.mT), 0)
-        )
-        roots = embeddings @ (scales * axes * np.sqrt(np.maximum(variances, 0))[:, None])
-        sizes = np.linalg.norm(roots, axis=2, keepdims=True)
-        return np.where(is_known, np.where(sizes > 0, roots / sizes, 0) * stderr[..., None], np.nan)
+def delta_errors(estimates: np.ndarray, changes: np.ndarray) -> np.ndarray:
+    """Standard errors, from the `changes` along each column of a covariance's root, on their second axis."""
+    errors = np.sqrt((changes**2).sum(1))
+    # A constant, such as the diagonal of a correlation matrix, changes only by rounding.
+    return np.where(errors <= np.spacing(np.abs(estimates)), 0, errors)
 
 
 def derived(
@@ -79,7 +72,7 @@ def derived(
         return computed_now(jax.vmap(partial(_at, model, n, by_row), (None, 0, 0)), rows, values, roots)
 
     with in_float64():
-        roots = _roots(model, values, stderr, covariance)
+        roots = roots_of(model, values, stderr, covariance)
         estimates, changes = at(int(sizes.min()))
         longest = at(int(sizes.max()))[0] if np.ptp(sizes) else estimates
     failed = np.where(np.isnan(values).any(1), np.nan, 0)
@@ -88,8 +81,6 @@ def derived(
         if not np.array_equal(estimate, longest.get(name, ()), equal_nan=True):
             continue
         change = changes[name] if changes[name].dtype.kind == "f" else np.zeros(changes[name].shape)
-        error = np.sqrt((change**2).sum(1))
-        # A constant, such as the diagonal of a correlation matrix, changes only by rounding.
-        error = np.where(error <= np.spacing(np.abs(estimate)), 0, error)
+        error = delta_errors(estimate, change)
         results[name] = Derived((estimate.T + failed).T, (error.T + failed).T)
     return results

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -13,6 +13,8 @@ from jax import Array
 from mmljax.core.binding import bind
 from mmljax.core.dataset import Data, padded_size, tree_take
 from mmljax.core.effects.model import MarginalModel
+from mmljax.core.effects.prediction import NewRows
+from mmljax.core.errors import ModelError
 from mmljax.core.model import Model
 from mmljax.core.programs import compiled
 from mmljax.core.settings import in_float64
@@ -23,6 +25,8 @@ from mmljax.host.data.groupings import check_like, column_of, distinct, places_a
 from mmljax.host.data.schema import Schema, in_support
 from mmljax.host.data.support import bound_for, support_for
 from mmljax.host.prediction import read_new, without_labels
+from mmljax.host.predictive.blocks import Rows, over_rows
+from mmljax.host.predictive.probabilities import range_of
 from mmljax.host.sources import Sources
 
 
@@ -36,6 +40,29 @@ def _means(model: MarginalModel, values: Array, data: Data, given: PyTree, seed:
 
 def _log_probs(model: MarginalModel, values: Array, data: Data, given: PyTree, seed: Array) -> Array:
     return model.marginal.log_probs_at(model.layout.unflatten(values), data.y, data.x, given)
+
+
+def _log_chances(model: MarginalModel, values: Array, data: Data, given: PyTree, seed: Array) -> Array:
+    """Each row of `y` lists some outcomes."""
+    return jax.lax.map(lambda y: _log_probs(model, values, data._replace(y=y), given, seed), data.y.T).T
+
+
+def _bounds(model: MarginalModel, _: Array, x: Covariates) -> Array:
+    return range_of(model.marginal.support_at(x))
+
+
+def _rows_in_groups(fitted: dict[str, np.ndarray], given: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """`NewRows.rows`, from the codes of the groups of the fitted rows and of the new ones."""
+
+    def matches(groupings: list[str]) -> np.ndarray:
+        known, new = (pd.MultiIndex.from_arrays([codes[by] for by in groupings]) for codes in (fitted, given))
+        firsts = np.flatnonzero(~known.duplicated())
+        return np.append(firsts, -1)[known[firsts].get_indexer(new)]
+
+    in_all = matches(list(fitted))
+    if len(fitted) == 1:
+        return dict.fromkeys(fitted, in_all)
+    return {by: np.where(in_all < 0, matches([by]), in_all) for by in fitted}
 
 
 class Estimated(NamedTuple):
@@ -101,7 +128,8 @@ class FittedEffects:
         n = len(data.weights)
         index = np.arange(padded_size(n)) % n
         rows = tree_take(data, index)
-        model = bound_for(model, rows.y, rows.x, len(index))
+        like_y = rows.y[:, 0] if kernel is _log_chances else rows.y
+        model = bound_for(model, like_y, rows.x, len(index))
         results = {}
         for position, found in self._estimated():
             given = {}
@@ -127,16 +155,60 @@ class FittedEffects:
             check_like(column_of(held, by), column_of(self.schema.x, by), by)
         return held
 
+    def new_rows(self, x: object, data: Data) -> NewRows:
+        """The rows of a user's `x`, matched to the groups of one fit's `data`."""
+        held = self._held(x)
+        fitted = {}
+        given = {}
+        for by in self.model.groupings:
+            column = column_of(data.x, by)
+            labels = distinct(column, by)[0].tolist()
+            fitted[by] = places_among(column, labels, by)
+            given[by] = places_among(column_of(held, by), labels, by)
+        is_new = {by: places < 0 for by, places in given.items() if (places < 0).any()}
+        for law in self.model.marginal.laws:  # type: ignore[attr-defined]
+            if law.by in is_new and law.shape and not law.is_normal:
+                raise ModelError(
+                    f"The effect {law.name!r} is a vector that is not normal, so a new group has no "
+                    "interval. Predict the groups that were fitted, or draw new ones with `sample`."
+                )
+        return NewRows(self._read(held), _rows_in_groups(fitted, given), is_new)
+
+    def _read(self, held: object) -> Covariates:
+        read = self.schema.new_covariates(held)
+        like_y = np.zeros((common_length(x=read) or 0, *(self.schema.shape or ())))
+        support_for(self.model, like_y, read).check_indexes(like_y, read)
+        return read
+
     def predict(self, x: object, seed: int) -> np.ndarray:
         """The mean of each row, at its group's estimated effects or averaged over those of a new group."""
         held = self._held(x)
-        read = self.schema.new_covariates(held)
+        read = self._read(held)
         n = common_length(x=read) or 0
         like_y = np.zeros((n, *(self.schema.shape or ())))
-        support_for(self.model, like_y, read).check_indexes(like_y, read)
         means = self._over_fits(_means, self.model, held, Data(like_y, read, np.ones(n)), seed)
         self._warn_of_nan(means, "predictions")
         return without_labels(self.model, self.schema, means)
+
+    def of_one(self, position: int) -> "FittedEffects":
+        some = [position]
+        parts = {name: getattr(self, name)[some] for name in ("values", "visible", "by_cells")}
+        return replace(self, sources=self.sources[some], **parts)
+
+    def bounds(self, x: object) -> np.ndarray:
+        """The least and the greatest outcome of each row, in the form that `outcomes_within` takes."""
+        read = self._read(self._held(x))
+        rows = Rows(tree_take(read, None), common_length(x=read) or 0)
+        return over_rows(_bounds, (self.model,), np.zeros((1, 1)), rows, 1)[:, :, None]
+
+    def chances(self, x: object, outcomes: np.ndarray) -> np.ndarray:
+        """Those of each outcome, on the axes (fit, row, outcome), with effects as for `predict`."""
+        held = self._held(x)
+        read = self._read(held)
+        lower, upper = self.bounds(held)[0, :, 0].T[..., None]
+        inside = outcomes.clip(lower, upper)
+        logs = self._over_fits(_log_chances, self.model, held, Data(inside, read, np.ones(len(inside))))
+        return np.where(inside == outcomes, np.exp(logs), 0)
 
     def log_prob(self, y: object, x: Covariates) -> np.ndarray:
         """The log-density of each row by itself, with effects as for `predict`."""

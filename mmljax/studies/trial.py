@@ -20,11 +20,11 @@ from mmljax.core.status import SUCCESSES, Status
 from mmljax.core.typing import PyTree
 from mmljax.host.data.intervals import is_censored
 from mmljax.host.data.support import all_by_dataset
+from mmljax.host.estimated import STATUS_NAMES
 from mmljax.host.fitters.pipeline import run_stages
 from mmljax.host.fitting import MIN_FAILURES, options_for
 from mmljax.host.names import column_names
 from mmljax.host.records import blank_estimates, codes_of
-from mmljax.host.results import STATUS_NAMES
 from mmljax.host.runtime.engine import Engine, Kernel
 from mmljax.host.sources import ChunkSource, Sources
 from mmljax.host.uncertainty.assessor import Assessor

@@ -26,8 +26,8 @@ from mmljax.core.jaxpr.recording import Facts, Values
 from mmljax.core.likelihood.base import Likelihood, row_form
 from mmljax.core.likelihood.kinds import Joint
 from mmljax.core.likelihood.numerical import TABLE, is_inverted
-from mmljax.core.margins.base import Margin, Margins
-from mmljax.core.margins.latent import Averaged, left_out
+from mmljax.core.margins.base import Margins
+from mmljax.core.margins.latent import averaged, left_out
 from mmljax.core.spaces import Space
 from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.typing import AnyArray, Covariates, PyTree
@@ -68,6 +68,7 @@ class Marginal(Joint):
         self.conditional = Conditional(row, sorted(laws, key=lambda law: order.index(law.by)))
         self.has_sampler = row.has_sampler or row.support_varies or is_integrable(row.support_at(None))
         self.support_varies = row.support_varies
+        self.latent_size = self.conditional.size
 
     @property
     def takes_padding(self) -> bool:
@@ -200,14 +201,37 @@ class Marginal(Joint):
 
         return {"latent": jax.vmap(of_row)(*self.modes(theta, data), data.y, data.x), "x": data.x}
 
+    def conditions_at(self, theta: Theta, data: Data, new: PyTree) -> dict[str, PyTree]:
+        """`new` is a `NewRows`."""
+        z, covariance = self.modes(theta, data)
+        if new is not None:
+            z, covariance = prediction.of_groups(self.conditional, z, covariance, new.rows)
+        is_new = {} if new is None else new.is_new
+        return {
+            "z": z,
+            "root": jnp.linalg.cholesky(covariance),
+            "x": (data.x if new is None else new.x, is_new),
+        }
+
+    def _as_row(self, theta: Theta, row: PyTree) -> tuple[Theta, Covariates]:
+        """The parameters and covariates of a row of `conditions_at`."""
+        x, is_new = row["x"]
+        own = self.of_row(theta, row["z"] + row["root"] @ row["noise"])
+        return own | prediction.drawn_afresh(self.conditional, own, is_new, row["noise"]), x
+
     def margins(self, shape: tuple[int, ...], row: PyTree) -> list[Margins]:
-        def averaged(margins: Margins) -> Margins:
-            def at(theta: Theta, row: PyTree, index: Array) -> Margin:
-                return Averaged(lambda z: margins.at(self.of_row(theta, z), row["x"], index), row["latent"])
+        if "latent" not in row:
+            return [margins.through(self._as_row) for margins in self.row.margins(shape, row["x"][0])]
+        groups = self.row.margins(shape, row["x"])
+        return [
+            averaged(margins, lambda theta, row, z: (self.of_row(theta, z), row["x"])) for margins in groups
+        ]
 
-            return margins._replace(at=at)
+    def mean_at(self, theta: Theta, row: PyTree, key: Array) -> Array:
+        return self.row.mean_at(*self._as_row(theta, row), key)
 
-        return list(map(averaged, self.row.margins(shape, row["x"])))
+    def has_mean_formula_at(self, row: PyTree) -> bool:
+        return self.row.has_mean_formula_at(row["x"][0])
 
     def means_at(self, theta: Theta, x: Covariates, given: PyTree, key: Array) -> Array:
         """Each row's mean. An effect is averaged over, except where it is `given` by a flag and a value."""

@@ -1,5 +1,8 @@
 """Means and densities of single rows, whose effects are either given or drawn afresh from their laws."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,9 +16,10 @@ from mmljax.core.effects.modes import Integrand, quadratic_mode
 from mmljax.core.effects.rules import Rule, normal_points, product_rule
 from mmljax.core.likelihood.base import row_form
 from mmljax.core.likelihood.numerical import TABLE
+from mmljax.core.margins.rows import margin_of
 from mmljax.core.spaces import Circle, wrap
 from mmljax.core.spaces.layout import Theta
-from mmljax.core.typing import Covariates, PyTree
+from mmljax.core.typing import AnyArray, Covariates, PyTree
 
 # By dimension, the nodes along each axis with which a mean is averaged over the effects.
 MEAN_NODES = {1: 160, 2: 54, 3: 17, 4: 9, 5: 6, 6: 5}
@@ -91,3 +95,45 @@ def log_probs(
         return quadratic_mode(integrand).laplace
     logs, error = with_error(integrand, conditional.is_normal)
     return jnp.where(error <= ACCURACY * len(y), logs, jnp.nan)
+
+
+class NewRows(NamedTuple):
+    """Rows to be predicted.
+
+    Attributes:
+        rows: By grouping, a fitted row of each one's group, or -1. One row serves all if it can.
+        is_new: Whether each one's group is new, for those groupings that have any new group.
+    """
+
+    x: Covariates
+    rows: Mapping[str, AnyArray]
+    is_new: Mapping[str, AnyArray]
+
+
+def of_groups(
+    conditional: Conditional, z: Array, covariance: Array, rows: Mapping[str, AnyArray]
+) -> tuple[Array, Array]:
+    """The fitted rows' `z` and its covariance, for new rows. Groups that never met are independent."""
+    sources = jnp.stack([rows[law.by] for law in conditional.laws for _ in range(law.size)], 1)
+    axes = np.arange(conditional.size)
+    is_known = sources >= 0
+    have_met = is_known[:, None] & (sources[:, None] == sources[..., None])
+    unknown = np.eye(conditional.size) * ~is_known[:, None]
+    return is_known * z[sources, axes], jnp.where(have_met, covariance[sources, axes], unknown)
+
+
+def drawn_afresh(conditional: Conditional, theta: Theta, is_new: Mapping[str, Array], noise: Array) -> Theta:
+    """The effects whose laws are not normal, with that of a new group at the normal score `noise`."""
+    effects = {}
+    for law, at in zip(conditional.laws, conditional.places, strict=True):
+        if law.is_normal or law.by not in is_new:
+            continue
+        score = noise[at][0]
+        frozen = margin_of(law.distribution(jax.lax.stop_gradient(theta)))
+        level = jax.lax.stop_gradient(score)
+        value = frozen.quantile(level)
+        # This step is zero, and has the quantile's derivatives.
+        slope = jnp.exp(jax.scipy.stats.norm.logpdf(level) - frozen.log_density(value))
+        value += slope * (score - margin_of(law.distribution(theta)).tails(value).score)
+        effects[law.name] = jnp.where(is_new[law.by], value, theta[law.name])
+    return effects

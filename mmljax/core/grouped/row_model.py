@@ -28,8 +28,11 @@ from mmljax.core.grouped.problem import dense_fisher
 from mmljax.core.likelihood.base import row_form
 from mmljax.core.likelihood.kinds import Joint
 from mmljax.core.likelihood.numerical import TABLE
+from mmljax.core.margins.base import Margins
+from mmljax.core.margins.latent import averaged
 from mmljax.core.model import Model
 from mmljax.core.nesting import is_nested
+from mmljax.core.optimise.objective import absolute
 from mmljax.core.prior.factors import Prior
 from mmljax.core.prior.scales import Scales
 from mmljax.core.prior.support import PriorSupport
@@ -93,6 +96,49 @@ class GroupedLikelihood(Joint):
 
     def mass(self, theta: Theta, x: Covariates) -> Array | None:
         return self.parts.each_row(lambda at, row: self.row.mass(at, row.x), theta, None, x, INTEGRAL_SIZE)
+
+    def _as_row(self, theta: Theta, row: PyTree, local: Array | None = None) -> tuple[Theta, Covariates]:
+        """One row's parameters and covariates. `local` is flattened values for its own parameters."""
+        parts = self.parts
+        own: Row = row["x"]
+        shared = {name: theta[name] for name in parts.shared.params}
+        if local is not None:
+            return parts.complete(parts.local.unflatten(local) | shared, own), own.x
+        return parts.complete(
+            {name: theta[name][own.number] for name in parts.local.spaces} | shared, own
+        ), own.x
+
+    def conditions_at(self, theta: Theta, data: Data, new: PyTree) -> dict[str, PyTree]:
+        return {"x": self.parts.rows(None, data.x if new is None else new)}
+
+    def conditions(self, theta: Theta, data: Data) -> PyTree:
+        """A row's parameters were fitted to its own values, which takes their variance from its residuals."""
+        parts = self.parts
+        scales = parts.row.scales_of(data)
+
+        def of_row(at: Theta, row: Row) -> PyTree:
+            def cost(local: Array) -> Array:
+                moved = at | parts.local.unflatten(local)
+                return -self.row.log_prob(moved, row.y, row.x) - parts.local_prior.log_prior_at(moved, scales)
+
+            point = parts.local.flatten(at)
+            covariance = jnp.linalg.inv(absolute(jax.hessian(cost)(point)))
+            return {"point": point, "shift": 0 * point, "covariance": -covariance}
+
+        rows = self.conditions_at(theta, data, None)
+        return rows | {"latent": parts.each_row(of_row, theta, data.y, data.x)} if parts.local.size else rows
+
+    def margins(self, shape: tuple[int, ...], row: PyTree) -> list[Margins]:
+        groups = self.parts.row.unrounded.margins(shape, row["x"].x)
+        if "latent" in row:
+            return [averaged(margins, self._as_row) for margins in groups]
+        return [margins.through(self._as_row) for margins in groups]
+
+    def mean_at(self, theta: Theta, row: PyTree, key: Array) -> Array:
+        return self.row.mean(*self._as_row(theta, row), key, None)
+
+    def has_mean_formula_at(self, row: PyTree) -> bool:
+        return self.row.has_mean_formula(row["x"].x)
 
     def is_discrete(self, x: Covariates, n: int, *, by_drawing: bool = True) -> bool | None:
         return self.row.is_discrete(x, n, by_drawing=by_drawing)

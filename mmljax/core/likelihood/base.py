@@ -80,6 +80,8 @@ class Likelihood(ABC):
         has_observed_errors: Whether standard errors come from the curvature at the data, and not from `F`.
         loops_over_rows: Whether it takes the rows one at a time.
         lead: The number of first rows that only start a sequence off, and have no margins.
+        latent_size: The number of standard normal variables that stand for what the data leave unknown of a
+            row that is to be predicted, such as its group's effects.
     """
 
     independent = True
@@ -94,6 +96,7 @@ class Likelihood(ABC):
     has_observed_errors = False
     loops_over_rows = False
     lead = 0
+    latent_size = 0
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -176,6 +179,26 @@ class Likelihood(ABC):
     def margins(self, shape: tuple[int, ...], row: PyTree) -> list[Margins]:
         """The distributions of the elements of a row of this shape, whose `conditions` are like `row`."""
         raise NotImplementedError
+
+    def conditions_at(self, theta: Theta, data: Data, new: PyTree) -> dict[str, PyTree]:
+        """Those of dependent rows that are to be predicted from `data`: the `new` ones, or else its own.
+
+        What is under "x" does not depend on `theta`. Each row is later given "noise", of `latent_size`.
+        """
+        if new is not None:
+            raise ModelError(
+                "The rows of this model depend on one another, so it predicts only those that were fitted. "
+                "Leave `x` out, or for the next values of a sequence use forecast(steps, x)."
+            )
+        return self.conditions(theta, data)
+
+    def mean_at(self, theta: Theta, row: PyTree, key: Array) -> Array:
+        """The mean of a row that has these conditions."""
+        return self.mean(theta, row, key, None)
+
+    def has_mean_formula_at(self, row: PyTree) -> bool:
+        """Whether `mean_at` is a formula, and so has derivatives."""
+        return self.has_mean_formula(row)
 
     def support_at(self, x: Covariates) -> Space | None:
         """The space of the row whose covariates are `x`, if it is known."""

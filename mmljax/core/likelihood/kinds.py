@@ -323,6 +323,9 @@ class RowsFromFunctions(FromFunctions, IndependentRows):
 class JointFromFunctions(FromFunctions, Joint):
     """The functions cover the whole dataset."""
 
+    # It is the error in a Gaussian process's estimate of its own value.
+    latent_size = 1
+
     def reads_observed(self, x: Covariates) -> bool:
         return self.fact(conditioning.is_gaussian_process, x)
 
@@ -336,6 +339,22 @@ class JointFromFunctions(FromFunctions, Joint):
 
     def margins(self, shape: tuple[int, ...], row: PyTree) -> list[Margins]:
         return [joint.margins(shape)]
+
+    def conditions_at(self, theta: Theta, data: Data, new: PyTree) -> dict[str, PyTree]:
+        if self.reads_observed(data.x):
+            return joint.normal_rows(
+                *conditioning.noisy_process(self, theta, data, data.x if new is None else new)
+            )
+        own = super().conditions_at(theta, data, new)
+        whole = of_length(self.distribution(theta, data.x), len(data.y))
+        # As `mean` is, these are not given the other rows.
+        return own if "rows" in own else joint.normal_rows(whole.mean, jnp.sqrt(whole.variance))
+
+    def mean_at(self, theta: Theta, row: PyTree, key: Array) -> Array:
+        return joint.mean(row)
+
+    def has_mean_formula_at(self, row: PyTree) -> bool:
+        return True
 
     def forecast(
         self, theta: Theta, data: Data, x: Covariates, steps: int, tail: Array, key: Array

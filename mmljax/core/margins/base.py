@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import log_ndtr, ndtri
 
-from mmljax.core.spaces import Space
+from mmljax.core.spaces import Censored, Counts, Space
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.special import HALF_LOG_2PI
 from mmljax.core.typing import PyTree
@@ -60,6 +60,16 @@ class Tails(NamedTuple):
     @property
     def swapped(self) -> "Tails":
         return Tails(self.above, self.below)
+
+
+def just_below(space: Space, y: Array) -> Array:
+    """A value whose lower tail is that of `y`, less any mass that `y` itself has."""
+    if isinstance(space, Counts):
+        return y - 1
+    if not isinstance(space, Censored):
+        return y
+    step = jnp.maximum(jnp.spacing(jnp.abs(y)), jnp.finfo(float).tiny)
+    return jnp.where(space.at_censoring_point(y), y - step, y)
 
 
 class Margin(ABC):

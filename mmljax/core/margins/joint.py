@@ -26,9 +26,13 @@ def is_known(likelihood: Likelihood, x: Covariates) -> bool:
     return (is_normal and not whole.batch_shape) or is_elementwise(whole)
 
 
-def normal_rows(mean: Array, sd: Array) -> PyTree:
-    """The conditions of normal rows. The log keeps an `sd` positive when it is moved along its slope."""
-    return {"mean": mean, "log_sd": jnp.log(jnp.broadcast_to(sd, mean.shape))}
+def normal_rows(mean: Array, sd: Array, error: Array | float = 0.0) -> PyTree:
+    """The conditions of normal rows. `error` is the part of `sd` that is due to not knowing the mean.
+
+    The log keeps an `sd` positive when it is moved along its slope.
+    """
+    sd, error = (jnp.broadcast_to(part, mean.shape) for part in (sd, error))
+    return {"mean": mean, "log_sd": jnp.log(sd), "error": error, "x": None}
 
 
 def conditions(whole: Distribution, y: Array) -> PyTree:
@@ -44,14 +48,20 @@ def conditions(whole: Distribution, y: Array) -> PyTree:
         sd = jnp.diagonal(whole.scale_tril)
         return normal_rows(y - sd * solve_triangular(whole.scale_tril, y - whole.mean, lower=True), sd)
     each = jax.vmap(lambda index: element_of(whole, jnp.unravel_index(index, whole.shape())))
-    return jax.vmap(each)(jnp.arange(y.size).reshape(len(y), -1))
+    return {"rows": jax.vmap(each)(jnp.arange(y.size).reshape(len(y), -1)), "x": None}
 
 
 def _at(theta: Theta, row: PyTree, index: Array) -> Margin:
-    if isinstance(row, dict):
+    if "mean" in row:
         return Normal(row["mean"], jnp.exp(row["log_sd"]))
-    return margin_of(jax.tree.map(lambda leaf: leaf[index], row))
+    return margin_of(jax.tree.map(lambda leaf: leaf[index], row["rows"]))
 
 
 def margins(shape: tuple[int, ...]) -> Margins:
     return Margins(np.arange(math.prod(shape)), _at)
+
+
+def mean(row: PyTree) -> Array:
+    if "mean" in row:
+        return row["mean"] + row["error"] * row["noise"][0]
+    return jax.vmap(lambda element: element.mean)(row["rows"])

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mmljax.core.margins.base import Margin, Tails
+from mmljax.core.margins.base import Margin, Margins, Tails
+from mmljax.core.spaces.layout import Theta
 from mmljax.core.typing import PyTree
 
 
@@ -50,3 +51,12 @@ class Averaged(Margin):
     @property
     def hints(self) -> Array:
         return self._nearest.hints
+
+
+def averaged(margins: Margins, restate: Callable[[Theta, PyTree, Array], tuple[Theta, PyTree]]) -> Margins:
+    """Those of rows that have a "latent" normal. `restate(theta, row, point)` gives `margins` their own."""
+
+    def at(theta: Theta, row: PyTree, index: Array) -> Margin:
+        return Averaged(lambda point: margins.at(*restate(theta, row, point), index), row["latent"])
+
+    return margins._replace(at=at)

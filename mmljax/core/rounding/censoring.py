@@ -197,6 +197,12 @@ class Between(IndependentRows):
     def margins(self, shape: tuple[int, ...], row: PyTree) -> list[Margins]:
         return self.uncensored.margins(shape, row)
 
+    def mean_at(self, theta: Theta, row: PyTree, key: Array) -> Array:
+        return self.uncensored.mean_at(theta, row, key)
+
+    def has_mean_formula_at(self, row: PyTree) -> bool:
+        return self.uncensored.has_mean_formula_at(row)
+
     def has_cells(self, data: Data) -> np.ndarray:
         return np.array(True)
 

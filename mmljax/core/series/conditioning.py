@@ -53,9 +53,26 @@ def _with_new_rows(
 
 
 def gaussian_process(likelihood: Likelihood, theta: Theta, data: Data, x: Covariates) -> tuple[Array, Array]:
-    """The mean and standard deviation of a new measurement at each row of `x`.
+    """The mean and standard deviation of a new measurement at each row of `x`."""
+    mean, prior, gains = _given(likelihood, theta, data, x)
+    return mean, jnp.sqrt(jnp.maximum(jnp.diag(prior) - (gains**2).sum(0), 0))
 
-    They are NaN if new rows change the distribution of the old ones, as covariates scaled by their mean do.
+
+def noisy_process(likelihood: Likelihood, theta: Theta, data: Data, x: Covariates) -> tuple[Array, ...]:
+    """Those, and the standard deviation of the process itself, which two measurements at one row share."""
+    count = len(jax.tree.leaves(x)[0])
+    mean, prior, gains = _given(
+        likelihood, theta, data, jax.tree.map(lambda new: jnp.concatenate([new, new]), x)
+    )
+    explained = (gains[:, :count] ** 2).sum(0)
+    variances = (jnp.diag(prior, offset)[:count] - explained for offset in (0, count))
+    return mean[:count], *(jnp.sqrt(jnp.maximum(variance, 0)) for variance in variances)
+
+
+def _given(likelihood: Likelihood, theta: Theta, data: Data, x: Covariates) -> tuple[Array, ...]:
+    """The means of new rows given the data, their prior covariance, and a root of what the data take from it.
+
+    The means are NaN if new rows change the old ones' distribution, as covariates scaled by their mean do.
     """
     n = len(data.y)
     fitted = likelihood.distribution(theta, data.x)
@@ -63,13 +80,12 @@ def gaussian_process(likelihood: Likelihood, theta: Theta, data: Data, x: Covari
     covariance = both.covariance_matrix
     gains = solve_triangular(fitted.scale_tril, covariance[:n, n:], lower=True)
     errors = solve_triangular(fitted.scale_tril, data.y - fitted.mean, lower=True)
-    variance = jnp.maximum(jnp.diag(covariance)[n:] - (gains**2).sum(0), 0)
     sd = jnp.sqrt(jnp.diag(fitted.covariance_matrix))
     is_unmoved = jnp.all(
         jnp.abs(covariance[:n, :n] - fitted.covariance_matrix) <= UNMOVED * jnp.outer(sd, sd)
     )
     is_unmoved &= _agree(both.mean[:n], fitted.mean, sd)
-    return jnp.where(is_unmoved, both.mean[n:] + errors @ gains, jnp.nan), jnp.sqrt(variance)
+    return jnp.where(is_unmoved, both.mean[n:] + errors @ gains, jnp.nan), covariance[n:, n:], gains
 
 
 def _agree(means: Array, others: Array, sd: Array) -> Array:

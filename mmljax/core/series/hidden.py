@@ -195,11 +195,17 @@ class HiddenMarkovLikelihood(Sequential):
         chances = _forward(theta["transitions"], self._logs(theta, data))[0]
         return {"logits": jnp.log(chances + LEAK), "x": self._x(data.x)}
 
-    def margins(self, shape: tuple[int, ...], row: PyTree) -> list[Margins]:
-        def as_mixture(theta: Theta, row: PyTree) -> tuple[Theta, Covariates]:
-            return self._thetas(theta) | {"weights": jax.nn.softmax(row["logits"])}, row["x"]
+    def _as_mixture(self, theta: Theta, row: PyTree) -> tuple[Theta, Covariates]:
+        return self._thetas(theta) | {"weights": jax.nn.softmax(row["logits"])}, row["x"]
 
-        return [margins.through(as_mixture) for margins in self.mixture.margins(shape, row["x"])]
+    def margins(self, shape: tuple[int, ...], row: PyTree) -> list[Margins]:
+        return [margins.through(self._as_mixture) for margins in self.mixture.margins(shape, row["x"])]
+
+    def mean_at(self, theta: Theta, row: PyTree, key: Array) -> Array:
+        return self.mixture.mean_at(*self._as_mixture(theta, row), key)
+
+    def has_mean_formula_at(self, row: PyTree) -> bool:
+        return self.mixture.has_mean_formula_at(row["x"])
 
     def support_at(self, x: Covariates) -> Space | None:
         return self.component.support_at(self._x(x))

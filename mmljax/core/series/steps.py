@@ -71,6 +71,10 @@ def _tidy(data: Data) -> Data:
     return data._replace(y=replaced(jnp.asarray(data.y)), x=jax.tree.map(replaced, data.x))
 
 
+def _as_step(row: PyTree) -> Covariates:
+    return {"state": row["state"], "x": row["x"]}
+
+
 def _as_arrays(name: str, state: PyTree) -> PyTree:
     try:
         return jax.tree.map(jnp.asarray, state)
@@ -212,7 +216,14 @@ class FromSteps(Sequential):
         return self.as_rows(theta, data).x
 
     def margins(self, shape: tuple[int, ...], row: PyTree) -> list[Margins]:
-        return self.step.margins(shape, row)
+        groups = self.step.margins(shape, _as_step(row))
+        return [margins.through(lambda theta, row: (theta, _as_step(row))) for margins in groups]
+
+    def mean_at(self, theta: Theta, row: PyTree, key: Array) -> Array:
+        return self.step.mean_at(theta, _as_step(row), key)
+
+    def has_mean_formula_at(self, row: PyTree) -> bool:
+        return self.step.has_mean_formula_at(_as_step(row))
 
     def support_at(self, x: Covariates) -> Space | None:
         return self.step.support_at(self.first_row(x)) if self.fact(_has_one_support, x) else None

@@ -31,6 +31,7 @@ from mmljax.core.optimise.objective import Chart, Problem, absolute, chart_of, p
 from mmljax.core.region.variational import over_points
 from mmljax.core.spaces import Box, Circle, Space, Sphere
 from mmljax.core.spaces.layout import Layout, jvp_columns, unit_of
+from mmljax.core.typing import PyTree
 
 # Each pass whitens away a condition number of about 1e15, and no fit succeeds that would need a third.
 PASSES = 2
@@ -65,12 +66,15 @@ class Geometry(NamedTuple):
         convention: The part of each tilt that stands in for a vague prior.
         prior_power: The power to which the prior is raised: 0 if it is negligible, and None if all of it is
             declared vague. Then even its bounds do not count.
+        probes: If they were asked for: some axes, the spans probed along them, and the roots of the
+            covariance at the upper ends of those and then at the lower.
     """
 
     chart: Chart
     tilts: Array
     convention: Array
     prior_power: Array | None
+    probes: tuple[np.ndarray, Array, Array] | None = None
 
 
 def posterior_cost(
@@ -143,14 +147,22 @@ def is_discrete(model: Model, data: Data) -> bool:
     return bool(model.unrounded.is_discrete(data.x, len(data.weights), by_drawing=False))
 
 
-def geometry_at(problem: Problem, data: Data, key: Array, anchor: Array) -> Geometry:
+def geometry_at(
+    problem: Problem,
+    data: Data,
+    key: Array,
+    anchor: Array,
+    lines: Callable[[Array], Array] | None = None,
+    *,
+    keeps_roots: bool = False,
+) -> Geometry:
+    """There is a tilt for each of the `lines`. Without any there is one, for the parameters as a whole."""
     model = problem.model
     factors = model.factors or {}
     declared = [name in factors and factors[name].vague for name in model.params]
     is_vague = np.repeat(np.array(declared, bool), [space.size for space in model.params.values()])
     layout = problem.layout
     still = jnp.zeros(layout.size)
-    lines = lines_from(layout, anchor)
 
     def prior_cost(step: Array) -> Array:
         return -problem.log_prior(layout.theta(layout.move(anchor, step)))
@@ -165,7 +177,7 @@ def geometry_at(problem: Problem, data: Data, key: Array, anchor: Array) -> Geom
             return jnp.where(is_vague, 0.0, 1.0)
         return jnp.where(is_vague, 0, _shares(layout, chart, weight_slope, prior_curvature))
 
-    def visit(chart: Chart, plan: tuple[Array, Array]) -> tuple[Chart, tuple[Array, Array, Array]]:
+    def visit(chart: Chart, plan: tuple[Array, Array]) -> tuple[Chart, PyTree]:
         direction, rebases = plan
         step = direction * PROBE / jnp.linalg.norm(chart.inverse, axis=0)
         theta = layout.theta(layout.move(anchor, step))
@@ -176,18 +188,23 @@ def geometry_at(problem: Problem, data: Data, key: Array, anchor: Array) -> Geom
         informed = jnp.sqrt(1 - vagueness)[:, None] * chart.basis
         whitening, colouring = whiten(fisher + matmul(informed.T, matmul(prior_curvature, informed)))
         root = matmul(chart.basis, whitening)
-        log_errors = jnp.log(jnp.linalg.norm(jvp_columns(lines, step, root)[1], axis=0))
+        errors = jnp.linalg.norm(jvp_columns(lines, step, root)[1], axis=0) if lines else jnp.ones(1)
         log_volume = _log_volume(layout, root, jnp.abs(direction).argmax())
         rebased = Chart(anchor, root, matmul(colouring, chart.inverse))
-        half_log_dets = jnp.log(diagonal(colouring)).sum() + log_errors
-        return select(rebases, rebased, chart), (half_log_dets, log_volume, step.sum())
+        half_log_dets = jnp.log(diagonal(colouring)).sum() + jnp.log(errors)
+        return select(rebases, rebased, chart), (
+            (half_log_dets, log_volume, step.sum()),
+            root if keeps_roots else None,
+        )
 
     first = layout.curved() | _is_in_block(layout)
-    axes = np.argsort(~first, kind="stable")[: np.clip(first.sum(), PROBED_AXES, BOUNDED_AXES)]
+    axes = np.argsort(~first, kind="stable")[
+        : np.clip(first.sum(), PROBED_AXES, PROBED_AXES if keeps_roots else BOUNDED_AXES)
+    ]
     probes = np.eye(layout.size)[axes]
     directions = np.vstack([np.zeros((PASSES, layout.size)), probes, -probes])
     plans = jnp.asarray(directions), jnp.arange(len(directions)) < PASSES
-    chart, visited = jax.lax.scan(visit, plain_chart(anchor, layout.size), plans)
+    chart, (visited, roots) = jax.lax.scan(visit, plain_chart(anchor, layout.size), plans)
     terms, log_volumes, steps = (jnp.subtract(*jnp.split(part[PASSES:], 2)) for part in visited)
 
     shares = shares_in(chart)
@@ -207,7 +224,8 @@ def geometry_at(problem: Problem, data: Data, key: Array, anchor: Array) -> Geom
     measured = terms.T / steps
     tilts = jnp.broadcast_to(-slope, (len(measured), layout.size))
     tilts = tilts.at[:, axes].set(jnp.where(jnp.isfinite(measured), measured, -slope[axes]))
-    return Geometry(chart, tilts + convention, convention, None if is_vague.all() else prior_power)
+    kept = (axes, steps, roots[PASSES:]) if keeps_roots else None
+    return Geometry(chart, tilts + convention, convention, None if is_vague.all() else prior_power, kept)
 
 
 def chart_at(problem: Problem, data: Data, key: Array, values: Array, covariance: Array) -> Chart:

@@ -17,6 +17,7 @@ from mmljax.core.optimise.objective import Chart, Problem, chart_of
 from mmljax.core.region.assessment import describe, importance_draws, on_lines
 from mmljax.core.region.variational import over_points, student_points
 from mmljax.core.spaces import wrap
+from mmljax.core.typing import PyTree
 
 DRAWS = 4096
 # Draws that are worth this many independent ones give a standard deviation to 3%, and the tail that lies
@@ -27,6 +28,8 @@ LARGEST_SHARE = 0.05
 # The most passes of importance sampling. After the first, one of the proposals is this many times too wide.
 PASSES = 3
 DEFENSIVE = 2.0
+# So many draws are kept, which is about as many as they must be worth.
+KEPT_DRAWS = 1024
 # The normal scores at which quantiles are kept. A dozen draws lie beyond the last.
 SCORES = np.linspace(-2.75, 2.75, 23)
 
@@ -67,12 +70,14 @@ class Spread(NamedTuple):
     Attributes:
         quantiles: Each element's unconstrained quantiles at `SCORES`.
         trusted: Whether the draws passed their checks.
+        draws: Some equally likely draws of the flattened values.
     """
 
     stderr: Array
     covariance: Array
     quantiles: Array
     trusted: Array
+    draws: PyTree
 
 
 def lines_of(problem: Problem, values: Array, anchor: Array, steps: Array) -> Array:
@@ -98,7 +103,15 @@ def _spread_of(
     """The spread of draws that lie `steps` away from the chart's anchor, with `weights` that sum to 1."""
     summary = describe(problem, chart, steps, weights)[-1]
     lines = jnp.where(weights[:, None] > 0, lines_of(problem, values, chart.anchor, steps), summary.centre)
-    return Spread(summary.stderr, summary.covariance, quantiles_of(lines, weights), ok)
+    # The chains come in turn, so a regular thinning would favour a few. So the strata are shuffled.
+    random = np.random.default_rng(0)
+    shares = (random.permutation(KEPT_DRAWS) + random.random(KEPT_DRAWS)) / KEPT_DRAWS
+    chosen = jnp.searchsorted(jnp.cumsum(weights), shares * weights.sum())
+    layout = problem.layout
+    draws = jax.vmap(lambda step: layout.flatten(layout.theta(layout.move(chart.anchor, step))))(
+        steps[chosen]
+    )
+    return Spread(summary.stderr, summary.covariance, quantiles_of(lines, weights), ok, draws)
 
 
 class _ImportancePass(NamedTuple):

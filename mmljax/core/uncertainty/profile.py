@@ -213,8 +213,16 @@ def marginals(problem: Problem, data: Data, key: Array, values: Array, z: Array)
     """The marginals of the flattened `values`, as far out as a normal quantile of `z` needs."""
     layout = problem.layout
     anchor = layout.point(layout.unflatten(values))
-    chart, tilts, convention, prior_power = geometry_at(problem, data, key, anchor)
-    lines = lines_from(layout, anchor)
+    walks = marginals_of(problem, data, key, anchor, lines_from(layout, anchor), z)
+    return walks._replace(bounded=jnp.asarray(layout.envelope().curved()))
+
+
+def marginals_of(
+    problem: Problem, data: Data, key: Array, anchor: Array, lines: Callable[[Array], Array], z: Array
+) -> Marginals:
+    """The marginals of any `lines`, which are functions of a step from the `anchor`."""
+    layout = problem.layout
+    chart, tilts, convention, prior_power, _ = geometry_at(problem, data, key, anchor, lines)
     centres = lines(jnp.zeros(layout.size))
     errors = jnp.linalg.norm(jvp_columns(lines, jnp.zeros(layout.size), chart.basis)[1], axis=0)
 
@@ -236,12 +244,11 @@ def marginals(problem: Problem, data: Data, key: Array, values: Array, z: Array)
 
         return _walk(evaluate, layout.size, side, z**2 / 2)
 
-    tasks = np.repeat(np.arange(len(values)), 2), np.tile(SIDES, len(values))
+    tasks = np.repeat(np.arange(len(centres)), 2), np.tile(SIDES, len(centres))
     walks = over_points(walk, tasks, data)
-    nodes, closed = jax.tree.map(lambda part: part.reshape(len(values), 2, *part.shape[1:]), walks)
+    nodes, closed = jax.tree.map(lambda part: part.reshape(len(centres), 2, *part.shape[1:]), walks)
     # An element may not move at all, as a unit vector's does not at its pole.
-    bounded = jnp.asarray(layout.envelope().curved())
-    return Marginals(nodes, closed.all(1) | (errors == 0), centres, errors, bounded)
+    return Marginals(nodes, closed.all(1) | (errors == 0), centres, errors, jnp.zeros(len(centres), bool))
 
 
 def off_the_edge(problem: Problem, data: Data, key: Array, values: Array, z: Array) -> Array:

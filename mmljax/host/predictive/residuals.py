@@ -12,7 +12,7 @@ from scipy import special
 
 from mmljax.core.dataset import Data
 from mmljax.core.errors import ModelError
-from mmljax.core.margins.base import Margin, Margins
+from mmljax.core.margins.base import Margin, Margins, just_below
 from mmljax.core.model import Model
 from mmljax.core.rounding.censoring import ends_of
 from mmljax.core.spaces import Censored, Circle, Counts
@@ -44,15 +44,7 @@ def _scores(margin: Margin, low: Array, high: Array, *, is_exact: bool) -> Array
     space = margin.space
     if is_exact and not isinstance(space, Counts | Censored):
         return jnp.tile(margin.tails(high).score, 2)
-    if isinstance(space, Counts):
-        low = high - 1
-    elif isinstance(space, Censored):
-        # A value at a censoring point has that point's mass, and no other has.
-        is_last = space.at_censoring_point(high) & (high + low == 2 * space.high)
-        is_first = space.at_censoring_point(low)
-        step = jnp.maximum(jnp.spacing(jnp.abs(low)), jnp.finfo(float).tiny)
-        low = jnp.where(is_first, -jnp.inf, jnp.where(is_last, low - step, low))
-    first, last = jax.vmap(lambda y: margin.tails(y).score)(jnp.stack([low, high]))
+    first, last = jax.vmap(lambda y: margin.tails(y).score)(jnp.stack([just_below(space, low), high]))
     # A cell of angles may hold the point at which the circle is cut.
     return jnp.stack([first, jnp.where(isinstance(space, Circle) & (last < first), jnp.inf, last)])
 

@@ -49,8 +49,9 @@ SAMPLING_TASK = 64
 COVARIANCE_BYTES = 10**9
 
 
-# `Engine.run` for one problem, called as `(kernel, positions, *arguments)`.
+# `Engine.run` for one problem, called as `(kernel, positions, *arguments)`. `also` is any other static ones.
 Run = Callable[..., PyTree]
+Work = Callable[[Run, np.ndarray], PyTree]
 
 
 def unpacked(model: Model, stored: np.ndarray) -> np.ndarray:
@@ -93,9 +94,7 @@ class Assessor:
     in_thread: bool = False
     _ends: dict[float, np.ndarray] = field(default_factory=dict)
 
-    def _over(
-        self, positions: np.ndarray, work: Callable[[Run, np.ndarray], PyTree], most: int = 0
-    ) -> PyTree:
+    def over(self, positions: np.ndarray, work: Work, most: int = 0) -> PyTree:
         """`work(run, some)` on every core, for the fits at `positions`.
 
         A core takes at `most` so many at once. A card takes a whole chunk's, as it is no quicker with fewer.
@@ -115,10 +114,12 @@ class Assessor:
             by_row[sources.rows[chosen]] = chosen
             problem = Problem(model, method, careful=False, scales=tree_take(self.estimates.scales, by_row))
 
-            def run(kernel: Kernel, some: np.ndarray, *arguments: PyTree, **how: Any) -> PyTree:
+            def run(
+                kernel: Kernel, some: np.ndarray, *arguments: PyTree, also: tuple = (), **how: Any
+            ) -> PyTree:
                 if engine.known(problem, has_wide_fisher):
                     how["lanes"] = 1
-                return engine.run(kernel, (problem,), sources.rows[some], *arguments, **how)
+                return engine.run(kernel, (problem, *also), sources.rows[some], *arguments, **how)
 
             return work(run, chosen)
 
@@ -134,18 +135,32 @@ class Assessor:
         parts = (map if self.in_thread else in_parallel)(perform, tasks)
         return jax.tree.map(lambda *leaves: np.concatenate(leaves)[order], *parts)
 
-    def _sampled(self, positions: np.ndarray, *, prior_only: bool = False) -> Spread:
+    def _charts(self, run: Run, some: np.ndarray) -> PyTree:
+        covariance = unpacked(self.model, self.estimates.covariance[some])
+        return run(chart_at, some, self.estimates.values[some], covariance, lanes=1, brief=True)
+
+    def sampled(
+        self,
+        positions: np.ndarray,
+        *,
+        prior_only: bool = False,
+        keeps_draws: bool = False,
+        charts: Work | None = None,
+    ) -> Spread:
         """The posteriors' spreads: by importance sampling, or by Markov chains where that is not trusted."""
         fits = self.estimates
 
+        def kept(run: Run, some: np.ndarray) -> Spread:
+            spread = work(run, some)
+            return spread if keeps_draws else spread._replace(draws=None)
+
         def work(run: Run, some: np.ndarray) -> Spread:
             # Sampling starts from each fit's region, or else from its normal approximation.
-            if fits.pieces is not None and fits.region[some].all():
+            if not charts and fits.pieces is not None and (fits.region & ~self.is_sampled)[some].all():
                 pieces = jax.tree.map(lambda *parts: np.stack(parts), *fits.pieces[some])
             else:
-                covariance = unpacked(self.model, fits.covariance[some])
-                charts = run(chart_at, some, fits.values[some], covariance, lanes=1, brief=True)
-                pieces = jax.tree.map(lambda leaf: np.repeat(leaf[:, None], KEPT, 1), charts)
+                starts = (charts or self._charts)(run, some)
+                pieces = jax.tree.map(lambda leaf: np.repeat(leaf[:, None], KEPT, 1), starts)
             given = fits.values[some], pieces, np.full(len(some), prior_only)
             # A singular `F` marks a hierarchy, whose funnel can hold mass that no importance draw reaches.
             regular = np.isfinite(fits.mml87[some]) | ~fits.region[some]
@@ -157,7 +172,7 @@ class Assessor:
                 tree_set(spread, doubted, run(by_chains, some[doubted], *tree_take(given, doubted), lanes=1))
             return spread
 
-        return self._over(positions, work, SAMPLING_TASK)
+        return self.over(positions, kept, SAMPLING_TASK)
 
     def _profiled(self, positions: np.ndarray, z: float) -> tuple[np.ndarray, np.ndarray]:
         """The unconstrained ends, with the axes (end, dataset, element); and which profiles closed."""
@@ -176,7 +191,7 @@ class Assessor:
             walks = run(marginals, some, values, zs, lanes=PROFILE_LANES, brief=True)
             return ends_of(walks, z), walks.closed
 
-        ends, closed = self._over(positions, work)
+        ends, closed = self.over(positions, work)
         return np.moveaxis(ends, -1, 0), closed
 
     def _by_curvature(self, run: Run, some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -192,37 +207,37 @@ class Assessor:
         return data if part.model.uncensored is None else part.model.submodels[0].data(data)
 
     @property
-    def _has_formula(self) -> bool:
+    def has_formula(self) -> bool:
         """Whether the dense formula describes the fits. If not, their code states their uncertainty."""
         code = self.model.code
         is_dense = code is None or (isinstance(code, CodeInfo) and code.is_dense)
         return self.sources is not None and self.model.layout.size > 0 and is_dense
 
     @cached_property
-    def _interior(self) -> np.ndarray:
+    def interior(self) -> np.ndarray:
         """Which fits can be looked at more closely."""
         inside = (self.estimates.status == Status.OK) & ~is_on_edge(self.estimates).all(1)
-        return inside & self._has_formula & ~self._is_sampled & (not self._has_copies)
+        return inside & self.has_formula & ~self.is_sampled & (not self.has_copies)
 
     @property
-    def _has_copies(self) -> bool:
+    def has_copies(self) -> bool:
         """Whether the posterior has relabelled copies of each peak, into which a profile would stray."""
         return self.model.unrounded.state_places is not None
 
     @cached_property
-    def _is_sampled(self) -> np.ndarray:
+    def is_sampled(self) -> np.ndarray:
         """Which fits have drawn from their posteriors already."""
         sampled = self.estimates.sampled
         return np.zeros(len(self.estimates.status), bool) if sampled is None else sampled.astype(bool)
 
     @cached_property
     def _regions(self) -> np.ndarray:
-        return np.flatnonzero(self._interior & self.estimates.region)
+        return np.flatnonzero(self.interior & self.estimates.region)
 
     @cached_property
     def _posterior(self) -> Spread:
         """The spread of each region's posterior. It is NaN where no sampler could be trusted."""
-        spread = self._sampled(self._regions)
+        spread = self.sampled(self._regions)
         for part in (spread.stderr, spread.covariance, spread.quantiles):
             part[~spread.trusted] = np.nan
         return spread
@@ -243,23 +258,23 @@ class Assessor:
 
     def _scarce(self) -> np.ndarray:
         """The fits by the dense formula that have few values for each parameter."""
-        if not self._has_formula or self.model.code is not None or self.method not in {"mml", "mml87"}:
+        if not self.has_formula or self.model.code is not None or self.method not in {"mml", "mml87"}:
             return np.zeros(0, int)
         values = self.observations * np.prod(self._example.y.shape[1:])
         is_scarce = values < AMPLE * self.model.layout.size
-        return np.flatnonzero(self._interior & ~self.estimates.region & is_scarce)
+        return np.flatnonzero(self.interior & ~self.estimates.region & is_scarce)
 
     @cached_property
     def _observed(self) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
         """The fits whose `F` overstates their precision, with their standard errors and covariances."""
         fits = self.estimates
         positions = np.flatnonzero(np.isin(fits.status, SUCCESSES) & ~fits.region)
-        if not (self.model.unrounded.has_observed_errors and self._has_formula and len(positions)):
+        if not (self.model.unrounded.has_observed_errors and self.has_formula and len(positions)):
             return None
-        stderr, covariance = self._over(positions, self._by_curvature)
+        stderr, covariance = self.over(positions, self._by_curvature)
         unknown = np.flatnonzero(np.isnan(stderr).any(1) & (self.method != "ml"))
         if len(unknown):
-            spread = self._sampled(positions[unknown])
+            spread = self.sampled(positions[unknown])
             stderr[unknown[spread.trusted]] = spread.stderr[spread.trusted]
             covariance[unknown[spread.trusted]] = spread.covariance[spread.trusted]
         # On an edge there is no curvature to measure, and `F` still serves the other parameters.
@@ -277,7 +292,7 @@ class Assessor:
         if self._misjudged.any():
             stderr[self._regions[self._misjudged]] = self._posterior.stderr[self._misjudged]
         if len(scarce):
-            errors = self._over(scarce, self._by_curvature)[0]
+            errors = self.over(scarce, self._by_curvature)[0]
             stderr[scarce] = np.where(errors > WIDER * stderr[scarce], errors, stderr[scarce])
         return stderr
 
@@ -301,7 +316,7 @@ class Assessor:
         positions = self._regions[places]
         scores = normal_quantile(0.9) * np.array([-1.0, 0.0, 1.0])
         low, median, high = _at_scores(self._posterior.quantiles[places], scores)
-        prior = self._sampled(positions, prior_only=True).quantiles
+        prior = self.sampled(positions, prior_only=True).quantiles
         prior_low, _, prior_high = _at_scores(prior, scores)
         narrowed = high - low < NEAR_PRIOR * (prior_high - prior_low)
         moved = (median < prior[..., 0]) | (median > prior[..., -1])
@@ -315,21 +330,22 @@ class Assessor:
         # A profile that levels off or meets a bound leaves the interval to the prior, if there is one.
         unclosed = np.flatnonzero(~closed.all(1))
         if self.method != "ml" and len(unclosed):
-            spread = self._sampled(positions[unclosed])
+            spread = self.sampled(positions[unclosed])
             replaced = ~closed[unclosed] & spread.trusted[:, None]
             sampled = _at_scores(spread.quantiles, z * SIDES.ravel())
             lines[:, unclosed] = np.where(replaced, sampled, lines[:, unclosed])
         return np.where(np.isnan(lines), normal, lines)
 
-    def _of_regions(self, z: float) -> np.ndarray:
-        """The posterior's unconstrained ends; or the profile's, where a regular model needed a region.
+    def of_regions(self, z: float) -> tuple[np.ndarray, np.ndarray]:
+        """The posterior's unconstrained ends, or the profile's; and the positions of those that are profiles.
 
-        Small excesses over many parameters can call for one. A vague prior must then still give way.
+        Small excesses over many parameters can call for a region in a regular model. A vague prior must then
+        still give way.
         """
         lines = _at_scores(self._posterior.quantiles, z * SIDES.ravel())
         pieces = self.estimates.pieces
         if pieces is None or is_discrete(self.model, self._example):
-            return lines
+            return lines, self._regions[:0]
         single = np.array([not np.ptp(chart.anchor, axis=0).any() for chart in pieces[self._regions]])
         regular = np.flatnonzero(single & np.isfinite(self.estimates.mml87[self._regions]))
         if len(regular):
@@ -337,14 +353,15 @@ class Assessor:
             with np.errstate(invalid="ignore"):
                 near = np.abs(ends - lines[:, regular]) < NEAR_POSTERIOR * np.ptp(lines[:, regular], axis=0)
             replaced = (closed & near.all(0)).all(1)
-            lines[:, regular[replaced]] = ends[:, replaced]
-        return lines
+            regular = regular[replaced]
+            lines[:, regular] = ends[:, replaced]
+        return lines, self._regions[regular]
 
     @cached_property
     def rivalled(self) -> np.ndarray:
         """The positions of the fits that have other minima."""
         rivals = self.estimates.rivals
-        return np.flatnonzero([] if rivals is None else rivals.astype(bool) & self._interior)
+        return np.flatnonzero([] if rivals is None else rivals.astype(bool) & self.interior)
 
     def ends(self, level: float) -> np.ndarray:
         """The intervals of the flattened values, with the axes (end, dataset, element)."""
@@ -370,16 +387,16 @@ class Assessor:
             ends = _at_scores(quantiles.reshape(*quantiles.shape[:2], -1).mT, z * SIDES.ravel())
             np.copyto(lines[..., places[name]], ends, where=~np.isnan(ends))
         if len(self._regions):
-            lines[:, self._regions] = self._of_regions(z)
-        minima = np.flatnonzero(self._interior & ~estimates.region)
+            lines[:, self._regions] = self.of_regions(z)[0]
+        minima = np.flatnonzero(self.interior & ~estimates.region)
         if len(minima):
             lines[:, minima] = self._of_minima(minima, z, lines[:, minima])
-        if self._is_sampled.any():
-            quantiles = np.stack([one.lines for one in estimates.sampled[self._is_sampled]])
-            lines[:, self._is_sampled] = _at_scores(quantiles, z * SIDES.ravel())
-        on_edge = is_on_edge(estimates) & ~self._is_sampled[:, None]
-        edges = np.flatnonzero((estimates.status == Status.BOUNDARY) & ~self._is_sampled)
-        if self._has_formula and not self._has_copies and len(edges):
+        if self.is_sampled.any():
+            quantiles = np.stack([one.lines for one in estimates.sampled[self.is_sampled]])
+            lines[:, self.is_sampled] = _at_scores(quantiles, z * SIDES.ravel())
+        on_edge = is_on_edge(estimates) & ~self.is_sampled[:, None]
+        edges = np.flatnonzero((estimates.status == Status.BOUNDARY) & ~self.is_sampled)
+        if self.has_formula and not self.has_copies and len(edges):
             lines[:, edges] = self._profiled(edges, z)[0]
             on_edge[edges] = np.isnan(lines[:, edges]).any(0)
         # Maximum likelihood ignores the prior, and so the prior's bounds too.

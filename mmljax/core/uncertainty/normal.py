@@ -1,0 +1,102 @@
+"""A normal approximation to the parameters' uncertainty, and how its covariance changes from place to place.
+
+It is centred where the length is least once a vague prior has given way, as in `geometry`, and has the
+length's curvature there. For a linear model that gives least squares, `s² = RSS / (n - p)`, and the precision
+`2(n - p)` for `log sd`, whatever method made the estimate.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mmljax.core.dataset import Data
+from mmljax.core.linalg import matmul, select
+from mmljax.core.optimise.objective import Chart, Problem
+from mmljax.core.spaces.layout import Layout, Theta, jvp_columns
+from mmljax.core.uncertainty.geometry import STEP, curvature_along, geometry_at, posterior_cost
+
+# Over so many standard errors, a difference of slopes is the curvature to four digits.
+FINE_STEP = 0.01
+# The cost is smooth if its curvature over a long step is within this factor of that. At a kink it is not.
+SMOOTH = 1.5
+# Newton's steps are at most this many standard errors long, and stop at the second length.
+LONGEST = 3.0
+SHORTEST = 1e-4
+MAX_STEPS = 20
+
+
+class NormalApproximation(NamedTuple):
+    """The point `layout.move(anchor, root @ w)` stands for a standard normal `w`.
+
+    Attributes:
+        probed: Roots of the covariance of `w` by `F`, a step up and a step down each of some axes.
+        gradient: It turns the differences of a function between those pairs into its gradient in `w`.
+    """
+
+    anchor: Array
+    root: Array
+    probed: Array
+    gradient: Array
+
+    def theta(self, layout: Layout, w: Array) -> Theta:
+        return layout.theta(layout.move(self.anchor, self.root @ w))
+
+
+def charted(problem: Problem, data: Data, key: Array, values: Array) -> Chart:
+    """The chart at the flattened `values` that whitens `F` and the prior's curvature."""
+    layout = problem.layout
+    return geometry_at(problem, data, key, layout.point(layout.unflatten(values))).chart
+
+
+def by_length(problem: Problem, data: Data, key: Array, values: Array) -> NormalApproximation:
+    """Where the length has kinks, or no minimum near the estimate, the estimate and its `F` stand."""
+    layout = problem.layout
+    anchor = layout.point(layout.unflatten(values))
+    geometry = geometry_at(problem, data, key, anchor, keeps_roots=True)
+    first = geometry.chart.basis
+
+    def slope(step: Array) -> Array:
+        return (
+            jax.grad(posterior_cost, 3)(problem, data, anchor, step, geometry.prior_power) + geometry.tilts[0]
+        )
+
+    def curvature(step: Array, root: Array, length: Array | float) -> Array:
+        return curvature_along(lambda change: slope(step + change), root, length, data)
+
+    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        step, root, _, count = state
+        root = jnp.linalg.solve(jnp.linalg.cholesky(curvature(step, root, FINE_STEP)), root.T).T
+        newton = -slope(step) @ root
+        length = jnp.linalg.norm(newton)
+        return step + root @ newton * jnp.minimum(1, LONGEST / length), root, length, count + 1
+
+    start = (jnp.zeros(layout.size), first, jnp.full((), jnp.inf), jnp.zeros((), int))
+    step, root, length, _ = jax.lax.while_loop(
+        lambda s: (s[2] > SHORTEST) & (s[3] < MAX_STEPS), improve, start
+    )
+    ratios = jnp.linalg.eigvalsh(jnp.nan_to_num(curvature(step, root, STEP)))
+    holds = (length <= SHORTEST) & jnp.all((ratios > 1 / SMOOTH) & (ratios < SMOOTH))
+    step, root = select(holds, (step, root), (0 * start[0], first))
+    assert geometry.probes is not None
+    axes, spans, roots = geometry.probes
+    probed = jax.vmap(matmul, (None, 0))(jnp.linalg.inv(root), roots).reshape(2, len(spans), *root.shape)
+    return NormalApproximation(
+        layout.move(anchor, step), layout.carry(anchor, step, root), probed, root[axes].T / spans
+    )
+
+
+def by_tangents(layout: Layout, values: Array, tangents: Array) -> NormalApproximation:
+    """The one whose root, in the flattened `values`, is `tangents`. A value on an edge stays there."""
+    theta = layout.unflatten(values)
+    anchor = layout.point(theta)
+    inside = jnp.nan_to_num(anchor, posinf=0, neginf=0)
+
+    def step(change: Array) -> Array:
+        return layout.difference(inside, layout.point(layout.displace(theta, change)))
+
+    root = jnp.nan_to_num(jvp_columns(step, 0 * values, tangents)[1].T, posinf=0, neginf=0)
+    size = root.shape[1]
+    return NormalApproximation(anchor, root, np.zeros((2, 0, size, size)), np.zeros((size, 0)))
