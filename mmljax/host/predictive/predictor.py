@@ -69,6 +69,14 @@ class Predictor:
     def _count(self) -> int:
         return common_rows(self.sources, self.approximations.succeeded, "Pass `x`.")
 
+    def _length(self, x: object) -> int:
+        """The number of rows, for a result that has no fit to count them."""
+        if x is not None:
+            return len(jax.tree.leaves(to_pandas(x, "`x`"))[0])
+        if self._has_rows(x):
+            raise DataError("No fit succeeded, so there are no fitted values.")
+        return 1
+
     def _new(self, x: object) -> Covariates:
         read = self.schema.new_covariates(x)
         if read is not None and self.model.independent:
@@ -196,7 +204,7 @@ class Predictor:
             raise ValueError(f'`of` must be "observation" or "mean", not {of!r}.')
         succeeded = self.approximations.succeeded
         if not succeeded.any():
-            raise DataError("No fit succeeded, so there is nothing to predict from.")
+            return np.full((len(succeeded), *[self._length(x)] * self._has_rows(x), *self._shape, 2), np.nan)
         of_mean = of == "mean"
         has_one = self._refuse_labels(of_mean)
         ends = (
@@ -271,9 +279,13 @@ class Predictor:
 
     def probabilities(self, x: object, keys: pd.Index | None) -> pd.DataFrame:
         """A row for each fit and each row. `keys` name the fits of a batch."""
-        if not self.approximations.succeeded.any():
-            raise DataError("No fit succeeded, so there is nothing to predict from.")
-        outcomes, is_own, chances = self._chances(x)
+        if self.approximations.succeeded.any():
+            outcomes, is_own, chances = self._chances(x)
+            chances = chances[:, :, is_own]
+            columns = probabilities.columns_for(self.schema, outcomes, is_own)
+        else:
+            chances = np.zeros((len(self._values), self._length(x), 0))
+            columns = pd.Index([])
         count = chances.shape[1]
         table = (
             self.schema.reading.table
@@ -289,5 +301,4 @@ class Predictor:
             index = pd.MultiIndex.from_arrays(
                 [part.get_level_values(at) for part in levels for at in range(part.nlevels)]
             )
-        columns = probabilities.columns_for(self.schema, outcomes, is_own)
-        return pd.DataFrame(chances[:, :, is_own].reshape(len(index), -1), index, columns)
+        return pd.DataFrame(chances.reshape(len(index), len(columns)), index, columns)
