@@ -15,8 +15,9 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
 
+from mmljax.core.dataset import TALL, Data, over_blocks
 from mmljax.core.length import LOG_TAU
-from mmljax.core.linalg import diagonal
+from mmljax.core.linalg import diagonal, invert
 from mmljax.core.padding import WIDTHS, in_use
 from mmljax.core.prior.factors import Prior
 from mmljax.core.prior.scales import Scales
@@ -34,6 +35,10 @@ OWN_ROUNDING = 16
 # Up to this many columns, plain loops replace LAPACK, whose batched calls can deadlock on a few cores.
 # A padded design, with `y` beside it, must be within it too: Householder's method mishandles zero columns.
 LOOPED = max(WIDTHS) + 1
+# While no column's variance inflation factor passes this, the cross-products keep ten digits of the factor.
+INFLATION = 1e5
+# Below this, the terms of a sum of squares are near to underflow.
+SMALLEST = 1e-280
 
 
 def spare_columns(scales: Scales) -> Array | int:
@@ -75,6 +80,30 @@ def _triangular_inverse(root: Array) -> Array:
     return jax.lax.fori_loop(0, k, substitute, jnp.zeros_like(root)) if k else root
 
 
+def _factor_of(table: Callable[[Data], Array], rows: Data) -> Array:
+    """The `triangular_factor` of `table(rows)`. Of a tall one, Cholesky's is much cheaper where it serves."""
+    if len(rows.weights) <= TALL:
+        return triangular_factor(table(rows))
+
+    def by_blocks() -> Array:
+        # The blocks' factors, one above another, have the factor of the whole.
+        roots = over_blocks(lambda block: triangular_factor(table(block)), rows, 1)
+        return triangular_factor(roots.reshape(-1, roots.shape[-1]))
+
+    products = over_blocks(lambda block: table(block).T @ table(block), rows, 1).sum(0)
+    squares = jax.lax.stop_gradient(diagonal(products))
+    correlation = jax.lax.stop_gradient(products) / jnp.outer(squares**0.5, squares**0.5)
+    inverse, pivots = invert(correlation)
+    serves = jnp.all((pivots > 0) & (diagonal(inverse) < INFLATION) & (squares > SMALLEST))
+    return jax.lax.cond(serves, lambda: jnp.linalg.cholesky(products).T, by_blocks)
+
+
+def largest(table: Array, factors: Array) -> Array:
+    """The largest magnitude in each column, once the rows are multiplied by these `factors`."""
+    rows = Data(None, table, factors)
+    return over_blocks(lambda block: jnp.abs(block.weights[:, None] * block.x).max(0), rows, 1).max(0)
+
+
 def whiten(y: Array, weights: Array, table: Array, *, centred: bool) -> Scales:
     """Summaries of the least-squares problem, from a QR factorisation, which does not square its condition.
 
@@ -86,15 +115,18 @@ def whiten(y: Array, weights: Array, table: Array, *, centred: bool) -> Scales:
         `rows`: The sum of the weights.
     """
     k = table.shape[1]
-    share = weights / weights.sum()
-    both = jnp.column_stack([table, y])
+    rows = Data(y, table, weights / weights.sum())
     # Measured from one of its own values, a constant column is exactly zero. A discounted row may be so far
     # out that the others would lose their digits to it.
-    origin = centred * both[jnp.argmax(weights)]
-    offsets = both - origin
-    shift = centred * (share @ offsets)
+    heaviest = jnp.argmax(weights)
+    origin = centred * jnp.append(table[heaviest], y[heaviest])
+
+    def offsets(block: Data) -> Array:
+        return jnp.column_stack([block.x, block.y]) - origin
+
+    shift = centred * over_blocks(lambda block: block.weights @ offsets(block), rows, k + 1).sum(0)
     means = origin + shift
-    root = triangular_factor(jnp.sqrt(share)[:, None] * (offsets - shift))
+    root = _factor_of(lambda block: jnp.sqrt(block.weights)[:, None] * (offsets(block) - shift), rows)
     moments = priors.moments(y, weights)
     return {
         "centre": centred * moments["centre"],
@@ -104,7 +136,7 @@ def whiten(y: Array, weights: Array, table: Array, *, centred: bool) -> Scales:
         "projection": root[:k, k],
         "residual": jnp.abs(root[k, k]),
         "size": jnp.abs(y).max(),
-        "sizes": jnp.abs(table).max(0),
+        "sizes": largest(table, jnp.ones(len(y))),
         "rows": weights.sum(),
     }
 

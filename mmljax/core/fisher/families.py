@@ -162,10 +162,34 @@ def _unit_terms(likelihood: Likelihood, query: Query, x: Covariates, n: int | No
     return terms._replace(mass=furthest_from_one(jnp.sum(jax.lax.stop_gradient(inner.probs), axis=-1)))
 
 
-def _summed(terms: _Terms, counts: Array | float) -> list[Array]:
-    """The sum of the added squares, and of any subtracted ones, over units that occur so often."""
+def _shared_directions(likelihood: Likelihood, x: Covariates) -> list[bool]:
+    """For each added square, whether its derivatives are alike in every row, as a common scale's are."""
+
+    def changes(theta: Theta, x: Covariates) -> list[Array]:
+        query = Query(theta, likelihood.layout.embedding(theta)[:, :1], False, jnp.zeros(()), theta)
+        return [change for _, change in _unit_terms(likelihood, query, x, None).added]
+
+    program = Graph(changes, likelihood.example_theta(), x)
+    by_row = program.downstream(program.arguments[1])
+    return [change not in by_row for change in program.results]
+
+
+def _pooled(terms: _Terms, counts: Array, shared: list[bool]) -> _Terms:
+    """The squares of rows that occur so often. One whose derivatives are `shared` becomes a single row's."""
+
+    def pool(weight: Array, change: Array, is_shared: bool = False) -> tuple[Array, Array]:
+        return ((weight * counts).sum(-1), change[..., 0]) if is_shared else (weight * counts, change)
+
+    return terms._replace(
+        added=[pool(*square, is_shared) for square, is_shared in zip(terms.added, shared, strict=True)],
+        subtracted=[pool(*square) for square in terms.subtracted],
+    )
+
+
+def _summed(terms: _Terms) -> list[Array]:
+    """The sum of the added squares, and of any subtracted ones."""
     return [
-        reduce(jnp.add, [gram(change * (weight * counts), change) for weight, change in side])
+        reduce(jnp.add, [gram(change * weight, change) for weight, change in side])
         for side in (terms.added, terms.subtracted)
         if side
     ]
@@ -192,7 +216,10 @@ def from_family(likelihood: Likelihood, query: Query, data: Data) -> Information
     def block(rows: Data) -> tuple[list[Array], Array | None, Array | None]:
         terms = jax.vmap(lambda x: _unit_terms(likelihood, query, x, n), out_axes=-1)(rows.x)
         roundings = None if terms.rounding is None else jnp.where(rows.weights > 0, terms.rounding, 0)
-        return _summed(terms, rows.weights), terms.mass, roundings
+        shared = [False] * len(terms.added)
+        if len(shared) > 1:
+            shared = likelihood.fact(_shared_directions, row_form(data.x))
+        return _summed(_pooled(terms, rows.weights, shared)), terms.mass, roundings
 
     if likelihood.independent and data.x is not None:
         row_elements = query.tangents.shape[1] * likelihood.fact(_argument_count, row_form(data.x))
@@ -200,4 +227,4 @@ def from_family(likelihood: Likelihood, query: Query, data: Data) -> Information
         return _judged([matrices.sum(0) for matrices in sums], masses, roundings)
     terms = _unit_terms(likelihood, query, data.x, n)
     count = data.weights.sum() if likelihood.independent else 1
-    return _judged([count * matrix for matrix in _summed(terms, 1.0)], terms.mass, terms.rounding)
+    return _judged([count * matrix for matrix in _summed(terms)], terms.mass, terms.rounding)

@@ -33,7 +33,7 @@ def _whitened_bulk(values: Array, rows: Rows, padding: Scales, centred: bool) ->
     shares = bulk.discounts(rows.table, rows.weights)
     in_bulk = rows._replace(weights=rows.weights * shares)
     found = whitening.whiten(values, in_bulk.weights, rows.table, centred=centred)
-    found["sizes"] = jnp.abs(jnp.sqrt(shares)[:, None] * rows.table).max(0)
+    found["sizes"] = whitening.largest(rows.table, jnp.sqrt(shares))
     found["rows"] = rows.weights.sum()
     return whitening.solved(found | padding) | _means(in_bulk, found, centred)
 
