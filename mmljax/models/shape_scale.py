@@ -22,6 +22,14 @@ LOG_SPREAD = math.pi / math.sqrt(6)
 WEIBULL_SHAPE = priors.shape(lambda k: math.log(LOG_SPREAD) - jnp.log(k), f"{LOG_SPREAD:.3f}/shape")
 # That of an inverse Gaussian variate rises to this as the mean grows, and the variate tends to Lévy's.
 LEVY_LOG_SPREAD = math.pi / math.sqrt(2)
+# The prior of an inverse Gaussian's `shape/mean`, and its total mass. The spread of the log is approximated
+# to within a fifth. Towards its limit the prior falls as Jeffreys's does, so the estimate of the mean stays
+# near the data's however skewed they are.
+WALD_SPREAD = priors.shape(
+    lambda ratio: -jnp.log(jnp.sqrt(ratio) + 1 / LEVY_LOG_SPREAD),
+    f"1/(√(shape/mean) + {1 / LEVY_LOG_SPREAD:.3f})",
+)
+WALD_MASS = priors.mass_below(math.log(LEVY_LOG_SPREAD) / priors.SHAPE_WIDTH)
 
 NO_ZEROS = {
     "they include a zero, where this density is zero or infinite. If it is a small value that was rounded, "
@@ -147,6 +155,11 @@ def _inverse_gaussian_start(scales: Scales) -> list[Array]:
     return [scales["centre"], scales["centre"] / jnp.where(scales["spread"] > 0, scales["deviance"], 1)]
 
 
+def log_prior_of_wald_shape(shape: Array, mean: Array) -> Array:
+    """That of an inverse Gaussian's shape, given its mean."""
+    return WALD_SPREAD.log_density(shape / mean) - jnp.log(WALD_MASS * mean)
+
+
 @shared
 def inverse_gaussian(*, mean: PriorLike = None, shape: PriorLike = None) -> Model:
     """The inverse Gaussian distribution, whose variance is `mean³/shape`. The data must be above zero.
@@ -156,19 +169,14 @@ def inverse_gaussian(*, mean: PriorLike = None, shape: PriorLike = None) -> Mode
     Args:
         mean, shape: Priors, in place of one that is flat in the log, and a wide one on the relative spread.
     """
-    # The spread of the log is approximated to within a fifth. Towards its limit the prior falls as
-    # Jeffreys's does, so the estimate of the mean stays near the data's however skewed they are.
-    floor = 1 / LEVY_LOG_SPREAD
-    spread = priors.shape(lambda ratio: -jnp.log(jnp.sqrt(ratio) + floor), f"1/(√(shape/mean) + {floor:.3f})")
-    mass = priors.mass_below(math.log(LEVY_LOG_SPREAD) / priors.SHAPE_WIDTH)
 
     def given_mean(value: Array, scales: Scales, theta: Theta) -> Array:
-        return spread.log_density(value / theta["mean"]) - jnp.log(mass * theta["mean"])
+        return log_prior_of_wald_shape(value, theta["mean"])
 
     # The mass of the spreads that this family cannot have goes to a wider range of means. So at any spread
     # that it can have, it costs what the other families do.
-    on_mean = priors.scale("centre", factor=priors.SCALE_RANGE ** (1 / mass))
-    on_shape = Prior(given_mean, spread.describe, normalised=True)
+    on_mean = priors.scale("centre", factor=priors.SCALE_RANGE ** (1 / WALD_MASS))
+    on_shape = Prior(given_mean, WALD_SPREAD.describe, normalised=True)
     parameters = {
         "mean": Parameter(positive(), on_mean, mean),
         "shape": Parameter(positive(), on_shape, shape, priors.VARYING),

@@ -269,6 +269,8 @@ def _of_intervals(model: Model) -> Model:
     twin.scales = model.scales and scales
     twin.init = init if callable(model.init) else model.init
     twin.made_by(build)
+    if model.padding is not None:
+        twin.padding = model.padding._replace(twin=of_intervals(model.padding.twin))
     return twin
 
 

@@ -18,7 +18,7 @@ from mmljax.core.region.promises import RULED_OUT, Screen, Summary, choose, on_p
 from mmljax.core.spaces.layout import Layout
 from mmljax.core.status import MODEL_FAULTS, SUCCESSES, Status
 from mmljax.host.fitters.minimiser import Minimiser
-from mmljax.host.fitters.modes import KEPT, Modes, distance_to, find_modes, modes_after
+from mmljax.host.fitters.modes import KEPT, SAME, Modes, distance_to, find_modes, modes_after
 from mmljax.host.fitters.regions import MeasuredRegion, best_region, may_be_improper, underflows
 from mmljax.host.records import blank_estimates
 from mmljax.host.runtime.engine import Engine
@@ -67,6 +67,10 @@ class Candidate(NamedTuple):
     @property
     def is_curved(self) -> np.ndarray:
         return self.screen.curvature > FLAT
+
+    @property
+    def is_clean(self) -> np.ndarray:
+        return self.passed_screen & self.is_curved & ~self.screen.conflict
 
     def fitted(self, problem: Problem) -> Fitted:
         """The candidate as a fit whose length, if the method has one, is the formula."""
@@ -288,9 +292,21 @@ def first_pass(engine: Engine, options: Options, rows: np.ndarray, start: np.nda
 
 def is_sure(engine: Engine, options: Options, first: Candidate) -> np.ndarray:
     """Whether a first pass found the estimate, with no sign of another peak or of a formula too short."""
-    is_clean = first.passed_screen & first.is_curved & ~first.screen.conflict
     is_searched = options.problem.model.unrounded.is_start_searched and not options.init
-    return is_clean & (is_searched or not engine.known(options.problem, may_be_multimodal))
+    return first.is_clean & (is_searched or not engine.known(options.problem, may_be_multimodal))
+
+
+def is_only_mode(engine: Engine, options: Options, first: Candidate, start: np.ndarray) -> bool:
+    """Whether the first pass on a single dataset is clean, and restarts find no peak but its own."""
+    if not first.is_clean.all():
+        return False
+    row = np.zeros(1, int)
+    minimiser = Minimiser(engine, options.problem)
+    modes = find_modes(minimiser, row, start)
+    if np.isfinite(modes.cost).sum() != 1:
+        return False
+    best = tree_take(modes.chart, (row, 0))
+    return bool(minimiser.run(distance_to, row, best, first.descent.chart.anchor, any_method=True)[0] < SAME)
 
 
 def is_final(options: Options, descent: SolverResult) -> np.ndarray:

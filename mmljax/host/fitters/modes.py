@@ -56,7 +56,10 @@ class Modes(NamedTuple, Generic[Values]):
 
 def _distance(problem: Problem, chart: Chart, point: Array) -> Array:
     """The squared standard errors from a chart's anchor to a point."""
-    return jnp.sum(matmul(chart.inverse, problem.layout.difference(chart.anchor, point)) ** 2)
+    difference = problem.layout.difference(chart.anchor, point)
+    if problem.in_use is not None:
+        difference = jnp.where(problem.in_use, difference, 0)
+    return jnp.sum(matmul(chart.inverse, difference) ** 2)
 
 
 def distance_to(problem: Problem, data: Data, key: Array, chart: Chart, point: Array) -> Array:
@@ -66,13 +69,13 @@ def distance_to(problem: Problem, data: Data, key: Array, chart: Chart, point: A
 def _are_same(problem: Problem, charts: Chart) -> Array:
     """For each pair of modes, whether they are one."""
     distances = jax.vmap(jax.vmap(partial(_distance, problem), (None, 0)), (0, None))(charts, charts.anchor)
-    return jnp.maximum(distances, distances.T) < SAME + problem.layout.size
+    return jnp.maximum(distances, distances.T) < SAME + problem.parameter_count
 
 
 def _distinct(problem: Problem, data: Data, key: Array, modes: Modes) -> Modes:
     modes = tree_take(modes, jnp.argsort(modes.cost))
     repeated = jnp.tril(_are_same(problem, modes.chart), -1).any(1)
-    negligible = modes.cost > modes.cost[0] + NEGLIGIBLE + problem.layout.size
+    negligible = modes.cost > modes.cost[0] + NEGLIGIBLE + problem.parameter_count
     cost = jnp.where(repeated | negligible, jnp.inf, modes.cost)
     return tree_take(modes._replace(cost=cost), jnp.argsort(cost)[:KEPT])
 

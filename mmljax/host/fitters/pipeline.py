@@ -33,7 +33,7 @@ from mmljax.host.audit.likelihood import audit, fault_in_model
 from mmljax.host.audit.subjects import needs_audit
 from mmljax.host.data.accuracy import Cells, without_repeats
 from mmljax.host.data.groups import Group
-from mmljax.host.fitters.dense import DENSE, first_pass, is_sure
+from mmljax.host.fitters.dense import DENSE, first_pass, is_only_mode, is_sure
 from mmljax.host.fitters.mekld import MEKLD
 from mmljax.host.fitters.moving import MOVING
 from mmljax.host.fitters.ridges import check_ridges
@@ -185,7 +185,7 @@ class _Twin(NamedTuple):
         """The fit of the model's own `problem`. A twin confirms only a clean fit, and else gives None."""
         engine, options, start, padding = self
         first = first_pass(engine, options, ONLY_ROW, start)
-        if not is_sure(engine, options, first).all():
+        if not is_sure(engine, options, first).all() and not is_only_mode(engine, options, first, start):
             return None
         # The twin has the model's likelihood, so its audit serves, and the model itself is never traced.
         audited = first.fitted(options.problem)
@@ -208,11 +208,11 @@ def _twin(engine: Engine, options: Options) -> _Twin | None:
         return None
     chunk = engine.chunk
     y = chunk.data.y
-    is_small = engine.is_single and y.size * padding.twin.layout.size <= MAX_ELEMENTS
-    if not is_small or chunk.status[0] != Status.OK or y.ndim != 2:
+    is_small = engine.is_single and y.shape[1] * padding.twin.layout.size <= MAX_ELEMENTS
+    if not is_small or chunk.status[0] != Status.OK or y.ndim != 2 + (problem.model.uncensored is not None):
         return None
 
-    x = padding.covariates(chunk.select(0).data.x, y.shape[1:])
+    x = padding.covariates(chunk.select(0).data.x, y.shape[1:2])
     padded = chunk._replace(data=chunk.data._replace(x=tree_take(x, None)), shared_x=False)
     engine = Engine(padded, engine.shape, options.seed)
     twin = bind(padding.twin, engine.example)

@@ -1,7 +1,7 @@
 """The families of real values, of positive values and of proportions."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -90,7 +90,9 @@ class _Normal(ScalarFamily):
 
 NORMAL = _Normal(
     "normal",
-    _additive(lambda mean, theta: dist.Normal(mean, theta["sd"]), lambda s, _: s | {"sd": s["noise"]}, {}),
+    _additive(
+        lambda mean, theta: dist.Normal(mean, theta["sd"]), lambda s, _: s | {"start_sd": s["noise"]}, {}
+    ),
     {"sd": (positive(), priors.scale())},
     noise="sd",
 )
@@ -101,7 +103,7 @@ def _t_summaries(scales: Scales, rows: Rows) -> Scales:
     plain = location_scale.t_scales(rows.y, rows.weights)
     columns = whitening.used_columns(scales).sum()
     tied = jnp.minimum(plain["tied"] + columns / scales["rows"], jnp.maximum(plain["tied"], 0.5))
-    start = {"scale": jnp.minimum(scales["noise"], plain["bulk"]) / 2, "df": 4.0}
+    start = {"start_scale": jnp.minimum(scales["noise"], plain["bulk"]) / 2, "start_df": 4.0}
     return scales | {"bulk": plain["bulk"], "tied": tied} | start
 
 
@@ -161,36 +163,37 @@ def _gamma_shape(log_spread: Array) -> Array:
 
 def _gamma_start(scales: Scales) -> tuple[Scales, Array]:
     shape = _gamma_shape(scales["noise"])
-    return {"shape": shape}, jnp.log(shape) - digamma(shape)
+    return {"start_shape": shape}, jnp.log(shape) - digamma(shape)
 
 
 def _weibull_start(scales: Scales) -> tuple[Scales, Array]:
     shape = shape_scale.LOG_SPREAD / scales["noise"]
-    return {"shape": shape}, np.euler_gamma / shape
+    return {"start_shape": shape}, np.euler_gamma / shape
 
 
 def _inverse_gaussian_start(scales: Scales) -> tuple[Scales, Array]:
     variance = scales["noise"] ** 2
-    return {"shape": scales["typical"] / variance}, variance / 2
+    return {"start_shape": scales["typical"] / variance}, variance / 2
 
 
-def _in_units_of(unit: Callable[[Scales], Array], prior: Prior) -> Prior:
-    """The prior of a parameter that has `prior` once it is divided by the `unit`."""
+def _inverse_gaussian_shape(link: Link) -> Prior:
+    """The plain family's prior, given the mean at the predictor's level."""
 
-    def log_density(value: Array, scales: Scales) -> Array:
-        return prior.log_density(value / unit(scales)) - jnp.log(unit(scales))
+    def log_density(value: Array, scales: Scales, theta: Theta) -> Array:
+        level = predictors.level_of(theta, scales, link)[0] if "intercept" in theta else scales["level"]
+        log_mean = link.natural(level)
+        return shape_scale.log_prior_of_wald_shape(
+            value, jnp.exp(jnp.where(jnp.isnan(log_mean), 0, log_mean))
+        )
 
-    def describe(scales: Scales) -> str:
-        return f"{prior.description}, where k is it over {float(unit(scales)):.3g}"
-
-    return replace(prior, log_density=log_density, description=describe)
+    return Prior(log_density, shape_scale.WALD_SPREAD.description, normalised=True)
 
 
 LOGNORMAL = ScalarFamily(
     "log-normal",
     _positive(
         lambda log, theta, _: dist.LogNormal(log, theta["log_sd"]),
-        lambda scales: ({"log_sd": scales["noise"]}, jnp.zeros(())),
+        lambda scales: ({"start_log_sd": scales["noise"]}, jnp.zeros(())),
     ),
     {"log_sd": (positive(), priors.shape(jnp.log, "log_sd"))},
     noise="log_sd",
@@ -220,9 +223,13 @@ INVERSE_GAUSSIAN = ScalarFamily(
         lambda log, theta, _: InverseGaussian(jnp.exp(log), theta["shape"]),
         _inverse_gaussian_start,
         tuple(links.OF_POSITIVE),
-        predictors.OF_POSITIVE._replace(log_information=lambda log_mean: -log_mean),
+        predictors.PredictorPrior(
+            partial(predictors.wide_log, half_range=priors.LOG_SCALE_RANGE / shape_scale.WALD_MASS),
+            predictors.matched_width,
+            lambda log_mean: -log_mean,
+        ),
     ),
-    {"shape": (positive(), _in_units_of(lambda scales: scales["typical"], priors.gamma_shape("k")))},
+    {"shape": (positive(), _inverse_gaussian_shape)},
     noise="shape",
 )
 
@@ -245,8 +252,15 @@ def _beta_summaries(rows: Rows, link: Link, padding: Scales, centred: bool) -> S
     variance = mean * (1 - mean)
     noise = _noise(scales, centred) * jnp.exp(link.log_slope(scales["level"]))
     precision = _gamma_shape(jnp.where(noise > 0, noise, 1)) / variance
-    return scales | {"margin": margins.min(), "variance": variance, "precision": precision}
+    return scales | {"margin": margins.min(), "variance": variance, "start_precision": precision}
 
+
+_SHAPE = priors.gamma_shape("k")
+PRECISION = Prior(
+    lambda value, scales: _SHAPE.log_density(value * scales["variance"]) + jnp.log(scales["variance"]),
+    lambda scales: f"{_SHAPE.description}, for k = {scales['variance']:.3g} precision",
+    normalised=True,
+)
 
 BETA = ScalarFamily(
     "beta",
@@ -255,6 +269,6 @@ BETA = ScalarFamily(
         for name, link in links.OF_PROBABILITY.items()
         if not link.is_bounded
     },
-    {"precision": (positive(), _in_units_of(lambda s: 1 / s["variance"], priors.gamma_shape("k")))},
+    {"precision": (positive(), PRECISION)},
     noise="precision",
 )

@@ -51,7 +51,7 @@ def _with_size(rows: Rows, link: Link, padding: Scales, centred: bool) -> Scales
     scales = summaries.of_counts(rows, link, padding, centred)
     mean = scales["mean"]
     excess = priors.moments(rows.y, rows.weights)["spread"] ** 2 - mean
-    return scales | {"size": mean**2 / jnp.maximum(excess, mean / jnp.sqrt(scales["rows"]))}
+    return scales | {"start_size": mean**2 / jnp.maximum(excess, mean / jnp.sqrt(scales["rows"]))}
 
 
 NEGATIVE_BINOMIAL = ScalarFamily(
@@ -65,7 +65,7 @@ def _with_inflation(rows: Rows, link: Link, padding: Scales, centred: bool) -> S
     """Half of the zeros start as inflation."""
     scales = summaries.of_counts(rows, link, padding, centred)
     zeros = (rows.weights @ (rows.y == 0) + 0.5) / (scales["rows"] + 1)
-    return scales | {"inflation": zeros / 2}
+    return scales | {"start_inflation": zeros / 2}
 
 
 UNIFORM = Prior(lambda value: priors.flat_between(value, 0, 1), "uniform", normalised=True)

@@ -7,6 +7,8 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from mmljax.core.fisher import known
+from mmljax.core.margins import families as formulas
+from mmljax.core.margins.base import Tails
 from mmljax.core.special import log_chances
 from mmljax.models.families import LogPoisson, NegativeBinomial, Scalar, Terms
 
@@ -25,6 +27,9 @@ class LogNegativeBinomial(NegativeBinomial):
     def log_prob(self, value: Array) -> Array:
         beyond = self.log_rate - self.log_rate.clip(-EXTREME, EXTREME)
         return super().log_prob(value) + beyond * jnp.where(beyond < 0, value, -self.size)
+
+    def tails(self, value: Array) -> Tails:
+        return super().tails(value)
 
     @property
     def mean(self) -> Array:
@@ -51,6 +56,9 @@ class ZeroInflatedPoisson(Scalar):
         rate = jnp.exp(jnp.minimum(self.log_rate, EXTREME))
         staged = known.squares_of(dist.ZeroInflatedPoisson(self.inflation, rate, validate_args=False))
         return staged.formula(staged.inputs)
+
+    def tails(self, value: Array) -> Tails:
+        return formulas.zero_inflated(*log_chances(self.inflation), LogPoisson(self.log_rate).tails(value))
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         first, second = jax.random.split(key)

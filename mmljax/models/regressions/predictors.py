@@ -110,9 +110,9 @@ def mean_count(link: Link) -> Prior:
     return _on_natural_scale(link, _log_prior_of_log_rate, describe)
 
 
-def wide_log(link: Link) -> Prior:
+def wide_log(link: Link, half_range: float = LOG_SCALE_RANGE) -> Prior:
     """It costs what the scale of a gamma distribution does."""
-    width = _as_dense_as_flat(LOG_SCALE_RANGE)
+    width = _as_dense_as_flat(half_range)
 
     def describe(scales: Scales) -> str:
         return f"at the mean of x: Student t(2), of scale {width:.3g}, on the log, about the data's own"

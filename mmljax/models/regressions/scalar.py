@@ -27,7 +27,7 @@ class Linked(NamedTuple):
     Attributes:
         distribution: From the mean on its natural scale, `theta` and the trials, if any, to that of `y`.
         summaries: From the rows, the link, the padding's scales and whether there is an intercept, to the
-            scales. Beside those of `summaries.py` they hold each other parameter's start, under its name.
+            scales. Beside those of `summaries.py` they hold each other parameter's start, as `start_sd`.
         requires: What the likelihood requires of the data.
         is_linear: Whether the summaries' least-squares fit is exact just when the regression's is.
     """
@@ -46,13 +46,14 @@ class ScalarFamily:
 
     Attributes:
         linked: The family under each link, with the default first.
-        others: The space and the default prior of each of its other parameters.
+        others: The space and the default prior of each of its other parameters, or a function from the link
+            to that prior.
         noise: Which of those sets the spread of a continuous response.
     """
 
     name: str
     linked: Mapping[str, Linked]
-    others: Mapping[str, tuple[Space, Prior]] = field(default_factory=dict)
+    others: Mapping[str, tuple[Space, Prior | Callable[[Link], Prior]]] = field(default_factory=dict)
     noise: str | None = None
     takes_trials: bool = False
 
@@ -82,15 +83,16 @@ class ScalarFamily:
             return linked.summaries(design.rows(y, weights, x), linked.link, padding, design.has_intercept)
 
         def start(scales: Scales) -> Theta:
-            others = {name: scales[name] for name in self.others}
+            others = {name: scales[f"start_{name}"] for name in self.others}
             return design.by_name(scales.get("start"), scales["start_slopes"]) | others
 
         given_level = design.has_intercept and "intercept" not in given
         coefficients = linked.prior.coefficients(linked.link, design.listed, given_level=given_level)
         defaults = predictor_priors(design, linked.prior.intercept(linked.link), coefficients)
+        others = {name: one(linked.link) if callable(one) else one for name, (_, one) in self.others.items()}
         return Parts(
             design.params | {name: space for name, (space, _) in self.others.items()},
-            defaults | {name: prior for name, (_, prior) in self.others.items()} | dict(given),
+            defaults | others | dict(given),
             design.predictor,
             distribution,
             scales,
