@@ -1,6 +1,6 @@
 """The columns of the covariates, whether those are an array, a frame or a dict."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +14,13 @@ from mmljax.core.typing import AnyArray, Covariates
 # The name or position of one column, or those of several. None stands for them all.
 Chosen: TypeAlias = Iterable[Hashable] | Hashable | None
 Names: TypeAlias = tuple[Hashable, ...]
+
+# A report or an error names this many columns.
+NAMED = 12
+
+
+def named(names: Sequence[Hashable]) -> str:
+    return ", ".join(map(str, names[:NAMED])) + (", ..." if names[NAMED:] else "")
 
 
 def wanted_columns(columns: Chosen) -> Names | None:

@@ -24,6 +24,7 @@ from mmljax.core.prior.scales import Scales
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.typing import AnyArray
 from mmljax.models import priors
+from mmljax.models.columns import named
 from mmljax.models.priors import Fixed, Requirements
 
 EPSILON = 2.0**-52
@@ -209,15 +210,21 @@ def full_rank(names: Sequence[Hashable], intercept: bool) -> Requirements:
     def is_new(place: int) -> Callable[[Scales], Array]:
         return lambda scales: scales["blur"][place] < BLURRED
 
-    few = f"there are fewer rows than the {count} coefficients"
+    few = (
+        f"there are fewer rows than the {count} coefficients. Leave out some of the columns ({named(names)})"
+    )
     requires = {few: lambda scales: scales["rows"] >= count - spare_columns(scales)}
     empty = "constant" if intercept else "zero"
     for place, name in enumerate(names):
         again = " (listed again)" * (name in names[:place])
-        fault = f"{empty}, or collinear with the columns before it" if place else empty
-        message = (
-            f"column {name!r}{again} of `x` is {fault}, to within rounding error. Leave it out of `columns`; "
-            "or, if the columns vary little for their size, centre them"
+        fault = (
+            f"{empty}, or collinear with the columns before it ({named(names[:place])})" if place else empty
         )
+        message = (
+            f"column {name!r}{again} of `x` is {fault}, to within rounding error. Leave it out; or, if the "
+            "columns vary little for their size, centre them"
+        )
+        if ":" in str(name):
+            message += ". An interaction needs rows in each of its cells: merge levels, or leave the term out"
         requires.setdefault(message, is_new(place))
     return requires

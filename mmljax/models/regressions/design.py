@@ -15,10 +15,7 @@ from mmljax.core.padding import Padding
 from mmljax.core.spaces import Box, Space, real
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.typing import AnyArray, Covariates
-from mmljax.models.columns import Columns, PaddedColumns
-
-# A report or an error names this many columns.
-NAMED = 12
+from mmljax.models.columns import Columns, PaddedColumns, named
 
 
 class Rows(NamedTuple):
@@ -61,8 +58,7 @@ class Design:
     @property
     def listed(self) -> str:
         """The columns' names, for a message."""
-        names = self.columns.names
-        return ", ".join(map(str, names[:NAMED])) + (", ..." if names[NAMED:] else "")
+        return named(self.columns.names)
 
     @property
     def params(self) -> dict[str, Space]:

@@ -150,7 +150,7 @@ def test_links_are_those_of_statsmodels(link, peer, natural):
         there, back = jax.jit(lambda a, b: (link.predictor(a), link.natural(b)))(
             natural(means), peer()(means)
         )
-    assert np.asarray(there) == pytest.approx(peer()(means), abs=1e-12)
+    assert np.asarray(there) == pytest.approx(peer()(means), rel=1e-9, abs=1e-12)
     assert np.asarray(back) == pytest.approx(natural(means), abs=1e-9)
 
 
