@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.distributions import Distribution
+from numpyro.distributions import Distribution, constraints
 
-from mmljax.core.effects.groups import codes_of
 from mmljax.core.effects.laws import Effect
 from mmljax.core.errors import ModelError
 from mmljax.core.fisher.families import information_along
@@ -25,11 +24,12 @@ from mmljax.core.prior.scales import Scales
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.typing import Covariates
 from mmljax.models import whitening
-from mmljax.models.priors import Fixed, PriorLike, Requirements, lapsing
-from mmljax.models.regressions import covariances
-from mmljax.models.regressions.design import Design
+from mmljax.models.priors import SCALE_RANGE, Fixed, PriorLike, Requirements, lapsing
+from mmljax.models.regressions import covariances, summaries
+from mmljax.models.regressions.design import Design, Rows
 from mmljax.models.regressions.groups import Effects
 from mmljax.models.regressions.parts import Family, Given, Parts
+from mmljax.models.regressions.within import Split
 
 # Effects start with this share of an ordinary effect's size.
 START = 0.5
@@ -83,35 +83,52 @@ class _Mixed:
     effects: Sequence[Effects]
     of_trial: Callable[[Array, Theta], Distribution]
 
+    def _residuals(self, rows: Rows, scales: Scales) -> Array:
+        """Those of a start that is a least-squares fit to `y` or to its log. Any other's are zero."""
+        start = self.fixed.start(scales)
+        support = self.fixed.is_linear and self.of_trial(jnp.zeros(()), start).support
+        if support not in (constraints.real, constraints.positive):
+            return jnp.zeros(len(rows.y))
+        values = rows.y if support is constraints.real else summaries.logs(rows.y)
+        return values - rows.offset - rows.table @ start["coefficients"]
+
     def scales(self, y: Array, weights: Array, x: Covariates = None) -> Scales:
-        """`within` is the share of the whitened columns' variance that lies within groups."""
+        """`within` is the least share of the whitened columns' variance that lies within a grouping's groups.
+
+        `change` is what the starting coefficients are to be moved by.
+        """
         scales = self.fixed.scales(y, weights, x)
         rows = self.design.rows(y, weights, x)
         trials = weights * rows.trials
         shares = trials / trials.sum()
-        white = (rows.table - shares @ rows.table) @ whitening.inverse_root(scales)
-        variance = (shares @ white**2).sum()
-        between = jnp.zeros(())
+        inverse = whitening.inverse_root(scales)
+        columns = jnp.column_stack([(rows.table - scales["means"]) @ inverse, self._residuals(rows, scales)])
+        columns -= self.design.has_intercept * (shares @ columns)
+        scales |= {"trials": trials.sum(), "within": jnp.ones(()), "change": jnp.zeros(self.design.k)}
         for effects in self.effects:
-            by_group = partial(
-                jax.ops.segment_sum, segment_ids=codes_of(effects.labels(x), len(y)), num_segments=len(y)
-            )
-            sizes = by_group(shares)
-            sums = by_group(shares[:, None] * white)
-            between = jnp.maximum(between, (sums**2 / jnp.where(sizes > 0, sizes, 1)[:, None]).sum())
-            scales[_key(effects, "groups")] = (sizes > 0).sum()
+            split = Split.of(columns, shares, effects.labels(x))
+            change, variance = split.better_slopes(scales["trials"])
+            scales["change"] = jnp.where(variance > 0, inverse @ change, scales["change"])
+            scales["within"] = jnp.minimum(scales["within"], split.share_within(self.design.k))
+            scales[_key(effects, "variance")] = variance
+            scales[_key(effects, "groups")] = split.groups
             for place, block in enumerate(effects.blocks):
                 found = whitening.whiten(jnp.zeros(len(y)), trials, block.table(x, y.shape), centred=False)
                 scales[_key(effects, f"root {place}")] = found["root"]
                 scales[_key(effects, f"blur {place}")] = whitening.solved(found)["blur"]
-        within = 1 - between / jnp.where(variance > 0, variance, 1)
-        return scales | {"trials": trials.sum(), "within": within}
+        return scales
 
     def start(self, scales: Scales) -> Theta:
         """The effects of the whitened columns start equal and independent."""
         start = self.fixed.start(scales)
+        start["coefficients"] += scales["change"]
+        if "intercept" in start:
+            start["intercept"] -= scales["means"] @ scales["change"]
         for effects in self.effects:
-            size = START * scales[_unit_name(scales)] / np.sqrt(len(effects.names))
+            variance = jnp.maximum(
+                (START * scales[_unit_name(scales)]) ** 2, scales[_key(effects, "variance")]
+            )
+            size = jnp.sqrt(variance / len(effects.names))
             deviations = []
             for block, root in zip(effects.blocks, _roots(effects, scales), strict=True):
                 inverse = whitening.inverse_root({"root": root})
@@ -181,7 +198,8 @@ class _Mixed:
         predictors = level + jnp.sqrt(variance) * NODES
         each = jax.vmap(lambda predictor: self.information(predictor, theta, scales))(predictors)
         mean = (each * NODE_WEIGHTS).sum() / NODE_WEIGHTS.sum()
-        return jnp.exp(scales["within"] / 2 * jnp.log(self.usual_information(theta, scales) / mean))
+        ratio = (mean / self.usual_information(theta, scales)).clip(SCALE_RANGE**-2, SCALE_RANGE**2)
+        return ratio ** (-scales["within"] / 2)
 
     def spread_prior(self, effects: Effects, given: Given) -> dict[str, PriorLike]:
         """The correlations' factor is uniform, and that of the deviations is the rest of their joint prior.

@@ -93,7 +93,8 @@ class Multinomial(LabelFamily):
             return self._log_information(self._log_shares(theta, scales)[0])
 
         def describe(scales: Scales) -> str:
-            return f"for each pair of outcomes: {predictors.described(float(self._width(scales)), design.listed)}"
+            words = predictors.described(float(self._width(scales)), design.listed)
+            return f"for each pair of outcomes: {words}"
 
         has_levels = design.has_intercept and "intercept" not in given
         return predictor_priors(

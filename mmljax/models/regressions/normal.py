@@ -96,6 +96,7 @@ def with_normal_noise(
             **lapsing(requires, {"coefficients"}),
             **(inexact("sd", advice) if sd is None else {}),
         },
+        is_linear=True,
     )
 
 

@@ -72,6 +72,7 @@ class Parts(NamedTuple):
         level: From `theta` and the summaries to the level on which the intercept's prior is put, and the log
             of its slope in the intercept. It is None where the coefficients' prior does not follow one.
         is_bounded: Whether some predictors give no distribution.
+        is_linear: Whether the start is a least-squares fit of the predictor to a transform of `y`.
     """
 
     params: dict[str, Space]
@@ -84,6 +85,7 @@ class Parts(NamedTuple):
     effects: Mapping[str, Effect] | None = None
     level: Callable[[Theta, Scales], tuple[Array, Array]] | None = None
     is_bounded: bool = False
+    is_linear: bool = False
 
     def model(self, **options: Any) -> Model:
         """The `options` are those of `Model.from_distributions`."""

@@ -100,4 +100,5 @@ class ScalarFamily:
             self._requires(design, linked, given),
             level=lambda theta, scales: level_of(theta, scales, linked.link),
             is_bounded=linked.link.is_bounded,
+            is_linear=linked.is_linear,
         )

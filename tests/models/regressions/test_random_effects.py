@@ -69,7 +69,14 @@ def test_independent_blocks_share_one_parameter_for_their_deviations():
     x = {name: np.zeros(4) for name in ("a", "b", "c", "sd")}
     groups = [Grouping("sd", ("a",)), Grouping("sd", ("b", "c"), intercept=False)]
     model = on_columns(["a"], groups=groups).sized(np.zeros(4), x)
-    assert list(model.params) == ["intercept", "coefficients", "sd", "sd_sd", "correlation_sd", "correlation_sd_2"]
+    assert list(model.params) == [
+        "intercept",
+        "coefficients",
+        "sd",
+        "sd_sd",
+        "correlation_sd",
+        "correlation_sd_2",
+    ]
     assert model.titles["sd_sd"] == ("intercept", "a", "b", "c")
 
 
@@ -132,3 +139,15 @@ def test_the_data_decide_whether_groups_differ_and_by_how_much(spread):
     fit = mml.fit(models["with"], table)
     assert np.isclose(fit.params["sd_g"], effects.std(ddof=1), rtol=0.02, atol=0.2)
     assert np.isclose(fit.params["sd"], 1, rtol=0.1)
+
+
+@pytest.mark.slow
+def test_effects_that_cancel_a_columns_own_do_not_hide_its_slope():
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"g": np.arange(400) % 40, "x": random.normal(size=400)})
+    table["y"] = table["x"] + random.normal(0, 0.3, 400)
+    effects = random.normal(0, 100, 40)
+    table["x"] += effects[table["g"]]
+    fit = mml.fit(regression("y ~ x + (1 | g)"), table)
+    assert abs(fit.params["coefficients"][0] - 1) < 0.05
+    assert np.isclose(fit.params["sd_g"], effects.std(ddof=1), rtol=0.05)
