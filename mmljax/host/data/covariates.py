@@ -114,7 +114,7 @@ def as_pandas(frame: Frame) -> pd.DataFrame:
             columns[place] = decode(kind, cells)
         else:
             columns[place] = cells * np.nan if kind else cells.astype(int if frame.integer[place] else float)
-    return pd.DataFrame(columns).set_axis(list(frame.columns), axis=1)
+    return pd.DataFrame(columns, pd.RangeIndex(len(frame))).set_axis(list(frame.columns), axis=1)
 
 
 def side_by_side(frames: Sequence[Frame]) -> Frame:

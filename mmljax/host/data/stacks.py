@@ -1,7 +1,7 @@
 """The columns that a reader wants, of one table or of many end to end. Other columns are not looked at."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
@@ -15,7 +15,7 @@ from mmljax.core.status import Status
 from mmljax.host.data.batches import keys_of, matched, sorted_groups
 from mmljax.host.data.checks import check_indexes, row_name, valid_weights
 from mmljax.host.data.conversion import NO_INDEX, GroupBy, Rows, has_index, is_plain, to_pandas
-from mmljax.host.data.labels import decode, encode, find_levels, is_categorical
+from mmljax.host.data.labels import is_categorical
 from mmljax.host.data.schema import check_weights, read_weights
 
 
@@ -202,19 +202,25 @@ def one_table(table: object, name: str, wanted: Wanted, weights: object = None) 
     return Stack(header, columns, index, read)
 
 
-def _joined(parts: Sequence[pd.Series], name: str) -> pd.Series:
-    """One column of many tables. Categories keep their declared order, which pandas would lose."""
+def _joined(parts: Sequence[pd.Series]) -> tuple[pd.Series, np.ndarray]:
+    """One column of many tables, and the rows whose labels have no place in its order.
+
+    Categories keep the order that most of the tables declare, which pandas would lose.
+    """
+    is_stray = np.zeros(sum(map(len, parts)), bool)
     if all(is_plain(part.dtype) for part in parts):
-        return pd.Series(np.concatenate([part.to_numpy() for part in parts]))
-    if 2 * sum(map(is_categorical, parts)) > len(parts):
-        with suppress(DataError):
-            levels = find_levels([(part, None) for part in parts], name)
-            codes = np.concatenate([encode(part, levels.labels, name) for part in parts])
-            is_ordered = levels.declared and any(getattr(part.dtype, "ordered", False) for part in parts)
-            labels = decode(levels, codes)
-            return pd.Series(labels.as_ordered() if is_ordered else labels)  # type: ignore[operator]
-    same = len({str(part.dtype) for part in parts}) == 1
-    return pd.concat([part if same else part.astype(object) for part in parts], ignore_index=True)
+        return pd.Series(np.concatenate([part.to_numpy() for part in parts])), is_stray
+    orders = Counter((tuple(part.cat.categories), part.cat.ordered) for part in parts if is_categorical(part))
+    is_alike = not orders and len({str(part.dtype) for part in parts}) == 1
+    column = pd.concat([part if is_alike else part.astype(object) for part in parts], ignore_index=True)
+    if 2 * orders.total() <= len(parts):
+        return column, is_stray
+    labels, is_ordered = max(orders, key=lambda order: (orders[order], len(order[0])))
+    is_other = ~column.isin(labels) & column.notna()
+    others = () if is_ordered else column[is_other].unique()
+    categories = pd.Index([*labels, *others], tupleize_cols=False)
+    joined = pd.Categorical.from_codes(categories.get_indexer(pd.Index(column)), categories, is_ordered)
+    return pd.Series(joined), is_other.to_numpy() & is_ordered
 
 
 def _of_tables(tables: Sequence[object], wanted: Wanted, weights: Sequence[object]) -> Stack:
@@ -241,13 +247,16 @@ def _of_tables(tables: Sequence[object], wanted: Wanted, weights: Sequence[objec
     sizes = np.zeros(len(tables), int)
     sizes[list(read)] = list(map(len, read.values()))
     parts = [part for part in read.values() if len(part)] or [first]
-    columns = {name: _joined([part.columns[name] for part in parts], name) for name in first.columns}
+    joined = {name: _joined([part.columns[name] for part in parts]) for name in first.columns}
+    columns = {name: column for name, (column, _) in joined.items()}
     index = parts[0].index.append([part.index for part in parts[1:]])
     each = [np.ones(len(part)) if part.weights is None else part.weights for part in parts]
     is_weighted = any(part.weights is not None for part in parts)
     stack = Stack(first.header, columns, index, np.concatenate(each) if is_weighted else None, sizes)
     for position, message in errors.items():
         stack.fail([position], Status.UNREADABLE, message)
+    for _, is_stray in joined.values():
+        stack.refuse(is_stray, Status.OTHER_LEVELS, lambda _, at: f"The other tables lack the label at {at}.")
     return stack
 
 
