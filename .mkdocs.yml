@@ -49,6 +49,7 @@ nav:
       - results.md
       - uncertainty.md
       - reports.md
+      - checks.md
       - comparing.md
       - mixtures.md
       - factors.md

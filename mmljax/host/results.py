@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 
 from mmljax.core.dataset import Data
-from mmljax.core.errors import ModelError
+from mmljax.core.errors import DataError, ModelError
 from mmljax.core.settings import cached_property, in_float64
+from mmljax.host.checks.findings import Finding, findings_of
 from mmljax.host.estimated import read_only
 from mmljax.host.names import ByKey, key_columns, places_of
 from mmljax.host.predicting import Predicting
@@ -43,6 +44,19 @@ class Fit(Predicting[float, int, bool, str]):
     def dataset(self) -> Data | None:
         """The dataset, padded with rows of weight zero; or None for a fit that was one of a batch."""
         return self.sources.dataset(0) if self.sources and self.sources.is_single else None
+
+    @cached_property
+    def _findings(self) -> list[Finding]:
+        if not self.ok or self.sources is None:
+            raise DataError("The fit failed, so it has no residuals to check.")
+        return findings_of(self.sources, self.schema, self._values[0], lambda: self.covariance)
+
+    def checks(self) -> pd.DataFrame:
+        """A row for each test of the residuals: whether it `contradicts` the model, and the report's words.
+
+        The columns are `column`, `check`, `statistic`, `p_value`, `contradicts`, `finding` and `advice`.
+        """
+        return pd.DataFrame(self._findings, columns=Finding._fields).astype({"contradicts": bool})
 
     def to_frame(self, level: float = 0.95) -> pd.DataFrame:
         """A row for each scalar parameter: its name, estimate, standard error and interval."""

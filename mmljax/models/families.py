@@ -268,6 +268,10 @@ class Poisson(Scalar):
     def mean(self) -> Array:
         return self.rate
 
+    @property
+    def variance(self) -> Array:
+        return self.rate
+
 
 class LogPoisson(Poisson):
     """A Poisson given by the log of its rate, which stays right where the rate itself underflows."""

@@ -26,6 +26,9 @@ LINE = 64
 LABEL = 32
 # More rows than this leave no room for their labels.
 MAX_ROWS = 30
+# A legend's entry takes this share of the height of the axes, and at most so many are given room.
+ENTRY_HEIGHT = 0.055
+ROOM_ENTRIES = 6
 
 
 def axes(ax: Axes | None) -> Axes:
@@ -40,10 +43,10 @@ def axes(ax: Axes | None) -> Axes:
     return ax
 
 
-def short(label: object) -> str:
+def short(label: object, most: int = LABEL) -> str:
     """A label that leaves room for the plot. It loses its middle, since names often differ at the end."""
     text = visible(str(label))
-    return text if len(text) <= LABEL else f"{text[: LABEL // 2]}…{text[1 - LABEL // 2 :]}"
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 
 def entry(text: str) -> str:
@@ -121,6 +124,13 @@ def finish(ax: Axes, title: str, x: str | None = None, y: str | None = None) -> 
         for text in ax.legend(fontsize="small", loc="best", ncols=-(-count // 10)).get_texts():
             text.set(parse_math=True, usetex=False)
     return ax
+
+
+def leave_room_for_legend(ax: Axes) -> None:
+    """Raise the top of a plot whose points fill its whole width."""
+    low, high = ax.get_ylim()
+    entries = min(len(ax.get_legend_handles_labels()[0]), ROOM_ENTRIES)
+    ax.set_ylim(low, low + (high - low) / (1 - ENTRY_HEIGHT * entries))
 
 
 def nothing(ax: Axes, title: str, why: str) -> Axes:

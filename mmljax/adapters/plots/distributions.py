@@ -11,7 +11,8 @@ from scipy import stats
 
 from mmljax.adapters.plots import canvas
 from mmljax.adapters.plots.canvas import BARS, INK, Style, angle_ticks, entry, finish, name_ticks
-from mmljax.adapters.plots.observations import GRID, PlotSubject, points, weighted_quantiles
+from mmljax.adapters.plots.marks import points
+from mmljax.adapters.plots.subjects import GRID, PlotSubject, weighted_quantiles
 from mmljax.core.distributions import innermost
 from mmljax.core.errors import ModelError
 from mmljax.core.observation import reading_of

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from mmljax.adapters.reports.checks import checked
 from mmljax.adapters.reports.page import Block, Page, Table, counted, lengths, more, number
 from mmljax.core.dataset import listed, tree_take
 from mmljax.core.errors import ModelError
@@ -293,9 +294,11 @@ def of_fit(fit: Fit) -> Page:
     verdict = f"Converged (ok), but {_REGION}." if fit.code == "region" else "Converged (ok)."
     if fit.status == "boundary":
         verdict = f"Converged on a boundary: {EXPLANATIONS[Status.BOUNDARY]}."
-    blocks += [*estimates_of(fit), *deterministic_of(fit)]
-    facts = [information(fit), *resolution_of(fit), ("log-likelihood", f"{fit.log_likelihood:.3f}")]
-    facts[:0] = _effects(fit)
+    findings, unchecked = checked(fit)
+    verdict += " But the residuals contradict the model." * bool(findings)
+    blocks = [*findings, *blocks, *estimates_of(fit), *deterministic_of(fit)]
+    facts = [*_effects(fit), information(fit), *resolution_of(fit), *unchecked]
+    facts.append(("log-likelihood", f"{fit.log_likelihood:.3f}"))
     if fit.bound.coding is not None:
         facts.append(("labels, from code 0", listed(fit.bound.coding.labels)))
     if fit.code == "none":

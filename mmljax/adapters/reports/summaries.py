@@ -10,6 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from mmljax.adapters.reports import fits as report
+from mmljax.adapters.reports.checks import checked
 from mmljax.adapters.reports.fits import MAX_ROWS, PRECISION, priors, title
 from mmljax.adapters.reports.page import Block, Page, Table, counted, in_nits_and_bits, lengths, more, number
 from mmljax.core.errors import ModelError
@@ -123,12 +124,15 @@ def of_comparison(result: Comparison) -> Page:
     units = f"Lengths are in nits, and each assertion includes the choice of the model. {_SCALE}"
     table = Table(("model", "p", *nits, "probability", "AIC", "BIC"), ranked)
     blocks: list[Block] = [table, units, *_notes(result.fits), *absent]
+    verdict = _verdict(result)
     if result.ok:
         fit = result.fits[result.best]
         message = lengths("message", fit.assertion - math.log(result.prior[result.best]), fit.detail)
-        blocks += [f"The best is {result.best!r}. {title(fit)}", *report.estimates_of(fit)]
+        findings = checked(fit).paragraphs
+        verdict += " But its residuals contradict it." * bool(findings)
+        blocks += [f"The best is {result.best!r}. {title(fit)}", *findings, *report.estimates_of(fit)]
         blocks += [message, *priors(fit)]
-    return Page(_verdict(result), [*blocks, _methods(result)])
+    return Page(verdict, [*blocks, _methods(result)])
 
 
 @page_of.register
