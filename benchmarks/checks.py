@@ -163,10 +163,14 @@ def false_models() -> Iterator[Case]:
     yield Case("linear for a parabola", linear, lambda: _regression(100, 3, lambda m: _noisy(2 * m + m**2)))
 
 
+def _findings(checks: pd.DataFrame) -> list[str]:
+    return [check for check, words in zip(checks["check"], checks["finding"], strict=True) if words]
+
+
 def measure(case: Case, replicates: int) -> str:
     """A row of a Markdown table: the share of fits with an objection, and the commonest checks."""
     fits = (mml.fit(case.model, **case.draw()) for _ in range(round(replicates * case.share)))
-    results = [fit.checks().query("finding != ''")["check"].tolist() for fit in fits if fit.ok]
+    results = [_findings(fit.checks()) for fit in fits if fit.ok]
     counts = Counter(check for checks in results for check in checks)
     named = ", ".join(f"{check} {count}" for check, count in counts.most_common(3))
     objections = sum(map(bool, results))

@@ -30,7 +30,7 @@ def drawn(fit, **options):
 
 
 def labelled(ax, label):
-    (artist,) = (artist for artist in ax.get_children() if artist.get_label().replace("\\", "") == label)
+    (artist,) = (artist for artist in [*ax.lines, *ax.collections] if artist.get_label().replace("\\", "") == label)
     return artist
 
 
@@ -44,10 +44,10 @@ def test_a_formula_of_one_covariate_is_a_curve_with_the_exact_bands(parabola):
     assert (ax.get_xlabel(), ax.get_ylabel()) == ("x", "y")
     peer = smf.ols("y ~ x + I(x**2)", TABLE).fit()
     at, means = ax.lines[0].get_data()
-    np.testing.assert_allclose(means, peer.predict({"x": at}), atol=0.03)
+    np.testing.assert_allclose(means, peer.predict(pd.DataFrame({"x": at})), atol=0.03)
     for label, is_observation in ("the mean", False), ("an observation", True):
         at, ends = labelled(ax, f"90% interval for {label}").get_paths()[0].vertices.T
-        exact = peer.get_prediction({"x": at}).conf_int(obs=is_observation, alpha=0.1)
+        exact = peer.get_prediction(pd.DataFrame({"x": at})).conf_int(obs=is_observation, alpha=0.1)
         assert np.abs(exact - ends[:, None]).min(1).max() < 0.05
     assert legend(drawn(parabola, level=None)) == ["data", "fitted mean"]
 

@@ -117,7 +117,7 @@ def test_the_checks_run_once_and_only_on_request_and_never_stop_a_report(monkeyp
 
 def test_a_failed_fit_has_no_checks():
     with pytest.raises(mml.DataError, match="fit failed"):
-        mml.fit(NORMAL, np.ones(N)).checks()
+        mml.fit_many(NORMAL, [np.ones(N)])[0].checks()
 
 
 def test_the_winner_of_a_comparison_is_checked():
