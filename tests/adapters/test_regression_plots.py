@@ -30,7 +30,9 @@ def drawn(fit, **options):
 
 
 def labelled(ax, label):
-    (artist,) = (artist for artist in [*ax.lines, *ax.collections] if artist.get_label().replace("\\", "") == label)
+    (artist,) = (
+        artist for artist in [*ax.lines, *ax.collections] if artist.get_label().replace("\\", "") == label
+    )
     return artist
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from mmljax.adapters.plots import bands, canvas
 from mmljax.adapters.plots.canvas import DATA, finish, short
-from mmljax.adapters.plots.layouts import SPREAD, Layout, Slice
+from mmljax.adapters.plots.layouts import SPREAD, PlotLayout, Slice
 from mmljax.adapters.plots.marks import is_binary, points, special_marks
 from mmljax.adapters.plots.predictors import Predictors
 from mmljax.adapters.plots.subjects import PlotSubject
@@ -66,7 +66,7 @@ def _on_one_scale(predictors: Predictors) -> PlotSubject:
     return subject._replace(rows=subject.rows._replace(y=y, weights=weights), ends=ends, name=name)
 
 
-def _rows(ax: Axes, layout: Layout, shown: PlotSubject, slices: list[Slice]) -> list[str]:
+def _rows(ax: Axes, layout: PlotLayout, shown: PlotSubject, slices: list[Slice]) -> list[str]:
     """Draw the rows. Returns a colour for each slice, or for each component if there is one slice."""
     across = layout.positions(layout.across.values)
     jitter = np.zeros(len(across))
@@ -92,7 +92,7 @@ def _rows(ax: Axes, layout: Layout, shown: PlotSubject, slices: list[Slice]) -> 
     return colours
 
 
-def _groups(ax: Axes, layout: Layout, slices: list[Slice], colours: list[str]) -> None:
+def _groups(ax: Axes, layout: PlotLayout, slices: list[Slice], colours: list[str]) -> None:
     """A thin curve for each group of the first random effect, over the range of its own rows."""
     groups = layout.predictors.groups[0]
     distinct = np.unique(groups.values)
@@ -126,7 +126,7 @@ def _apart(along: np.ndarray, slices: list[Slice]) -> list[np.ndarray]:
     return np.split(along, np.cumsum([len(one.grid) for one in slices])[:-1], axis=-1)
 
 
-def _dependent(layout: Layout) -> tuple[Slice, np.ndarray | None]:
+def _dependent(layout: PlotLayout) -> tuple[Slice, np.ndarray | None]:
     """Dependent rows have means only all together, so the curve joins those."""
     subject = layout.predictors.subject
     order = np.argsort(layout.across.values)
@@ -134,7 +134,7 @@ def _dependent(layout: Layout) -> tuple[Slice, np.ndarray | None]:
     return Slice(None, order, layout.across.values[order]), None if means is None else means[:, order]
 
 
-def against_covariate(ax: Axes, layout: Layout, level: float | None, title: str) -> Axes | None:
+def against_covariate(ax: Axes, layout: PlotLayout, level: float | None, title: str) -> Axes | None:
     """None, with nothing drawn, if a level has no means, as that of an event indicator for censored rows."""
     predictors = layout.predictors
     subject = predictors.subject

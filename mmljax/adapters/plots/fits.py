@@ -78,6 +78,11 @@ def _response(ax: Axes, subject: PlotSubject, options: Options, title: str) -> A
     if subject.y.shape[1] > 1:
         return against_fitted(ax, subject, None, title)
     predictors = Predictors.of(subject)
+    if predictors.exposures:
+        # Each row that is adjusted to one exposure costs a fitted value.
+        subject, note = subject.sampled()
+        predictors = Predictors.of(subject)
+        title += note
     may_split = len(subject.proportions) == 1 and not subject.has_labels
     may_split &= subject.model.independent or bool(subject.model.groupings)
     if options.by is not None and not may_split:

@@ -5,7 +5,7 @@ import numpy as np
 from mmljax.adapters.plots import canvas
 from mmljax.adapters.plots.canvas import entry, finish, short
 from mmljax.adapters.plots.curves import curve
-from mmljax.adapters.plots.layouts import SPREAD, Layout
+from mmljax.adapters.plots.layouts import SPREAD, PlotLayout
 from mmljax.adapters.plots.marks import group_means
 from mmljax.adapters.plots.subjects import PlotSubject
 from mmljax.adapters.reports.page import counted
@@ -33,7 +33,7 @@ def _chances(subject: PlotSubject, x: Covariates, count: int, codes: list[int]) 
     return np.array([subject.densities(np.full(count, float(code)), x).sum(0) for code in codes])
 
 
-def along_covariate(ax: Axes, layout: Layout, title: str) -> Axes:
+def along_covariate(ax: Axes, layout: PlotLayout, title: str) -> Axes:
     subject = layout.predictors.subject
     entries, note = _commonest(subject)
     (only,) = layout.slices()

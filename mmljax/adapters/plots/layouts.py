@@ -25,7 +25,7 @@ class Slice(NamedTuple):
     shift: float = 0.0
 
 
-class Layout(NamedTuple):
+class PlotLayout(NamedTuple):
     """`across` is on the horizontal axis, and each level of `by` has a curve."""
 
     predictors: Predictors
@@ -107,7 +107,7 @@ def _is_small_factor(covariate: Covariate) -> bool:
 
 def layout_of(
     predictors: Predictors, against: object, by: object, *, may_split: bool = True
-) -> Layout | None:
+) -> PlotLayout | None:
     """What the user chose. Otherwise one covariate, or one and a factor; or None if there are more."""
     across = None if against is None else predictors.named(against, "against")
     split = None if by is None else predictors.named(by, "by")
@@ -124,8 +124,8 @@ def layout_of(
         if split is not None and len(others) > 1:
             raise ValueError("The model has several covariates. Say which runs across, as in against='dose'.")
         if not others:
-            return None if split is None else Layout(predictors, split, None)
+            return None if split is None else PlotLayout(predictors, split, None)
         across = others.pop(0)
     if split is None and may_split and len(others) == 1 and _is_small_factor(others[0]):
         split = others.pop()
-    return Layout(predictors, across, split) if chosen or not others else None
+    return PlotLayout(predictors, across, split) if chosen or not others else None

@@ -3,6 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import pandas as pd
 from mmljax.adapters.plots.canvas import place_of
 from mmljax.adapters.plots.subjects import PlotSubject, weighted_quantiles
 from mmljax.core.dataset import Frame, map_in_order
+from mmljax.core.errors import DataError, ModelError
 from mmljax.core.typing import Covariates
 from mmljax.host import prediction
 from mmljax.host.data.covariates import as_pandas
@@ -100,10 +102,11 @@ def _is_read(subject: PlotSubject, covariate: Covariate) -> bool:
             return np.zeros(()) if means is None else means
         return prediction.log_prob(subject.model, subject.values, subject.rows.y[rows], x, schema)
 
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning), suppress(ModelError, DataError):
         own = answer({})
         ends = covariate.values.min(), covariate.values.max()
         return not all(np.array_equal(own, answer({covariate.place: end}), equal_nan=True) for end in ends)
+    return True
 
 
 def _unused_label(labels: pd.Series) -> Hashable:

@@ -76,8 +76,8 @@ class PlotSubject(NamedTuple):
         """Whether each observation is one label, which has no mean."""
         model = self.model.submodels[0].model if self.model.groupings else self.model
         kind = self.support.kind
-        is_label = kind is not None and issubclass(kind, Categories) and self.y.shape[1] == 1
-        return is_label and model.independent
+        is_label = (kind is not None and issubclass(kind, Categories)) or len(self.labels or ()) > 2
+        return is_label and self.y.shape[1] == 1 and model.independent
 
     @property
     def quantity(self) -> str:

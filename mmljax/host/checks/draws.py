@@ -4,11 +4,14 @@ Residuals at the true parameters are independent and standard normal. So are tho
 posterior (Johnson 2007), however many parameters there are. Those at the estimate are not.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mmljax.core.errors import ModelError
 from mmljax.core.programs import compiled
 from mmljax.core.settings import in_float64
 from mmljax.core.spaces.layout import Layout
@@ -17,6 +20,8 @@ from mmljax.core.spaces.layout import Layout
 DRAWS = 7
 # A log or a logit moves by at most this. Its normal approximation does not hold any further.
 MAX_STEP = 1.0
+# The square root of a larger covariance would take seconds.
+MAX_PARAMETERS = 1000
 
 
 def _moved(layout: Layout, values: Array, changes: Array) -> Array:
@@ -29,8 +34,15 @@ def _moved(layout: Layout, values: Array, changes: Array) -> Array:
     return jax.vmap(lambda step: layout.flatten(layout.theta(layout.move(point, step))))(steps)
 
 
-def draws_about(layout: Layout, values: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-    """Flattened values from the normal approximation. A parameter that has no variance stays where it is."""
+def draws_about(layout: Layout, values: np.ndarray, covariance_of: Callable[[], np.ndarray]) -> np.ndarray:
+    """Flattened values from the normal approximation, or none if that is too large or was not stored."""
+    try:
+        covariance = covariance_of() if layout.size <= MAX_PARAMETERS else None
+    except ModelError:
+        covariance = None
+    if covariance is None:
+        return np.zeros((0, len(values)))
+    # A parameter that has no variance stays where it is.
     scales = np.sqrt(np.abs(np.diag(covariance)))
     scales = np.where(np.isfinite(scales), scales, 0)
     with np.errstate(invalid="ignore", divide="ignore"):

@@ -32,6 +32,9 @@ MANY_ZEROS = 0.1
 # A few outliers can make these tests object.
 OF_MOMENTS = {"centre", "spread", "changing spread", "skew", "tails"}
 
+# Shrinking cannot make these tests object, with a statistic that is above (True) or below their rule's range.
+NOT_FROM_FITTING = {("spread", True), ("outliers", True), ("outliers", False), ("order", True)}
+
 # The tests of a view, by column and name.
 Tests = dict[tuple[int, str], Test]
 
@@ -184,20 +187,19 @@ class Checker:
             yield [View(self.values, rounded=True)]
         layout = rows.model.layout
         if layout.size > FEW_PARAMETERS * max(rows.total, rows.weights.sum()) * rows.y.shape[1]:
-            try:
-                drawn = draws_about(layout, self.values, self.covariance())
-            except ModelError:
-                raise ModelError("The parameters are too many for the residuals to be checked.") from None
+            drawn = draws_about(layout, self.values, self.covariance)
             yield [first._replace(values=values) for values in drawn]
 
     def _confirmed(self, tests: Tests) -> Tests:
         """The tests, with the p-value of each that objects raised to what the second views make it."""
         views = self._second_views()
-        while any(test.objects for test in tests.values()) and (some := next(views, None)):
+        while any(test.objects for test in tests.values()) and (some := next(views, None)) is not None:
             seconds = list(map(self._tests, some))
             for key, test in tests.items():
                 others = (second.get(key) for second in seconds)
                 p_values = [one.p_value if one and one.agrees_with(test) else 1.0 for one in others]
+                # With no draws, only what fitting cannot have caused stands.
+                p_values = p_values or [0.0 if (test.name, test.is_above) in NOT_FROM_FITTING else 1.0]
                 if test.objects:
                     tests[key] = test._replace(p_value=max(test.p_value, float(np.median(p_values))))
         return tests

@@ -52,9 +52,6 @@ class ZeroInflatedPoisson(Scalar):
         of_zero = jnp.logaddexp(log_inflation, log_rest - jnp.exp(jnp.minimum(self.log_rate, EXTREME)))
         return jnp.where(value > 0, as_count, of_zero)
 
-    def tails(self, value: Array) -> Tails:
-        return formulas.zero_inflated(*log_chances(self.inflation), LogPoisson(self.log_rate).tails(value))
-
     def fisher_terms(self) -> Terms:
         rate = jnp.exp(jnp.minimum(self.log_rate, EXTREME))
         staged = known.squares_of(dist.ZeroInflatedPoisson(self.inflation, rate, validate_args=False))
