@@ -245,9 +245,10 @@ def _read_end_to_end(model: Model, y: pd.Series | pd.DataFrame, x: Frame, stack:
     model = _sized_for_stack(model, y, xs, stack)
     values, _, weights = read_for(model, Inputs(y, None, stack.weights, x), checked=False)
     count = len(stack.sizes)
-    if len(spans) == count and (stack.sizes == stack.sizes[0]).all():
-        data = jax.tree.map(lambda leaf: leaf.reshape(count, -1, *leaf.shape[1:]), Data(values, x, weights))
-        data = data._replace(weights=np.ones(stack.sizes[0])) if weights is None else data
+    n = int(stack.sizes[0])
+    if len(spans) == count and (stack.sizes == n).all():
+        data = jax.tree.map(lambda leaf: leaf.reshape(count, n, *leaf.shape[1:]), Data(values, x, weights))
+        data = data._replace(weights=np.ones(n)) if weights is None else data
         datasets = _of_arrays(model, data, shared_x=False)
     else:
         members = {

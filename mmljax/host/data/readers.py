@@ -21,18 +21,23 @@ class Outcome(NamedTuple):
 
 
 class Reading(Protocol):
-    """How the tables of one call were read, with all that was learnt from them. It is a `Reader` too.
+    """How the tables of one call were read, with all that was learnt from them. It is a `Reader` too."""
 
-    Attributes:
-        response: The name of `y`.
-        covariates: The names of the columns of `table` that the mean is a function of.
-        groups, trials: Those of its columns that name groups, and that which holds the numbers of trials.
-    """
+    @property
+    def response(self) -> str:
+        """The name of `y`."""
 
-    response: str
-    covariates: tuple[str, ...]
-    groups: tuple[str, ...]
-    trials: str | None
+    @property
+    def covariates(self) -> tuple[str, ...]:
+        """The columns of `table` that the fixed effects are functions of."""
+
+    @property
+    def groups(self) -> tuple[str, ...]:
+        """The columns of `table` that name groups."""
+
+    @property
+    def trials(self) -> str | None:
+        """The column of `table` that holds the numbers of trials."""
 
     @property
     def table(self) -> pd.DataFrame:

@@ -98,6 +98,15 @@ def test_each_group_gets_what_fit_would_give_it(is_faulty):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("rows", [N, N - 1])
+def test_groups_are_compared_with_a_model_of_no_columns(rows):
+    groups = TABLE[:rows].groupby("k")
+    result = mml.compare_many({"none": regression("y ~ 1"), "x": regression("y ~ x")}, groups)
+    assert list(result.best) == ["x"] * 4
+    np.testing.assert_allclose(result.fits["none"].params["intercept"], groups["y"].mean(), rtol=1e-6)
+
+
+@pytest.mark.slow
 def test_an_event_is_censoring_on_the_right():
     fit = mml.fit(regression("y ~ x", event="seen").fix(sd=2.0), TABLE, method="ml")
     law = stats.norm(fit.predict(TABLE[["x"]]), 2.0)

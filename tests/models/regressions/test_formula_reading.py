@@ -78,8 +78,10 @@ def test_the_design_spans_what_statsmodels_does(right):
     assert_same_span(design(read(f"y ~ {right}")), smf.ols(f"y ~ {right}", TABLE).exog)
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_any_terms_give_a_design_of_full_rank(seed):
+@pytest.mark.parametrize("empty", [None, "p", "r"])
+@pytest.mark.parametrize("seed", range(12))
+def test_any_terms_give_a_design_of_full_rank(seed, empty):
+    table = TABLE.assign(b=TABLE["b"].mask(TABLE["a"] == empty, "t"))
     draw = np.random.default_rng(seed)
     names = ["a", "b", "flag", "x", "z"]
     terms = [draw.choice(names, draw.integers(1, 4), replace=False) for _ in range(4)]
@@ -88,11 +90,21 @@ def test_any_terms_give_a_design_of_full_rank(seed):
     for term in terms:
         block = np.ones((N, 1))
         for name in term:
-            cells = TABLE[[name]] if name in "xz" else pd.get_dummies(TABLE[name])
+            cells = table[[name]] if name in "xz" else pd.get_dummies(table[name])
             block = (block[:, :, None] * cells.to_numpy(float)[:, None]).reshape(N, -1)
         blocks.append(block)
     formula = f"y ~ {intercept} + " + " + ".join(map(":".join, terms))
-    assert_same_span(design(read(formula)), np.hstack(blocks))
+    assert_same_span(design(read(formula, table)), np.hstack(blocks))
+
+
+@pytest.mark.parametrize("right", ["a * b", "a / b", "a * b * flag * x", "C(a, Sum) * b * bs(z, df=3)"])
+def test_an_empty_cell_has_no_coefficient_and_no_prediction(right):
+    table = TABLE[(TABLE["a"] != "p") | (TABLE["b"] != "s")]
+    found = read(f"y ~ {right}", table)
+    assert_same_span(design(found), smf.ols(f"y ~ {right}", table).exog)
+    np.testing.assert_allclose(found.reading.new_x(table[:5]).cells, found.x.cells[:5])
+    with pytest.raises(mml.DataError, match=r"no row in which .* is 'p' and b is 's', as at row"):
+        found.reading.new_x(TABLE)
 
 
 def test_arithmetic_is_that_of_r():

@@ -70,9 +70,9 @@ def level_sets(stack: Stack, places: np.ndarray, count: int) -> tuple[np.ndarray
     return present[firsts], which.reshape(-1), votes
 
 
-def _occurring(stack: Stack, places: np.ndarray, labels: Sequence[Hashable], subject: str) -> np.ndarray:
+def occurring(stack: Stack, places: np.ndarray, count: int, subject: str) -> np.ndarray:
     """Which labels occur. A batch takes the commonest set, so that a stray label harms only its dataset."""
-    occurs = np.bincount(places[stack.counted], minlength=len(labels)) > 0
+    occurs = np.bincount(places[stack.counted], minlength=count) > 0
     if occurs.sum() > MAX_PARAMETERS:
         raise DataError(
             f"{subject} has {occurs.sum():,} levels, past the limit of {MAX_PARAMETERS:,} parameters. Leave "
@@ -111,7 +111,7 @@ def learn_factor(expression: Expression, variables: Variables) -> tuple[Factor, 
         lacks = "{0} has the level {1!r} at {2}, which `levels` lacks."
         places = _coded(stack, places, labels, order, lambda *found: lacks.format(subject, *found))
         labels = list(order)
-    occurs = _occurring(stack, places, labels, subject)
+    occurs = occurring(stack, places, len(labels), subject)
     levels = tuple(label for label, flag in zip(labels, occurs, strict=True) if flag)
     if not (_is_declared(expression) or is_categorical(values) or isinstance(levels[0], bool)):
         refuse_numbers_as_text(

@@ -15,6 +15,8 @@ from mmljax.core.dataset import Frame, Levels
 from mmljax.core.errors import DataError
 from mmljax.core.model import MAX_PARAMETERS
 from mmljax.host.data.groupings import LARGEST_CODE
+from mmljax.host.data.stacks import Stack
+from mmljax.models.regressions.formulas.cells import Cells
 from mmljax.models.regressions.formulas.expressions import Expression
 from mmljax.models.regressions.formulas.factors import (
     Factor,
@@ -41,6 +43,8 @@ class Piece(NamedTuple):
     contrast: np.ndarray | None = None
 
 
+# A column of the matrix.
+Product: TypeAlias = tuple[Piece, ...]
 # Each variable's numbers as a matrix, or its codes, by its text.
 Found: TypeAlias = dict[str, np.ndarray]
 
@@ -74,7 +78,11 @@ def _pieces(expression: Expression, factor: Factor | None, width: int, *, is_ful
     return [Piece(expression.text, name, place, contrasts[place]) for place, name in enumerate(titles)]
 
 
-def _identity(pieces: tuple[Piece, ...]) -> list[tuple[str, object]]:
+def _contrasts(pieces: Product) -> dict[str, np.ndarray]:
+    return {piece.text: piece.contrast for piece in pieces if piece.contrast is not None}
+
+
+def _identity(pieces: Product) -> list[tuple[str, object]]:
     return [(one.text, one.place if one.contrast is None else one.contrast.tobytes()) for one in pieces]
 
 
@@ -93,14 +101,16 @@ class Matrix:
         columns: By their titles, the pieces that each column is the product of.
         fixed, groups: The titles of the columns that have coefficients, and the random effects.
         trials: What gives a binomial's totals, if anything does.
+        incomplete: The cells of each interaction that lacks some.
     """
 
     formula: Formula
     factors: dict[str, Factor]
-    columns: dict[str, tuple[Piece, ...]]
+    columns: dict[str, Product]
     fixed: tuple[str, ...]
     groups: tuple[Grouping, ...]
     trials: Expression | None
+    incomplete: tuple[Cells, ...]
 
     @property
     def offset_title(self) -> str | None:
@@ -112,12 +122,15 @@ class Matrix:
 
     def find(self, variables: Variables) -> Found:
         """The variables' values in new rows."""
-        return {
+        found = {
             part.text: codes_of(part, self.factors[part.text], variables)
             if part.text in self.factors
             else _numbers(part, variables)
             for part in self.formula.covariates
         }
+        for cells in self.incomplete:
+            cells.refuse_others(self.factors, found, variables.stack)
+        return found
 
     def _others(self, variables: Variables) -> dict[str, tuple[np.ndarray, Levels | bool]]:
         """The columns that have no coefficients, each with its labels or whether it holds integers."""
@@ -161,7 +174,7 @@ def _numbers(expression: Expression, variables: Variables) -> np.ndarray:
     return values[:, None] if values.ndim == 1 else values
 
 
-def _product(pieces: tuple[Piece, ...], found: Found, rows: slice) -> np.ndarray:
+def _product(pieces: Product, found: Found, rows: slice) -> np.ndarray:
     first, *others = (
         found[text][rows, place] if contrast is None else contrast[found[text][rows]]
         for text, _, place, contrast in pieces
@@ -190,13 +203,15 @@ def _groups(by: list[Expression], variables: Variables) -> tuple[np.ndarray, Lev
 class _Planner:
     """It lists the columns of each sum of terms. A column that two sums share is kept once."""
 
-    def __init__(self, formula: Formula, factors: dict[str, Factor], found: Found) -> None:
+    def __init__(self, formula: Formula, factors: dict[str, Factor], found: Found, stack: Stack) -> None:
         self._formula = formula
         self._factors = factors
         self._found = found
-        self.columns: dict[str, tuple[Piece, ...]] = {}
+        self._stack = stack
+        self.incomplete: dict[Term, Cells] = {}
+        self.columns: dict[str, Product] = {}
 
-    def _block(self, coding: Mapping[str, bool]) -> Iterator[tuple[Piece, ...]]:
+    def _block(self, coding: Mapping[str, bool]) -> Iterator[Product]:
         pieces = [
             _pieces(
                 self._formula.variables[text],
@@ -213,10 +228,24 @@ class _Planner:
             )
         return product(*pieces)
 
+    def _estimable(self, coding: Mapping[str, bool]) -> list[Product]:
+        """A block's columns, less those that the rest span because a cell of its factors is empty."""
+        block = list(self._block(coding))
+        term = tuple(text for text in coding if text in self._factors)
+        cells = Cells.of(term, self._factors, self._found, self._stack) if len(term) > 1 else None
+        if cells is None or cells.occurs.all():
+            return block
+        self.incomplete[term] = cells
+        places = [tuple(piece.place for piece in pieces if piece.text in term) for pieces in block]
+        contrasts = dict(zip(places, map(_contrasts, block), strict=True))
+        flags = cells.estimable(list(contrasts.values()), [text for text in term if not coding[text]])
+        is_kept = dict(zip(contrasts, flags, strict=True))
+        return [pieces for pieces, place in zip(block, places, strict=True) if is_kept[place]]
+
     def titles(self, terms: Sum) -> tuple[str, ...]:
         titles: dict[str, None] = {}
         for coding in _codings(terms, self._factors):
-            for pieces in self._block(coding):
+            for pieces in self._estimable(coding):
                 title = ":".join(piece.title for piece in pieces)
                 known = self.columns.setdefault(title, pieces)
                 if title in titles or (known is not pieces and _identity(known) != _identity(pieces)):
@@ -242,7 +271,9 @@ def learn_matrix(formula: Formula, trials: Expression | None, variables: Variabl
     factors = {}
     for part in labelled:
         factors[part.text], found[part.text] = learn_factor(part, variables)
-    planner = _Planner(formula, factors, found)
+    planner = _Planner(formula, factors, found, variables.stack)
     fixed = planner.titles(formula.fixed)
     groups = tuple(planner.groupings())
-    return Matrix(formula, factors, planner.columns, fixed, groups, trials), found
+    return Matrix(
+        formula, factors, planner.columns, fixed, groups, trials, tuple(planner.incomplete.values())
+    ), found

@@ -134,7 +134,8 @@ def regression(
     from mmljax.models.regressions.formulas.reader import FormulaReader
 
     _check_arguments(formula, family, trials, event, priors)
-    options = {"family": family, "link": link} | {key: one for key, one in priors.items() if one is not None}
+    priors = {name: prior for name, prior in priors.items() if prior is not None}
+    options: dict[str, Any] = {"family": family, "link": link, **priors}
     kind = on_columns([], trials=None if trials is None else "trials", **options).name
     name = f"{kind} of {' '.join(formula.split())}"
     frame = inspect.currentframe()

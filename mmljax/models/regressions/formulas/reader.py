@@ -200,13 +200,10 @@ class FormulaReader(Picklable):
     @cached_property
     def left(self) -> Response:
         trials: Expression | None = None
-        if self.trials is not None:
-            is_named = isinstance(self.trials, str)
-            trials = (
-                Column(quoted(self.trials), self.trials)
-                if is_named
-                else Constant(str(self.trials), self.trials)
-            )  # type: ignore[arg-type]
+        if isinstance(self.trials, str):
+            trials = Column(quoted(self.trials), self.trials)
+        elif self.trials is not None:
+            trials = Constant(str(self.trials), self.trials)
         event = None if self.event is None else Column(quoted(self.event), self.event)
         return Response(self.written.response, self.family, trials, event)
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import Any, TypeAlias
 
 from formulae import expr
 from formulae.parser import ParseError, Parser
@@ -12,7 +13,8 @@ from formulae.token import Token
 from mmljax.core.errors import ModelError
 from mmljax.models.priors import KEPT_MODELS
 
-Node = expr.Assign | expr.Binary | expr.Call | expr.Grouping | expr.Literal | expr.QuotedName | expr.Unary
+# One of the classes of `formulae.expr`, which have no common base.
+Node: TypeAlias = Any
 
 QUOTING = "A column whose name has spaces or symbols goes in backticks, as in `dose (mg)`."
 NEEDS_SIDES = 'It needs a response, a ~ and some terms, as in "y ~ x" or "y ~ 1".'
@@ -22,6 +24,8 @@ _PLAIN_NAME = re.compile(r"[^\W\d_][\w.]*")
 
 class _Scanner(Scanner):
     """It also knows `^`, `||` and numbers such as 1e-3."""
+
+    current: int
 
     def scan_token(self) -> None:
         if self.match("^"):

@@ -235,15 +235,17 @@ class Variables:
             advice = "Correct such rows, or change the formula."
             return f"{expression.text} is not finite at {where}.{given} {advice}"
 
-        self.stack.refuse(faulty.any(1) if faulty.ndim > 1 else faulty, Status.MISSING_DATA, message)
+        self.stack.refuse(
+            np.asarray(faulty.any(1)) if faulty.ndim > 1 else faulty, Status.MISSING_DATA, message
+        )
         return values
 
     def __getitem__(self, expression: Expression) -> Values:
         if expression.text not in self._known:
-            is_column = isinstance(expression, Column)
-            self._known[expression.text] = (
-                self._column(expression.name) if is_column else self._called(expression)
+            values = (
+                self._column(expression.name) if isinstance(expression, Column) else self._called(expression)
             )
+            self._known[expression.text] = values
         return self._known[expression.text]
 
     def numbers(self, expression: Expression) -> np.ndarray:
