@@ -47,6 +47,7 @@ nav:
       - compilation.md
       - devices.md
       - results.md
+      - predictions.md
       - uncertainty.md
       - reports.md
       - checks.md

@@ -35,6 +35,7 @@ from mmljax.core.template import Template
 from mmljax.host.comparison import compare, compare_many
 from mmljax.host.comparison_results import Comparison, Comparisons
 from mmljax.host.data.intervals import between
+from mmljax.host.derivation import Derivation
 from mmljax.host.evidence import Evidence, evidence, posterior
 from mmljax.host.fitting import fit, fit_many
 from mmljax.host.formula import fisher_information, message_length, solve
@@ -56,6 +57,7 @@ __all__ = [
     "Comparison",
     "Comparisons",
     "DataError",
+    "Derivation",
     "Evidence",
     "Family",
     "Fit",

@@ -134,8 +134,8 @@ def without_labels(model: Model, schema: Schema, means: np.ndarray) -> np.ndarra
 
     A user's model of two outcomes keeps its mean, which is the probability of the second label.
     """
-    if model.coding is not None and len(model.labels) == 2:
-        return means
+    if model.coding is not None:
+        return means if len(model.labels) == 2 else np.full(means.shape, np.nan)
     named = [isinstance(space, Labels) and not space.are_codes for space in by_column(schema.coding)]
     return np.where(named, np.nan, means) if any(named) else means
 
@@ -151,7 +151,10 @@ def predict(
 ) -> np.ndarray:
     """The mean of `y`, for each fit and each row of `x`. Dependent data without `x` have `n` rows."""
     means = _means(model, values, schema.new_covariates(x), n, seed, strict=True)
-    _warn_of_nan(values, means, "predictions", "the distribution has no mean, or none that could be computed")
+    why = "the distribution has no mean, or none that could be computed"
+    _warn_of_nan(
+        values, means, "predictions", "labels have no mean, so use `probabilities`" if model.coding else why
+    )
     return without_labels(model, schema, means)
 
 

@@ -15,8 +15,9 @@ from jax import Array
 from mmljax.core.dataset import Data
 from mmljax.core.linalg import matmul, select
 from mmljax.core.optimise.objective import Chart, Problem
+from mmljax.core.region.variational import over_points
 from mmljax.core.spaces.layout import Layout, Theta, jvp_columns
-from mmljax.core.uncertainty.geometry import STEP, curvature_along, geometry_at, posterior_cost
+from mmljax.core.uncertainty.geometry import STEP, geometry_at, posterior_cost
 
 # Over so many standard errors, a difference of slopes is the curvature to four digits.
 FINE_STEP = 0.01
@@ -45,6 +46,16 @@ class NormalApproximation(NamedTuple):
         return layout.theta(layout.move(self.anchor, self.root @ w))
 
 
+class _Newton(NamedTuple):
+    """`root` whitens the curvature where the last step, of this `length`, began."""
+
+    step: Array
+    root: Array
+    length: Array
+    is_smooth: Array
+    steps: Array
+
+
 def charted(problem: Problem, data: Data, key: Array, values: Array) -> Chart:
     """The chart at the flattened `values` that whitens `F` and the prior's curvature."""
     layout = problem.layout
@@ -63,23 +74,27 @@ def by_length(problem: Problem, data: Data, key: Array, values: Array) -> Normal
             jax.grad(posterior_cost, 3)(problem, data, anchor, step, geometry.prior_power) + geometry.tilts[0]
         )
 
-    def curvature(step: Array, root: Array, length: Array | float) -> Array:
-        return curvature_along(lambda change: slope(step + change), root, length, data)
-
-    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        step, root, _, count = state
-        root = jnp.linalg.solve(jnp.linalg.cholesky(curvature(step, root, FINE_STEP)), root.T).T
-        newton = -slope(step) @ root
+    def improve(last: _Newton) -> _Newton:
+        # All the slopes are taken in one call, which is compiled once.
+        changes = jnp.vstack([length * last.root.T for length in (FINE_STEP, -FINE_STEP, STEP, -STEP)])
+        slopes = over_points(slope, last.step + jnp.vstack([0 * last.step, changes]), data) @ last.root
+        above, below, far_above, far_below = jnp.split(slopes[1:], 4)
+        whitening = jnp.linalg.inv(jnp.linalg.cholesky((above - below) / (2 * FINE_STEP))).T
+        coarse = whitening.T @ (far_above - far_below) @ whitening / (2 * STEP)
+        ratios = jnp.linalg.eigvalsh(jnp.nan_to_num(coarse))
+        root = last.root @ whitening
+        newton = -slopes[0] @ whitening
         length = jnp.linalg.norm(newton)
-        return step + root @ newton * jnp.minimum(1, LONGEST / length), root, length, count + 1
+        step = last.step + root @ newton * jnp.minimum(1, LONGEST / length)
+        return _Newton(step, root, length, jnp.all((ratios > 1 / SMOOTH) & (ratios < SMOOTH)), last.steps + 1)
 
-    start = (jnp.zeros(layout.size), first, jnp.full((), jnp.inf), jnp.zeros((), int))
-    step, root, length, _ = jax.lax.while_loop(
-        lambda s: (s[2] > SHORTEST) & (s[3] < MAX_STEPS), improve, start
+    start = _Newton(
+        jnp.zeros(layout.size), first, jnp.full((), jnp.inf), jnp.zeros((), bool), jnp.zeros((), int)
     )
-    ratios = jnp.linalg.eigvalsh(jnp.nan_to_num(curvature(step, root, STEP)))
-    holds = (length <= SHORTEST) & jnp.all((ratios > 1 / SMOOTH) & (ratios < SMOOTH))
-    step, root = select(holds, (step, root), (0 * start[0], first))
+    last = jax.lax.while_loop(
+        lambda last: (last.length > SHORTEST) & (last.steps < MAX_STEPS), improve, start
+    )
+    step, root = select((last.length <= SHORTEST) & last.is_smooth, last[:2], start[:2])
     assert geometry.probes is not None
     axes, spans, roots = geometry.probes
     probed = jax.vmap(matmul, (None, 0))(jnp.linalg.inv(root), roots).reshape(2, len(spans), *root.shape)

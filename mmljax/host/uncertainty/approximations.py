@@ -127,7 +127,7 @@ class Approximations:
         parts = []
         with in_float64():
             if (~on_edge).any():
-                parts.append(assessor.sampled(positions[~on_edge], keeps_draws=True))
+                parts.append(assessor.with_draws(positions[~on_edge]))
             if on_edge.any():
                 parts.append(with_prior.sampled(positions[on_edge], keeps_draws=True, charts=inside))
         draws = np.concatenate([np.where(part.trusted[:, None, None], part.draws, np.nan) for part in parts])

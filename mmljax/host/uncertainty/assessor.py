@@ -45,6 +45,9 @@ PROFILE_LANES = 32
 # On a CPU, sampling is shared among the threads in tasks of this many datasets.
 SAMPLING_TASK = 64
 
+# The draws of the regions' posteriors are kept for up to this many values in all, which take 32 MB.
+KEPT_VALUES = 2**12
+
 # The largest covariance that is built on demand: that of one fit of 11,000 parameters.
 COVARIANCE_BYTES = 10**9
 
@@ -237,10 +240,21 @@ class Assessor:
     @cached_property
     def _posterior(self) -> Spread:
         """The spread of each region's posterior. It is NaN where no sampler could be trusted."""
-        spread = self.sampled(self._regions)
+        spread = self.sampled(
+            self._regions, keeps_draws=self.estimates.values[self._regions].size <= KEPT_VALUES
+        )
         for part in (spread.stderr, spread.covariance, spread.quantiles):
             part[~spread.trusted] = np.nan
         return spread
+
+    def with_draws(self, positions: np.ndarray) -> Spread:
+        """`sampled`, with its draws. Those of the regions may be at hand already."""
+        if (
+            np.isin(positions, self._regions).all()
+            and self.estimates.values[self._regions].size <= KEPT_VALUES
+        ):
+            return tree_take(self._posterior, np.searchsorted(self._regions, positions))
+        return self.sampled(positions, keeps_draws=True)
 
     @property
     def unsampled(self) -> int:
