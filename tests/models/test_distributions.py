@@ -27,7 +27,9 @@ GROUPS = {
     "real": {"normal": stats.norm(5, 2), "laplace": stats.laplace(5, 2), "student_t": stats.t(2.5, 5, 2)},
 }
 TRUTHS = {name: truth for group in GROUPS.values() for name, truth in group.items()} | {
-    "beta": stats.beta(2, 5)
+    "beta": stats.beta(2, 5),
+    "inverse_gaussian": stats.invgauss(2, scale=3),
+    "pareto_ii": stats.lomax(1.5, scale=3),
 }
 
 
@@ -75,6 +77,7 @@ def test_a_weight_is_a_repeated_row(name):
         ("gamma", ["shape", None, "scale"], {"floc": 0}),
         ("weibull", ["shape", None, "scale"], {"floc": 0}),
         ("lognormal", ["log_sd", None, None], {"floc": 0}),
+        ("pareto_ii", ["shape", None, "scale"], {"floc": 0}),
         ("beta", ["a", "b", None, None], {"floc": 0, "fscale": 1}),
         ("student_t", ["df", "loc", "scale"], {"loc": 5, "scale": 2}),
     ],
@@ -162,7 +165,27 @@ def test_positive_data_of_tiny_spread(spread):
     assert gamma.params["shape"] ** -0.5 == pytest.approx(spread * z.std(ddof=1), rel=1e-3, abs=0)
     # Both are normal in the limit, and their priors agree.
     assert gamma.length == pytest.approx(lognormal.length, abs=0.05)
+    assert fitted("inverse_gaussian", y).length == pytest.approx(lognormal.length, abs=0.05)
     assert weibull.params["shape"] * spread == pytest.approx(1 / stats.gumbel_l.fit(z)[1], rel=0.01)
+
+
+@pytest.mark.parametrize(("ratio", "size"), [(5, 200), (0.05, 40)])
+def test_an_inverse_gaussian_is_near_its_closed_form_and_its_evidence_in_any_units(ratio, size):
+    y = np.random.default_rng(0).wald(1, ratio, size)
+    fit = fitted("inverse_gaussian", y)
+    for name, value in {"mean": y.mean(), "shape": 1 / np.mean(1 / y - 1 / y.mean())}.items():
+        assert abs(fit.params[name] - value) < 0.3 * fit.stderr[name]
+    mean = np.exp(np.arange(-4, 16, 0.02))[:, None]
+    shape = fit.params["shape"] * np.exp(np.arange(-1.5, 1.5, 0.05))
+    logs = stats.invgauss.logpdf(y[:, None, None], mean / shape, scale=shape).sum(0)
+    root = np.sqrt(shape / mean)
+    spread = 1 / (root + np.sqrt(2) / np.pi)
+    prior = stats.t.pdf(np.log(spread), 2, scale=2) * spread * root / 2 / (2 * np.log(1e15))
+    assert 0 < fit.length + special.logsumexp(logs, b=prior * 0.02 * 0.05) < 1
+    for factor in (1e-9, 1e9):
+        assert fitted("inverse_gaussian", factor * y).length == pytest.approx(
+            fit.length + size * np.log(factor)
+        )
 
 
 def test_no_outlier_upsets_the_t():
@@ -191,6 +214,7 @@ def test_ties_do_not_draw_the_t_into_a_spike():
     [
         ("exponential", [0, 0], "all zero"),
         ("gamma", [1, 0, 2], "include a zero"),
+        ("inverse_gaussian", [1, 0, 2], "include a zero"),
         ("weibull", [3, 3], "constant"),
         ("beta", [0.2, 1], "a 0 or a 1"),
         ("laplace", [4], "a single value"),
