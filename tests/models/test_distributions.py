@@ -169,7 +169,7 @@ def test_positive_data_of_tiny_spread(spread):
     assert weibull.params["shape"] * spread == pytest.approx(1 / stats.gumbel_l.fit(z)[1], rel=0.01)
 
 
-@pytest.mark.parametrize(("ratio", "size"), [(5, 200), (0.05, 40)])
+@pytest.mark.parametrize(("ratio", "size"), [(5, 200), pytest.param(0.05, 40, marks=pytest.mark.slow)])
 def test_an_inverse_gaussian_is_near_its_closed_form_and_its_evidence_in_any_units(ratio, size):
     y = np.random.default_rng(0).wald(1, ratio, size)
     fit = fitted("inverse_gaussian", y)

@@ -12,9 +12,9 @@ import mmljax as mml
 from mmljax.models import regression
 
 
-def largest_gap(means, theirs):
+def largest_gap(means, theirs, **rows):
     """Between our fitted means and those of a result of statsmodels, in its standard errors."""
-    mean, error = theirs.get_prediction().summary_frame().to_numpy().T[:2]
+    mean, error = theirs.get_prediction(**rows).summary_frame().to_numpy().T[:2]
     return np.max(np.abs(np.asarray(means) - mean) / error)
 
 
@@ -35,8 +35,9 @@ def test_insurance_claims_with_their_offset():
     table = data("MASS", "Insurance")
     formula = "Claims ~ C(District) + Group + Age"
     fit = mml.fit(regression(f"{formula} + offset(log(Holders))", "poisson"), table)
-    theirs = smf.glm(formula, table, family=sm.families.Poisson(), offset=np.log(table["Holders"])).fit()
-    assert largest_gap(fit.predict(), theirs) < 0.5
+    offset = np.log(table["Holders"].to_numpy())
+    theirs = smf.glm(formula, table, family=sm.families.Poisson(), offset=offset).fit()
+    assert largest_gap(fit.predict(), theirs, exog=table, offset=offset) < 0.5
 
 
 @pytest.mark.slow
