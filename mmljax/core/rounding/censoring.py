@@ -253,7 +253,10 @@ def _of_intervals(model: Model) -> Model:
     assert likelihood is not None
 
     def scales(y: Array, weights: Array, x: Covariates = None) -> Scales | None:
-        return model.scales_of(likelihood.as_values(Data(y, x, weights)))
+        found = model.scales_of(likelihood.as_values(Data(y, x, weights)))
+        # A prior may allow for the spread that is hidden in the rows with an infinite end.
+        is_open = jnp.isinf(jnp.stack(ends_of(y))).any(0)
+        return found and found | {"open_share": weights @ is_open / weights.sum()}
 
     def init(y: Array, x: Covariates = None, *, scales: Scales | None = None) -> Theta:
         return model.starting_values(likelihood.as_values(Data(y, x, jnp.ones(len(y)))).y, x, scales)

@@ -182,9 +182,9 @@ def _inverse_gaussian_shape(link: Link) -> Prior:
     def log_density(value: Array, scales: Scales, theta: Theta) -> Array:
         level = predictors.level_of(theta, scales, link)[0] if "intercept" in theta else scales["level"]
         log_mean = link.natural(level)
-        return shape_scale.log_prior_of_wald_shape(
-            value, jnp.exp(jnp.where(jnp.isnan(log_mean), 0, log_mean))
-        )
+        # The level's own prior rules out one that gives no mean.
+        mean = jnp.exp(jnp.where(jnp.isnan(log_mean), 0, log_mean))
+        return shape_scale.log_prior_of_wald_shape(value, mean)
 
     return Prior(log_density, shape_scale.WALD_SPREAD.description, normalised=True)
 

@@ -6,14 +6,17 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 
+from mmljax.core.prior.factors import Prior
 from mmljax.core.prior.scales import Scales
 from mmljax.core.spaces import Space, positive
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.typing import Covariates
 from mmljax.models import priors, whitening
-from mmljax.models.priors import PriorLike, Requirements, lapsing
+from mmljax.models.priors import Fixed, PriorLike, Requirements, lapsing
 from mmljax.models.regressions.design import Design
+from mmljax.models.regressions.links import NATURAL
 from mmljax.models.regressions.parts import Given, Parts, predictor_priors, rank_requirements
+from mmljax.models.regressions.predictors import OF_LOCATION
 
 # Rounding may move the fitted values by this many standard errors. The solver gives up at 0.05.
 UNRESOLVED = 0.02
@@ -100,6 +103,31 @@ def with_normal_noise(
     )
 
 
+def _unless_censored(name: str, usual: Prior, wider: Prior) -> Prior:
+    """The `usual` prior, unless open intervals may hide how far the columns take `y`."""
+
+    def is_hidden(scales: Scales) -> Array:
+        return (scales["open_share"] > 0) & whitening.used_columns(scales).any()
+
+    def with_level(scales: Scales) -> Scales:
+        level = {"level": scales["centre"], "level_means": scales["means"], "level_offset": jnp.zeros(())}
+        return scales | level | {"unit": scales["spread"]}
+
+    def log_density(value: Array, scales: Scales, theta: Theta, fixed: Fixed = None) -> Array:
+        theta = {**theta, name: value}
+        plain = usual.at(name, theta, scales, fixed)
+        if "open_share" not in scales:
+            return plain
+        return jnp.where(is_hidden(scales), wider.at(name, theta, with_level(scales), fixed), plain)
+
+    def describe(scales: Scales, fixed: Fixed = None) -> str:
+        if "open_share" in scales and is_hidden(scales):
+            return wider.describe(with_level(scales), fixed)
+        return usual.describe(scales, fixed)
+
+    return Prior(log_density, describe, normalised=True, vague=True)
+
+
 def linear(design: Design, given: Given) -> Parts:
     """Linear regression, under Zellner's g-prior."""
 
@@ -112,7 +140,12 @@ def linear(design: Design, given: Given) -> Parts:
     sd = given.get("sd")
     level = whitening.on_average(priors.location()) if design.k else priors.location()
     level = priors.beside_own_noise(level, "intercept", "sd", sd)
-    defaults = predictor_priors(design, level, whitening.g_prior(design.listed))
+    wider = OF_LOCATION.coefficients(NATURAL, design.listed, given_level=False)
+    defaults = predictor_priors(
+        design,
+        _unless_censored("intercept", level, OF_LOCATION.intercept(NATURAL)),
+        _unless_censored("coefficients", whitening.g_prior(design.listed), wider),
+    )
     return with_normal_noise(
         design.predictor,
         design.params,

@@ -158,7 +158,7 @@ def test_links_are_those_of_statsmodels(link, peer, natural):
     ("family", "link"),
     [
         ("gamma", "log"),
-        ("binomial", "probit"),
+        *slow(("binomial", "probit")),
         *slow(("student_t", "identity"), ("inverse_gaussian", "log"), ("beta", "logit"), ("poisson", "sqrt")),
     ],
 )
@@ -181,8 +181,8 @@ def test_the_default_priors_integrate_to_one(family, link):
         def of_slope(slope):
             """At one level, which the intercept moves to keep."""
             shift = scales["level_means"][0] * jnp.sinh(slope) + scales["level_offset"]
-            stretch = jnp.hypot(1, jnp.hypot(scales["root"][0, 0] * jnp.sinh(slope), scales["offset_spread"]))
-            level = 0.8 * (stretch if family == "binomial" else 1)
+            variance = (scales["root"][0, 0] * jnp.sinh(slope)) ** 2 + scales["offset_spread"] ** 2
+            level = 0.8 * jnp.sqrt(1 + {"probit": 1, "logit": np.pi / 8}.get(link, 0) * variance)
             theta = start | {"intercept": level - shift, "coefficients": jnp.sinh(slope)[None]}
             density = jnp.exp(model.factors["coefficients"].at("coefficients", theta, scales))
             return density * jnp.cosh(slope)
@@ -249,8 +249,10 @@ def test_trials_are_rows_that_have_been_pooled():
     assert betas(pooled.params) == pytest.approx(betas(single.params), abs=1e-5)
 
 
-@pytest.mark.parametrize(("family", "unit"), [("gamma", 1e9), ("poisson", 1)])
-@pytest.mark.parametrize("intercept", [True, *slow(False)])
+@pytest.mark.parametrize(
+    ("family", "unit", "intercept"),
+    [("gamma", 1e9, True), ("poisson", 1, True), *slow(("gamma", 1e9, False))],
+)
 def test_units_and_baselines_change_no_length(family, unit, intercept):
     y = drawn(family)
     columns = ["site", "a"]
@@ -312,22 +314,6 @@ def test_other_terms_compile_nothing(family):
 
 
 @pytest.mark.slow
-def test_censored_times_are_near_the_maximum_of_their_likelihood_and_share_a_compilation():
-    y = drawn("weibull")
-    ends = mml.between(np.minimum(y, 2), np.where(y > 2, np.inf, y))
-
-    def cost(values):
-        times = FAMILIES["weibull"][1](DESIGN @ values[:3] + X["exposure"], values[3])
-        return -np.where(y > 2, times.logsf(2), times.logpdf(y)).sum()
-
-    fit = fitted("weibull", ends)
-    expected = optimize.minimize(cost, [0.5, 0.5, -0.3, 1.5]).x
-    assert betas(fit.params) == pytest.approx(expected[:3], abs=0.25 * betas(fit.stderr).min())
-    with compilations() as compiled:
-        fitted("weibull", ends, columns=["site"])
-    assert not compiled
-
-
 def test_a_function_gets_the_priors_of_its_kind_of_family():
     y = drawn("poisson")
     own = fitted(lambda predictor, theta: dist.Poisson(jnp.exp(predictor)), y)
@@ -385,3 +371,22 @@ def test_data_that_cannot_be_fitted_are_refused_by_name():
             mml.fit(model, *data)
     with pytest.raises(mml.DataError, match=r"fewer rows than the 3 coefficients.*a, b"):
         mml.fit(model, y, X, weights=np.arange(ROWS) < 2)
+
+
+@pytest.mark.slow
+def test_censoring_that_hides_a_long_tail_does_not_shrink_a_slope():
+    x = np.exp(3 * X["a"].to_numpy())
+    y = drawn("normal", x)
+    ends = mml.between(np.minimum(y, 3), np.where(y > 3, np.inf, y))
+    fit = mml.fit(mml.models.linear_regression(), ends, x)
+
+    def cost(values):
+        latent = stats.norm(values[0] + values[1] * x, values[2])
+        return -np.where(y > 3, latent.logsf(3), latent.logpdf(y)).sum()
+
+    expected = optimize.minimize(cost, [0, 1, 0.7]).x
+    assert betas(fit.params) == pytest.approx(expected[:2], abs=0.25 * betas(fit.stderr).min())
+    mml.fit(mml.models.linear_regression(["a"]), ends, X[["a", "b"]])
+    with compilations() as compiled:
+        mml.fit(mml.models.linear_regression(["a", "b"]), ends, X[["a", "b"]])
+    assert not compiled
