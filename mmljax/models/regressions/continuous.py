@@ -103,7 +103,7 @@ def _t_summaries(scales: Scales, rows: Rows) -> Scales:
     plain = location_scale.t_scales(rows.y, rows.weights)
     columns = whitening.used_columns(scales).sum()
     tied = jnp.minimum(plain["tied"] + columns / scales["rows"], jnp.maximum(plain["tied"], 0.5))
-    start = {"start_scale": jnp.minimum(scales["noise"], plain["bulk"]) / 2, "start_df": 4.0}
+    start = {"start_scale": jnp.minimum(scales["noise"], plain["bulk"]) / 2, "start_df": jnp.asarray(4.0)}
     return scales | {"bulk": plain["bulk"], "tied": tied} | start
 
 

@@ -119,6 +119,8 @@ class Family(Protocol):
     @property
     def takes_trials(self) -> bool: ...
 
+    def __hash__(self) -> int: ...
+
     def parts(self, design: Design, link: str, given: Given) -> Parts:
         """The regression with default priors, but for those that are `given`."""
 
