@@ -1,7 +1,7 @@
 """Intervals for the mean and for observations: bands along a curve, or bars at the levels of a factor."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from mmljax.adapters.plots.subjects import PlotSubject
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.typing import Covariates
 from mmljax.host.presentation import Axes
+
+Of = Literal["mean", "observation"]
 
 
 class Band(NamedTuple):
@@ -18,16 +20,16 @@ class Band(NamedTuple):
     width: float
 
 
-BANDS = {"mean": Band(0.25, 6.0), "observation": Band(0.12, 1.2)}
+BANDS: dict[Of, Band] = {"mean": Band(0.25, 6.0), "observation": Band(0.12, 1.2)}
 
 
-def ends_at(subject: PlotSubject, x: Covariates, of: str, level: float | None) -> np.ndarray | None:
+def ends_at(subject: PlotSubject, x: Covariates, of: Of, level: float | None) -> np.ndarray | None:
     """The low and the high ends at each row, or None if the model has none."""
     if subject.fit is None or level is None or subject.is_angle:
         return None
     try:
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            ends = np.array(subject.fit.predict_interval(x, level=level, of=of), float)
+            ends = np.array(subject.fit.predict_interval(x, level=level, of=of))
     except (ModelError, DataError):
         return None
     ends = ends.reshape(2, ends.shape[1], -1) if ends.ndim > 1 else ends.reshape(2, 1, 1)
@@ -43,7 +45,7 @@ def draw(
     ax: Axes,
     at: np.ndarray,
     ends: np.ndarray,
-    of: str,
+    of: Of,
     colour: Any,
     label: str | None,
     *,
@@ -51,6 +53,6 @@ def draw(
 ) -> None:
     band = BANDS[of]
     if as_bars:
-        ax.vlines(at, *ends, color=colour, linewidth=band.width, alpha=0.5, label=label)
+        ax.vlines(at, *ends, color=colour, linewidth=band.width, alpha=0.5, label=label or "")
     else:
         ax.fill_between(at, *ends, color=colour, alpha=band.opacity, linewidth=0, label=label, zorder=0.5)

@@ -166,7 +166,7 @@ def against_covariate(ax: Axes, layout: PlotLayout, level: float | None, title: 
         _groups(ax, layout, slices, colours)
     # Observations of different exposures have no one interval, and several such bands would hide each other.
     has_scatter = shown is subject and not is_binary(subject) and (at_levels or len(slices) == 1)
-    for of in ["mean"] + ["observation"] * has_scatter:
+    for of in list(bands.BANDS)[: 1 + has_scatter]:
         if (ends := bands.ends_at(subject, x, of, level)) is None:
             continue
         ends = ends[..., 0] if is_by_row else ends[:, slices[0].rows, 0]

@@ -126,7 +126,8 @@ def _fitted(fit: Fit, subject: PlotSubject, times: np.ndarray) -> np.ndarray:
 def _estimated(ax: Axes, subject: PlotSubject, colour: str | None) -> np.ndarray:
     """Draw the data's own curve, in the colour of its group if it is one. Returns its finite ends."""
     assert subject.ends is not None
-    ends, above = turnbull(*subject.ends.T, subject.rows.weights)
+    low, high = subject.ends.T
+    ends, above = turnbull(low, high, subject.rows.weights)
     shown = np.isfinite(ends)
     ends = ends[shown]
     above = above[shown]

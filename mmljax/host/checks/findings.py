@@ -105,7 +105,7 @@ class Checker:
         """For each column, which rows have a residual, and those."""
         low, high = self.rows.cells(view.values, rounded=view.rounded)
         for ends in zip(low.T, high.T, strict=True):
-            known = ~np.isnan(ends).any(0)
+            known = ~np.isnan(ends[0]) & ~np.isnan(ends[1])
             yield known, Residuals.of(ends[0][known], ends[1][known], self.rows.weights[known])
 
     def _fitted(self, view: View) -> np.ndarray | None:
@@ -138,7 +138,7 @@ class Checker:
         chances = self._chances_of_zero(view) if {"counts", "successes"} & set(kinds) else None
         # Only the estimate has been fitted to these rows.
         spent = rows.model.layout.size if view.values is self.values else 0
-        columns = []
+        columns: list[list[Test]] = []
         for column, (known, residuals) in enumerate(self._residuals(view)):
             used = known & rows.chosen.at_random & (True if without is None else ~without[:, column])
             sample = residuals.kept(used[known])

@@ -4,7 +4,7 @@ Dunn and Smyth (1996) draw a point from the cell of a discrete or censored value
 cell instead, so their verdict has no seed, and a row of weight 2 counts as two copies of it do.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
@@ -15,7 +15,8 @@ FARTHEST = 100.0
 NARROW = 1e-3
 
 
-class Residuals(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Residuals:
     """Each row's residual, which is standard normal if the model is right.
 
     Attributes:

@@ -18,7 +18,7 @@ INSIDE = 0.5
 def _is_monotone(steps: np.ndarray, share: float = 1.0) -> bool:
     rises = np.count_nonzero(steps > 0)
     falls = np.count_nonzero(steps < 0)
-    return max(rises, falls) >= share * (rises + falls)
+    return bool(max(rises, falls) >= share * (rises + falls))
 
 
 def _is_expanded_table(rows: np.ndarray) -> bool:
