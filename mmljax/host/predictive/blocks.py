@@ -16,6 +16,8 @@ from mmljax.host.sources import ChunkSource, Sources
 
 # The most pairs of a fit and a row that step together. A loop runs until the slowest of them ends.
 LANES = 1024
+# With fewer numbers than this in all, optimising a program would take longer than it saves.
+LARGE_JOB = 8 * BLOCK_ELEMENTS
 
 Kernel = Callable[..., PyTree]
 
@@ -50,8 +52,7 @@ def over_rows(kernel: Kernel, static: tuple, fits: PyTree, rows: Rows, elements:
     width = 1 if count == 1 else min(lanes // height, padded_size(count))
     leaves = jax.tree.leaves(rows.arrays)
     shared = tuple(len(leaf) == 1 or width == 1 for leaf in leaves)
-    # A program that runs for few blocks is not worth optimising.
-    thorough = count * rows.count * elements > BLOCK_ELEMENTS
+    thorough = count * rows.count * elements > LARGE_JOB
     program = compiled(_of_block, kernel, static, shared, thorough=thorough)
 
     def places(total: int, size: int) -> Iterator[np.ndarray]:
