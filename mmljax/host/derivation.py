@@ -41,7 +41,9 @@ def _estimates(function: Recording, fit: tuple[Array, Array, Array], _: None) ->
     results, changes = jvp_columns(function, values, root)
 
     def is_moved_by(index: Array) -> Array:
-        moved = jax.vmap(lambda side: function(values.at[index].add(side * nudges[index])))(SIDES)
+        moved = jax.vmap(lambda side: function(values.at[index].add(side * nudges[index])))(
+            jnp.asarray(SIDES)
+        )
         return (moved != results).any(0)
 
     if not len(values):
@@ -76,7 +78,7 @@ def _by_profile(
 ) -> tuple[Array, Array]:
     walks, own = traced(problem, data, key, function, values, root, z)
     # A result with no slope, such as the outcome of a comparison, has no profile to follow.
-    return own(ends_of(walks, z)), walks.closed & (walks.errors > 0)
+    return own(jnp.asarray(ends_of(walks, z))), walks.closed & (walks.errors > 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,7 +147,7 @@ class Flattened:
         approximations = self.approximations
         assessor = approximations.assessor
         values = assessor.estimates.values
-        roots = spread_over(positions, approximations.by_covariance(positions).root, len(values))
+        roots = spread_over(positions, np.asarray(approximations.by_covariance(positions).root), len(values))
 
         def work(run: Run, some: np.ndarray) -> PyTree:
             given = values[some], roots[some], np.full(len(some), z)

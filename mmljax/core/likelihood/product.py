@@ -316,7 +316,7 @@ class ProductLikelihood(IndependentRows):
 
             return Margins(kind.elements[:, margins.places].ravel(), at)
 
-        found = []
+        found: list[Margins] = []
         for kind in self.kinds:
             with naming(kind.first.label):
                 found += map(

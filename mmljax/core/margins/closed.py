@@ -157,9 +157,11 @@ def log_sum(logs: Array) -> Array:
 class Listed(Closed):
     """A few outcomes, which are all summed."""
 
+    space: Counts
+
     def __init__(self, space: Counts, log_density: Callable[[Array], Array], tolerance: float) -> None:
         self._outcomes = np.arange(space.lower, space.upper + 1.0)
-        logs = jax.vmap(log_density)(self._outcomes)
+        logs = jax.vmap(log_density)(jnp.asarray(self._outcomes))
         log_mass = logsumexp(logs)
         self._logs = jnp.where(jnp.abs(log_mass) <= tolerance, logs - log_mass, jnp.nan)
         super().__init__(space, log_density, self._summed, jnp.zeros(()), jnp.ones(()))

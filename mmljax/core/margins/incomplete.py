@@ -43,7 +43,7 @@ def _log_fraction(first: Array, terms: Callable[[Array], tuple[Array, Array]]) -
         return k + 2, value, upper, lower, jnp.abs(value - before) > CONVERGED * jnp.abs(value)
 
     first = nonzero(first)
-    start = (jnp.ones(()), first, first, jnp.zeros(()), jnp.ones((), bool))
+    start: tuple[Array, ...] = (jnp.ones(()), first, first, jnp.zeros(()), jnp.ones((), bool))
     _, value, _, _, goes_on = jax.lax.while_loop(lambda s: s[4] & (s[0] < MAX_STEPS), advance, start)
     return jnp.where(goes_on, jnp.nan, jnp.log(value))
 

@@ -9,6 +9,7 @@ from jax import Array
 from mmljax.core.margins.base import Margin, Tails
 from mmljax.core.margins.closed import Closed, Listed, log_sum
 from mmljax.core.margins.tabulated import MASS_TOLERANCE, Sampled, Tabulated
+from mmljax.core.typing import PyTree
 
 
 def mixed(component: Callable[[Array], Margin], log_weights: Array) -> Margin:
@@ -16,7 +17,7 @@ def mixed(component: Callable[[Array], Margin], log_weights: Array) -> Margin:
     places = jnp.arange(len(log_weights))
     first = component(places[0])
 
-    def each(question: Callable[[Margin], Array]) -> Array:
+    def each(question: Callable[..., PyTree]) -> PyTree:
         return jax.vmap(lambda place: question(component(place)))(places)
 
     def log_density(y: Array) -> Array:

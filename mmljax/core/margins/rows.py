@@ -59,7 +59,7 @@ def _by_formula(family: Distribution, space: Space) -> Margin | None:
     if type(family) is dist.MixtureSameFamily and is_elementwise(components := family.component_distribution):
 
         def component(k: Array) -> Margin:
-            return margin_of(element_of(components, (*[0] * len(family.batch_shape), k)), space)
+            return margin_of(element_of(components, (*[0 * k] * len(family.batch_shape), k)), space)
 
         return mixed(component, jax.nn.log_softmax(family.mixing_distribution.logits.ravel()))
     formula = None if is_summed_whole(space) else formula_of(family)

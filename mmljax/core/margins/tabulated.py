@@ -124,7 +124,7 @@ class Angular(Margin):
 
     def __init__(self, log_density: Density) -> None:
         self._log_density = log_density
-        chances = jax.nn.softmax(jax.lax.stop_gradient(jax.vmap(log_density)(ANGLES)))
+        chances = jax.nn.softmax(jax.lax.stop_gradient(jax.vmap(log_density)(jnp.asarray(ANGLES))))
         self._centre = jnp.arctan2(chances @ np.sin(ANGLES), chances @ np.cos(ANGLES))
         arc = Box(-np.pi, np.pi)
         self._turns = Tabulated.of(arc, lambda turn: log_density(wrap(self._centre + turn)), jnp.zeros(0))

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from mmljax.core.dataset import Data
@@ -114,4 +113,4 @@ def by_tangents(layout: Layout, values: Array, tangents: Array) -> NormalApproxi
 
     root = jnp.nan_to_num(jvp_columns(step, 0 * values, tangents)[1].T, posinf=0, neginf=0)
     size = root.shape[1]
-    return NormalApproximation(anchor, root, np.zeros((2, 0, size, size)), np.zeros((size, 0)))
+    return NormalApproximation(anchor, root, jnp.zeros((2, 0, size, size)), jnp.zeros((size, 0)))

@@ -145,7 +145,7 @@ def by_differences(function: Callable[[Array], Array]) -> Callable[[Array], Arra
 
 def function_ends(
     function: Callable[[Array], Array],
-    gradient: Callable[[Array], Array],
+    gradient: Callable[..., Array],
     normal: NormalApproximation,
     size: int,
     level: Level,

@@ -26,7 +26,7 @@ class Rows(NamedTuple):
     """Arrays on the axes (fit, row, ...). A first axis of length 1 serves every fit."""
 
     arrays: PyTree
-    count: int
+    length: int
 
 
 def _of_block(kernel: Kernel, static: tuple, shared: tuple[bool, ...], fits: PyTree, rows: PyTree) -> PyTree:
@@ -48,11 +48,11 @@ def over_rows(kernel: Kernel, static: tuple, fits: PyTree, rows: Rows, elements:
     """`kernel(*static, fit, row)`, on the axes (fit, row, ...). One call holds so many `elements` at once."""
     count = len(jax.tree.leaves(fits)[0])
     lanes = power_of_two(BLOCK_ELEMENTS / elements, LANES)
-    height = 1 if rows.count == 1 else min(lanes, padded_size(rows.count))
+    height = 1 if rows.length == 1 else min(lanes, padded_size(rows.length))
     width = 1 if count == 1 else min(lanes // height, padded_size(count))
     leaves = jax.tree.leaves(rows.arrays)
     shared = tuple(len(leaf) == 1 or width == 1 for leaf in leaves)
-    thorough = count * rows.count * elements > LARGE_JOB
+    thorough = count * rows.length * elements > LARGE_JOB
     program = compiled(_of_block, kernel, static, shared, thorough=thorough)
 
     def places(total: int, size: int) -> Iterator[np.ndarray]:
@@ -67,10 +67,10 @@ def over_rows(kernel: Kernel, static: tuple, fits: PyTree, rows: Rows, elements:
 
     with in_float64():
         bands = [
-            joined([block(some, index) for index in places(rows.count, height)], 1)
+            joined([block(some, index) for index in places(rows.length, height)], 1)
             for some in places(count, width)
         ]
-    return jax.tree.map(lambda leaf: leaf[:count, : rows.count], joined(bands, 0))
+    return jax.tree.map(lambda leaf: leaf[:count, : rows.length], joined(bands, 0))
 
 
 class Batch(NamedTuple):

@@ -33,7 +33,7 @@ from mmljax.host.predictive.margins import in_order, row_cost
 # A value's distribution is averaged over one draw in this many. A mean has no noise, and needs them all.
 THINNING = 4
 
-Approximation = NormalApproximation | Array | np.ndarray
+Approximation = NormalApproximation | Array
 
 
 class Question(NamedTuple):
@@ -72,7 +72,7 @@ def _at_points(question: Question, approximation: Approximation, given: tuple[Da
         return {"x": x, "each": each(model.layout.unflatten(question.thinned(approximation)))}
     steps = DIFFERENCE * np.eye(approximation.root.shape[1])
     points = np.vstack([0 * steps[:1], steps, -steps]) if len(steps) else np.zeros((1, 0))
-    found = each(jax.vmap(partial(approximation.theta, question.problem.layout))(points))
+    found = each(jax.vmap(partial(approximation.theta, question.problem.layout))(jnp.asarray(points)))
 
     def linear(leaf: Array) -> Array:
         slopes = jnp.subtract(*jnp.split(1.0 * leaf[:, 1:], 2, 1)) / (2 * DIFFERENCE)
@@ -197,7 +197,7 @@ def ends_of_rows(question: Question, approximation: PyTree, level: Level, rows: 
     else:
         cost *= approximation.shape[1] // THINNING // 8
     ends = over_rows(_of_row, (question,), (approximation, level.repeated(count)), rows, cost)
-    return ends.reshape(count, rows.count, *question.shape, 2)
+    return ends.reshape(count, rows.length, *question.shape, 2)
 
 
 def dependent_rows(question: Question, approximation: PyTree, data: Data, new: PyTree) -> Rows:

@@ -122,7 +122,7 @@ class Predictor:
         parts = []
         for new, count in self._blocks(x, position):
             rows = dependent_rows(question, approximation, data, new)
-            parts.append(ends_of_rows(question, approximation, level, rows._replace(count=count)))
+            parts.append(ends_of_rows(question, approximation, level, rows._replace(length=count)))
         ends = np.concatenate(parts, 1)
         ends[:, : model.unrounded.lead] = np.nan
         return ends
@@ -178,7 +178,8 @@ class Predictor:
         for place, labels in enumerate(probabilities.labels_by_element(self.schema, flat.shape[1])):
             if labels is not None:
                 known = np.append(
-                    labels if _is_numeric(tuple(labels)) else np.full(len(labels), np.nan), np.nan
+                    np.array(labels, float) if _is_numeric(tuple(labels)) else np.full(len(labels), np.nan),
+                    np.nan,
                 )
                 flat[:, place] = known[np.nan_to_num(flat[:, place], nan=-1).astype(int)]
         return flat.reshape(ends.shape)
@@ -261,7 +262,7 @@ class Predictor:
             raise ModelError(
                 "With random effects, `probabilities` needs one value in each row. Use `log_prob`."
             )
-        positions = np.flatnonzero(self.approximations.succeeded)
+        positions = np.flatnonzero(self.approximations.succeeded).tolist()
         if x is None:
             self._count()
         rows = [self.sources.covariates(position) if x is None else x for position in positions]
@@ -274,7 +275,7 @@ class Predictor:
         return (
             outcomes,
             is_own,
-            spread_over(positions, np.concatenate(chances)[:, :, None], len(self._values)),
+            spread_over(np.array(positions), np.concatenate(chances)[:, :, None], len(self._values)),
         )
 
     def probabilities(self, x: object, keys: pd.Index | None) -> pd.DataFrame:

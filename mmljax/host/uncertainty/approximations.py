@@ -46,7 +46,7 @@ class Approximated(NamedTuple):
     """Some fits, each with a `NormalApproximation`, or else with draws of its flattened values."""
 
     positions: np.ndarray
-    each: NormalApproximation | np.ndarray
+    each: PyTree
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,7 +39,9 @@ def test_a_known_group_and_a_new_one():
     fit = mml.fit(model, y, {"site": sites})
     mean, tau, sd = fit.params.values()
     precision = np.linalg.inv(tau**2 * (sites == sites[:, None]) + sd**2 * np.eye(64))
-    np.testing.assert_allclose(fit.residuals(), precision @ (y - mean) / np.sqrt(np.diag(precision)), atol=1e-6)
+    np.testing.assert_allclose(
+        fit.residuals(), precision @ (y - mean) / np.sqrt(np.diag(precision)), atol=1e-6
+    )
 
     known, new = np.diff(fit.predict_interval({"site": [0, 99]}), axis=0)[0] / 2
     assert np.isclose(known, stats.t.isf(0.025, 48) * sd * np.sqrt(1 + 1 / 4), rtol=0.02)
