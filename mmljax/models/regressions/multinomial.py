@@ -18,7 +18,7 @@ from mmljax.core.spaces.layout import Theta
 from mmljax.core.typing import Covariates
 from mmljax.models import whitening
 from mmljax.models.columns import PaddedColumns
-from mmljax.models.priors import lapsing
+from mmljax.models.priors import PriorLike, lapsing
 from mmljax.models.regressions import links, predictors
 from mmljax.models.regressions.design import Design
 from mmljax.models.regressions.labels import LabelFamily, Names, Outcome
@@ -84,7 +84,7 @@ class Multinomial(LabelFamily):
         root = jnp.kron(self._white, scales["root"])
         return predictors.log_student(value.ravel(), log_width, root, used)
 
-    def _prior(self, design: Design, given: Given) -> dict[str, Prior]:
+    def _prior(self, design: Design, given: Given) -> dict[str, PriorLike]:
         def of_intercept(value: Array, scales: Scales, theta: Theta) -> Array:
             log_shares, log_slope = self._log_shares({**theta, "intercept": value}, scales)
             return self.log_uniform(log_shares.sum() + len(value) * log_slope)
