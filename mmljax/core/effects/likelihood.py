@@ -28,6 +28,7 @@ from mmljax.core.likelihood.kinds import Joint
 from mmljax.core.likelihood.numerical import TABLE, is_inverted
 from mmljax.core.margins.base import Margins
 from mmljax.core.margins.latent import averaged, left_out
+from mmljax.core.rounding.censoring import Between
 from mmljax.core.spaces import Space
 from mmljax.core.spaces.layout import Layout, Theta
 from mmljax.core.typing import AnyArray, Covariates, PyTree
@@ -95,12 +96,23 @@ class Marginal(Joint):
         return self.fact(_is_linear, row_form(x))
 
     def route(self, x: Covariates) -> Route:
-        of_row = self.row.route(x)
+        of_row = self._informing(x).row.route(x)
         if not self.layout.size:
             return Route.EMPTY
         if self.is_linear(x):
             return Route.MIXED
         return Route.OBSERVED if of_row in WITHOUT_MATRIX else Route.LINEARISED
+
+    def _informing(self, x: Covariates) -> "Marginal":
+        """The likelihood whose information is used: the uncensored one, unless that is a linear model.
+
+        Censoring only loses information, so that errs long. The observed information takes third derivatives
+        through the quadrature, and for such rows those take minutes to compile.
+        """
+        if not isinstance(self.row, Between):
+            return self
+        values = self.with_rows(lambda _: self.row.uncensored)  # type: ignore[attr-defined]
+        return values if values.route(x) is Route.LINEARISED else self
 
     def approximation(self, x: Covariates) -> str:
         if self.is_linear(x):
@@ -161,7 +173,7 @@ class Marginal(Joint):
         if route is Route.MIXED:
             linear = exact_rows(self.conditional, displaced, query.tangents.shape[1], data)
         else:
-            linear = nearest_rows(self.conditional, displaced, query, data)
+            linear = nearest_rows(self._informing(data.x).conditional, displaced, query, data)
         found = information_of(linear, self.conditional, displaced, groups)
         return found._replace(matrix=jnp.where(groups.has_room, found.matrix, jnp.nan))
 

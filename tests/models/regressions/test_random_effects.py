@@ -10,6 +10,7 @@ import statsmodels.formula.api as smf
 from scipy import optimize, special, stats
 
 import mmljax as mml
+from mmljax.core.rounding.censoring import of_intervals
 from mmljax.models import regression
 from mmljax.models.regressions import covariances
 from mmljax.models.regressions.groups import Grouping
@@ -151,3 +152,10 @@ def test_effects_that_cancel_a_columns_own_do_not_hide_its_slope():
     fit = mml.fit(regression("y ~ x + (1 | g)"), table)
     assert abs(fit.params["coefficients"][0] - 1) < 0.05
     assert np.isclose(fit.params["sd_g"], effects.std(ddof=1), rtol=0.05)
+
+
+def test_censored_times_take_the_information_of_the_uncensored():
+    x = {"g": np.arange(8) % 2}
+    built = on_columns([], "weibull", groups=[Grouping("g")]).sized(np.ones(8), x)
+    with jax.enable_x64():
+        assert of_intervals(built).route(x).name == "LINEARISED"
