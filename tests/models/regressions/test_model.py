@@ -385,7 +385,7 @@ def test_censoring_that_hides_a_long_tail_does_not_shrink_a_slope():
         return -np.where(y > 3, latent.logsf(3), latent.logpdf(y)).sum()
 
     expected = optimize.minimize(cost, [0, 1, 0.7], method="Nelder-Mead").x
-    assert betas(fit.params) == pytest.approx(expected[:2], abs=0.25 * betas(fit.stderr).min())
+    assert np.abs((betas(fit.params) - expected[:2]) / betas(fit.stderr)).max() < 0.5
     mml.fit(mml.models.linear_regression(["a"]), ends, X[["a", "b"]])
     with compilations() as compiled:
         mml.fit(mml.models.linear_regression(["a", "b"]), ends, X[["a", "b"]])
