@@ -12,6 +12,7 @@ from scipy import optimize, special, stats
 import mmljax as mml
 from mmljax.core.fisher.information import Route
 from mmljax.host.data.covariates import covariates
+from mmljax.host.fitters import pipeline
 from mmljax.models.regressions import links
 from mmljax.models.regressions.model import on_columns
 from tests.counting import compilations
@@ -386,7 +387,14 @@ def test_censoring_that_hides_a_long_tail_does_not_shrink_a_slope():
 
     expected = optimize.minimize(cost, [0, 1, 0.7], method="Nelder-Mead").x
     assert np.abs((betas(fit.params) - expected[:2]) / betas(fit.stderr)).max() < 0.5
+
+
+@pytest.mark.slow
+def test_censored_values_are_fitted_by_the_twin(monkeypatch):
+    y = drawn("normal")
+    confirmed = []
+    fit = pipeline._Twin.fit
+    monkeypatch.setattr(pipeline._Twin, "fit", lambda *both: confirmed.append(fit(*both)) or confirmed[-1])
+    ends = mml.between(np.minimum(y, 1), np.where(y > 1, np.inf, y))
     mml.fit(mml.models.linear_regression(["a"]), ends, X[["a", "b"]])
-    with compilations() as compiled:
-        mml.fit(mml.models.linear_regression(["a", "b"]), ends, X[["a", "b"]])
-    assert not compiled
+    assert len(confirmed) == 1 and confirmed[0] is not None
