@@ -1,4 +1,4 @@
-"""The coverage of `predict_interval` and of `derive`, in batches of simulated regressions.
+"""The coverage of `predict_interval`, in batches of simulated regressions.
 
     python benchmarks/coverage.py [--datasets 400] [--method mml] [family ...]
 

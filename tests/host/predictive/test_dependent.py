@@ -45,5 +45,8 @@ def test_a_known_group_and_a_new_one():
 
     known, new = np.diff(fit.predict_interval({"site": [0, 99]}), axis=0)[0] / 2
     assert np.isclose(known, stats.t.isf(0.025, 48) * sd * np.sqrt(1 + 1 / 4), rtol=0.02)
-    # A new group's mean is one more of 16, and Satterthwaite's df is a little over 15.
-    assert np.isclose(new, stats.t.isf(0.025, 17) * np.sqrt(tau**2 * (1 + 1 / 16) + sd**2), rtol=0.03)
+    # A new group's interval is Satterthwaite's, from the mean squares between and within the groups.
+    groups = y.reshape(16, 4)
+    parts = np.array([groups.mean(1).var(ddof=1) * (1 + 1 / 16), groups.var(1, ddof=1).mean() * (1 - 1 / 4)])
+    df = parts.sum() ** 2 / (parts**2 / [15, 48]).sum()
+    assert np.isclose(new, stats.t.isf(0.025, df) * np.sqrt(parts.sum()), rtol=0.02)
