@@ -175,7 +175,7 @@ def summary(rows):
     return pd.Series(line)
 
 
-def main(families=tuple(FAMILIES), n=30, replicates=500, seed=1):
+def main(families=tuple(FAMILIES), n=30, replicates=250, seed=1):
     print(f"{FORMULA}, from {n} rows. A difference is MML's less ML's.\n")
     tables = []
     for name in families:

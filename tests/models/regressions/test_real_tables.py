@@ -49,8 +49,10 @@ def test_days_absent_are_too_spread_for_a_poisson():
     poisson, negative_binomial = found.fits["poisson"], found.fits["negative_binomial"]
     assert largest_gap(poisson.predict(), smf.poisson(formula, table).fit(disp=0)) < 0.5
     assert largest_gap(negative_binomial.predict(), smf.negativebinomial(formula, table).fit(disp=0)) < 0.5
-    assert "negative_binomial" in str(poisson)
-    assert "residuals" not in str(negative_binomial)
+    assert "residuals contradict" in str(poisson) and "Try the negative binomial" in " ".join(
+        str(poisson).split()
+    )
+    assert "residuals contradict" not in str(negative_binomial)
 
 
 def test_menarche_out_of_its_totals():
