@@ -110,7 +110,8 @@ class _OfAnyWidth(Template):
 
     def for_params(self, params: Mapping[str, ArrayLike]) -> Model:
         alpha = {**self.fixed, **params}.get("alpha") if isinstance(params, Mapping) else None
-        return self.sized(np.zeros((1, len(alpha))), None) if np.ndim(alpha) == 1 else self
+        shape = () if alpha is None else np.shape(alpha)
+        return self.sized(np.zeros((1, *shape)), None) if len(shape) == 1 else self
 
     def fix(self, /, **values: ArrayLike) -> Model:
         return _OfAnyWidth(self.alpha, self.fixed | values)

@@ -77,7 +77,7 @@ def _sides(measure: Measure, rows: Data, pivot: Array) -> tuple[Array, Array]:
     return too_low, too_high
 
 
-def _rough_median(measure: Callable[[Data, Array], tuple[Array, Array]], rows: Data, centre: Array) -> Array:
+def _rough_median(measure: Callable[..., tuple[Array, Array]], rows: Data, centre: Array) -> Array:
     """A middle value of each column, by quickselect with the mean as pivot. With no weight it is `inf`."""
     # A loop of unknown length has no reverse derivative, and the bracket that it finds needs none.
     fixed_rows, fixed_centre = jax.lax.stop_gradient((rows, centre))
