@@ -230,6 +230,9 @@ def test_names_and_labels_are_never_run():
         ("y ~ x + y", "also one of its terms"),
         ("cbind(y, z) ~ x", "trials="),
         ("y ~ log(C(k))", "makes a factor"),
+        ("y ~ I(0 < x < 1)", "cannot be chained"),
+        ("y ~ log(x, 2)", "takes 1 argument. For another base"),
+        ("y ~ np.maximum(x, z, k)", "takes 2 arguments"),
     ],
 )
 def test_a_mistaken_formula_is_refused_at_once(formula, message):
@@ -293,7 +296,35 @@ def test_a_new_level_is_named():
         read("y ~ x:a").reading.new_x(with_cell("a", "new"))
 
 
-@pytest.mark.parametrize("function", [lambda x: (x - x.mean()) / x.std(), lambda x: x.rank(), np.cumsum])
+def test_a_new_table_finds_its_nested_groups_whatever_the_type_of_their_numbers():
+    for fitted, new in [(int, float), (float, int)]:
+        found = read("y ~ (1 | a/k)", TABLE.astype({"k": fitted}))
+        assert found.reading.new_x(TABLE.astype({"k": new})).kinds == found.x.kinds
+
+
+def test_functions_see_a_new_table_in_the_types_of_the_fit():
+    def code(labels):
+        return labels.cat.codes
+
+    order = pd.CategoricalDtype(["r", "p", "q"], ordered=True)
+    table = TABLE.astype({"a": order, "b": pd.CategoricalDtype(["t", "s"])})
+    reading = read(regression("y ~ I(a > 'p') + code(b) + I(k == 2)"), table).reading
+    new = pd.DataFrame({"a": ["r", "q", "p"], "b": ["s", "new", "t"], "k": [2, 1, 2]})
+    for held in (new, new.astype("category")):
+        np.testing.assert_array_equal(reading.new_x(held).cells.T, [[0, 1, 0], [1, 2, 0], [1, 0, 1]])
+    with pytest.raises(mml.DataError, match="'a' has the level 'z' at row 0"):
+        reading.new_x(new.assign(a="z"))
+    with pytest.raises(mml.DataError, match="Column 'k'"):
+        reading.new_x(new.assign(k="2"))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(lambda x: (x - x.mean()) / x.std(), lambda x: x.rank(), np.cumsum),
+        *(lambda x: x.clip(upper=x.quantile(0.99)), lambda x: x < x.quantile(0.01)),
+    ],
+)
 def test_a_function_of_other_rows_is_refused(function):
     with pytest.raises(mml.ModelError, match="depends on the other rows"):
         read(regression("y ~ function(x)"))

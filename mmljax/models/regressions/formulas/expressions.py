@@ -111,13 +111,12 @@ _FUNCTIONS = {
     **{"I": _identity, "c": _vector, "offset": offset},
 }
 _CONSTANTS = {"np.pi": np.pi, "np.e": np.e, "np.inf": np.inf}
+_COMPARISONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _BINARY = {
     **{sign: partial(_arithmetic, getattr(operator, name)) for sign, name in zip(
         ("+", "-", "*", "/", "**", "^"), ("add", "sub", "mul", "truediv", "pow", "pow"), strict=True
     )},
-    **{sign: partial(_comparison, getattr(operator, name)) for sign, name in zip(
-        ("==", "!=", "<", "<=", ">", ">="), ("eq", "ne", "lt", "le", "gt", "ge"), strict=True
-    )},
+    **{sign: partial(_comparison, getattr(operator, name)) for sign, name in _COMPARISONS.items()},
 }  # fmt: skip
 _UNARY = {"+": partial(_arithmetic, operator.pos), "-": partial(_arithmetic, operator.neg)}
 # What to write in the place of functions that other libraries' formulas have.
@@ -178,6 +177,13 @@ def _setting(node: Node, names: Names) -> Expression:
         ) from None
 
 
+def _check_ufunc(name: str, function: np.ufunc, count: int, keywords: Mapping[str, Expression]) -> None:
+    """NumPy would take a further argument for its output, and write over that column."""
+    if count != function.nin or keywords:
+        base = " For another base, use log2, log10 or I(log(x) / log(5))." if function is np.log else ""
+        raise ModelError(f"{name}() takes {function.nin} argument{'s' * (function.nin > 1)}.{base}")
+
+
 def _call_of(node: expr.Call, names: Names) -> Call:
     if not isinstance(node.callee, expr.Variable):
         raise ModelError(f"Something that is not a function's name is followed by a bracket. {QUOTING}")
@@ -190,9 +196,15 @@ def _call_of(node: expr.Call, names: Names) -> Call:
     later = _setting if name in ENCODINGS else later
     assigned = (argument for argument in node.args if isinstance(argument, expr.Assign))
     keywords = {part.name.name.lexeme: later(part.value, names) for part in assigned}
+    if isinstance(function, np.ufunc):
+        _check_ufunc(name, function, len(arguments), keywords)
     texts = [*(part.text for part in arguments), *(f"{key}={part.text}" for key, part in keywords.items())]
     is_own = name in _FUNCTIONS or isinstance(function, np.ufunc)
     return Call(f"{name}({', '.join(texts)})", function, arguments, keywords, is_own)
+
+
+def _is_comparison(node: Node) -> bool:
+    return isinstance(node, expr.Binary) and node.operator.lexeme in _COMPARISONS
 
 
 def expression_of(node: Node, names: Names) -> Expression:
@@ -215,6 +227,8 @@ def expression_of(node: Node, names: Names) -> Expression:
         case expr.Unary():
             inner = expression_of(node.right, names)
             return Call(node.operator.lexeme + inner.text, _UNARY[node.operator.lexeme], (inner,), {})
+        case expr.Binary() if _is_comparison(node) and _is_comparison(node.left):
+            raise ModelError("Comparisons cannot be chained. Multiply them, as in I((0 < x) * (x < 1)).")
         case expr.Binary() if node.operator.lexeme in _BINARY:
             left = expression_of(node.left, names)
             right = expression_of(node.right, names)

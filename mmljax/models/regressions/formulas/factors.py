@@ -142,6 +142,9 @@ def codes_of(expression: Expression, factor: Factor, variables: Variables) -> np
 
 
 def _written(label: Hashable) -> str:
+    """Equal numbers are written alike, so that a new table's 1.0 is the group that was fitted as 1."""
+    if isinstance(label, float) and label.is_integer():
+        label = int(label)
     return repr(label) if ":" in str(label) else str(label)
 
 

@@ -28,7 +28,7 @@ from mmljax.models.regressions.formulas.matrix import Matrix, learn_matrix
 from mmljax.models.regressions.formulas.response import Response, checked_trials
 from mmljax.models.regressions.formulas.syntax import quoted, tokens_of
 from mmljax.models.regressions.formulas.terms import Formula, formula_of
-from mmljax.models.regressions.formulas.variables import Variables
+from mmljax.models.regressions.formulas.variables import Kinds, Variables
 
 # A formula with a dot is first read with this in its place, to find its mistakes and its other columns.
 PLACEHOLDER = "the other columns"
@@ -77,6 +77,7 @@ class FormulaReading(Picklable):
     left: Response
     matrix: Matrix
     states: Sequence[State]
+    kinds: Kinds
     kept: dict[str, Any]
     index: pd.Index
     spans: np.ndarray
@@ -139,7 +140,7 @@ class FormulaReading(Picklable):
         if not self.is_shared:
             learnt = next((text for state in self.states for text in state), "transforms")
             raise DataError(f"Each dataset has its own {learnt}. Take one fit at a time, as in fits[i].")
-        return Variables(stack, self.states[0] if self.states else {})
+        return Variables(stack, self.states[0] if self.states else {}, self.kinds)
 
     def _x(self, variables: Variables) -> Frame:
         if self.left.trials is not None:
@@ -247,6 +248,5 @@ class FormulaReader(Picklable):
             spare = variables.states[int(stack.sound[0])]
             states = [spare if fault else variables.states[at] for at, fault in enumerate(stack.faults)]
         rows = _rows_of(stack, _inputs(formula, self.left.trials))
-        return Read(
-            self.build(matrix), y, x, FormulaReading(self.text, self.left, matrix, states, **rows), outcomes
-        )
+        reading = FormulaReading(self.text, self.left, matrix, states, variables.kinds, **rows)
+        return Read(self.build(matrix), y, x, reading, outcomes)

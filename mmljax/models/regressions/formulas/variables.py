@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from numbers import Real
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import pandas as pd
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.status import Status
 from mmljax.host.data.conversion import is_plain, numbers
+from mmljax.host.data.labels import is_categorical
 from mmljax.host.data.stacks import Stack
 from mmljax.models.regressions.formulas.expressions import (
     Column,
@@ -24,6 +26,9 @@ from mmljax.models.regressions.formulas.expressions import (
     value_of,
 )
 from mmljax.models.regressions.formulas.syntax import quoted
+
+# The type in which each column was given to the formula's functions.
+Kinds: TypeAlias = dict[str, Any]
 
 KEEP_ROWS = (
     "No row is dropped for you: correct such rows, or remove them, as with table.dropna(subset=[...])."
@@ -83,11 +88,20 @@ def _agree(one: Values, other: Values, size: float) -> bool:
     return one.shape == other.shape and np.allclose(one, other, SAME_VALUE, SAME_VALUE * size, equal_nan=True)
 
 
+def _probed_rows(columns: Mapping[str, Values], whole: Values) -> list[int]:
+    """Some that are evenly spaced, and the extremes, which are all that trimming or a top decile alters."""
+    rows = set(np.linspace(0, len(whole) - 1, PROBES).astype(int).tolist())
+    for values in (whole, *columns.values()):
+        if isinstance(values, np.ndarray) and values.ndim == 1 and not np.isnan(values).all():
+            rows |= {int(np.nanargmin(values)), int(np.nanargmax(values))}
+    return sorted(rows)
+
+
 def _check_by_row(expression: Expression, columns: Mapping[str, Values], state: State, whole: Values) -> None:
     """Refuse a function, such as a z-score or a rank, that would mean something else in a new table."""
     finite = np.abs(whole[np.isfinite(whole)], dtype=float) if isinstance(whole, np.ndarray) else np.zeros(0)
     size = float(np.median(finite)) if finite.size else 0.0
-    for row in np.unique(np.linspace(0, len(whole) - 1, PROBES).astype(int)).tolist():
+    for row in _probed_rows(columns, whole):
         at = slice(row, row + 1)
         with suppress(DataError):
             if _agree(
@@ -117,12 +131,14 @@ class Variables:
 
     Attributes:
         states: For each dataset that has any, what its transforms learnt from its own rows.
+        kinds: Those of the columns of the table that was fitted.
     """
 
-    def __init__(self, stack: Stack, state: State | None = None) -> None:
-        """A `state` that is given serves every dataset, and nothing is learnt."""
+    def __init__(self, stack: Stack, state: State | None = None, kinds: Kinds | None = None) -> None:
+        """A `state` that is given serves every dataset, and nothing is learnt. `kinds` are the fit's."""
         self.stack = stack
         self.states: dict[int, State] = {}
+        self.kinds: Kinds = dict(kinds or {})
         self._given = state
         self._complete: set[str] = set()
         self._known: dict[str, Values] = {}
@@ -218,8 +234,38 @@ class Variables:
                     return _evaluated(expression, columns, {})
         return _end_to_end(parts, stack)
 
+    def _in_categories(self, name: str, kind: pd.CategoricalDtype) -> pd.Series:
+        """A column in the fit's categories, which other labels follow unless the categories are ordered."""
+        labels = pd.Index(self.as_held(name).astype(object))
+        is_other = ~labels.isin(kind.categories) & labels.notna()
+        if kind.ordered:
+            self.stack.refuse(
+                is_other,
+                Status.OTHER_LEVELS,
+                lambda row, where: (
+                    f"Column {name!r} has the level {labels[row]!r} at {where}, which has no place in the "
+                    "order of the fitted data."
+                ),
+            )
+        elif is_other.any():
+            kind = pd.CategoricalDtype([*kind.categories, *labels[is_other].unique()])
+        return pd.Series(pd.Categorical.from_codes(kind.categories.get_indexer(labels), dtype=kind))
+
+    def _argument(self, name: str) -> Values:
+        """A column as functions are given it. That is as in the fit, or a comparison could change meaning."""
+        column = Column(quoted(name), name)
+        values = self[column]
+        kind = self.kinds.setdefault(name, values.dtype)
+        if self._given is None:
+            return values
+        if isinstance(kind, pd.CategoricalDtype):
+            return self._in_categories(name, kind)
+        if pd.api.types.is_numeric_dtype(kind):
+            return self.numbers(column) if isinstance(values, pd.Series) else values
+        return pd.Series(np.asarray(values)) if is_categorical(values) else values
+
     def _called(self, expression: Expression) -> Values:
-        columns = {name: self[Column(quoted(name), name)] for name in columns_in(expression)}
+        columns = {name: self._argument(name) for name in columns_in(expression)}
         if not columns:
             with np.errstate(all="ignore"):
                 values = np.full(len(self.stack), value_of(expression, {}, 0, {}), float)
