@@ -254,9 +254,12 @@ def _of_intervals(model: Model) -> Model:
 
     def scales(y: Array, weights: Array, x: Covariates = None) -> Scales | None:
         found = model.scales_of(likelihood.as_values(Data(y, x, weights)))
-        # A prior may allow for the spread that is hidden in the rows with an infinite end.
+        # A prior that allows for the spread hidden in rows with an infinite end has an entry for their share.
+        # None is added, since a batch keeps its censored and its plain datasets' scales together.
+        if not (isinstance(found, dict) and "open_share" in found):
+            return found
         is_open = jnp.isinf(jnp.stack(ends_of(y))).any(0)
-        return found and found | {"open_share": weights @ is_open / weights.sum()}
+        return found | {"open_share": weights @ is_open / weights.sum()}
 
     def init(y: Array, x: Covariates = None, *, scales: Scales | None = None) -> Theta:
         return model.starting_values(likelihood.as_values(Data(y, x, jnp.ones(len(y)))).y, x, scales)

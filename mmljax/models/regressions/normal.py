@@ -116,12 +116,10 @@ def _unless_censored(name: str, usual: Prior, wider: Prior) -> Prior:
     def log_density(value: Array, scales: Scales, theta: Theta, fixed: Fixed = None) -> Array:
         theta = {**theta, name: value}
         plain = usual.at(name, theta, scales, fixed)
-        if "open_share" not in scales:
-            return plain
         return jnp.where(is_hidden(scales), wider.at(name, theta, with_level(scales), fixed), plain)
 
     def describe(scales: Scales, fixed: Fixed = None) -> str:
-        if "open_share" in scales and is_hidden(scales):
+        if is_hidden(scales):
             return wider.describe(with_level(scales), fixed)
         return usual.describe(scales, fixed)
 
@@ -135,6 +133,7 @@ def linear(design: Design, given: Given) -> Parts:
         rows = design.rows(y, weights, x)
         found = whitening.whiten(y - rows.offset, weights, rows.table, centred=design.has_intercept)
         found["size"] = jnp.maximum(found["size"], jnp.abs(y).max())
+        found["open_share"] = jnp.zeros(())
         return whitening.solved(found | design.columns.padding_scales(x))
 
     sd = given.get("sd")

@@ -240,3 +240,14 @@ def test_columns_that_are_not_there_are_named(columns, x, cause):
 def test_ambiguous_options_are_refused(options):
     with pytest.raises(mml.ModelError, match=next(iter(options))):
         mml.models.linear_regression(**options)
+
+
+@pytest.mark.slow
+def test_a_batch_of_censored_and_plain_datasets_gives_each_its_own_fit():
+    x = np.linspace(0, 1, 20)
+    y = 2 * x + np.random.default_rng(0).normal(0, 0.3, 20)
+    datasets = [mml.between(np.minimum(y, limit), np.where(y < limit, y, np.inf)) for limit in (9, 1.5)]
+    model = mml.models.linear_regression()
+    fits = mml.fit_many(model, datasets, x=x)
+    assert fits.scales["open_share"] == pytest.approx([0, np.mean(y >= 1.5)])
+    assert fits.length == pytest.approx([mml.fit(model, y, x).length, mml.fit(model, datasets[1], x).length])
