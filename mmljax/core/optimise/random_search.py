@@ -88,7 +88,8 @@ def _jumps(data: Data, moments: Moments, space: Space, near: Array, draws: _Draw
         seen = observed(data.y)
         if x is not None:
             seen = jnp.where(draws.kind < 0.85, seen, observed(x))
-        points = jnp.where(draws.kind < 0.75, points, jax.vmap(space.point)(seen.reshape(-1, *space.shape)))
+        seen = seen.reshape(len(seen), *space.shape)
+        points = jnp.where(draws.kind < 0.75, points, jax.vmap(space.point)(seen))
     # In place of those a value may lie anywhere, which is likelier if it is bounded on both sides.
     is_enclosed = ~np.any(space.edges(), axis=0)
     is_kept = jnp.isfinite(points) & (draws.anywhere > np.where(is_enclosed, 0.7, 0.1))
