@@ -9,6 +9,7 @@ from jax import Array
 
 from mmljax.core.dataset import tree_take
 from mmljax.core.distributions import innermost
+from mmljax.core.jaxpr.graph import Dataflow
 from mmljax.core.likelihood.base import Likelihood, without_computing
 from mmljax.core.model import Model
 from mmljax.core.rounding.censoring import Ends
@@ -17,6 +18,7 @@ from mmljax.core.spaces import Box, Categories, Censored, Circle, Counts, Space
 from mmljax.core.spaces.base import is_traced
 from mmljax.core.spaces.record import by_column
 from mmljax.core.typing import Covariates, PyTree
+from mmljax.host.checks.ordering import adds_densities, sets_zero_apart
 from mmljax.host.checks.rows import CheckedRows
 from mmljax.host.predictive.blocks import Rows, over_rows
 from mmljax.host.predictive.margins import FORMULA_ELEMENTS
@@ -46,6 +48,12 @@ def _kind_of(space: Space | None) -> str:
     return "real"
 
 
+def _inner(rows: CheckedRows) -> Likelihood:
+    """The likelihood of a row's own value, given any random effects."""
+    model = rows.model.uncensored or rows.model
+    return (model.submodels[0].model if model.groupings else model).unrounded
+
+
 def _read(likelihood: Likelihood, x: Covariates) -> tuple[str, list[str]]:
     kinds = list(map(_kind_of, by_column(likelihood.support_at(x))))
     if not (likelihood.independent and likelihood.has_distribution):
@@ -55,12 +63,31 @@ def _read(likelihood: Likelihood, x: Covariates) -> tuple[str, list[str]]:
 
 def family_and_values(rows: CheckedRows) -> tuple[str, list[str]]:
     """The name of one row's distribution, and the kind of values in each column, as `Case` has them."""
-    model = rows.model.uncensored or rows.model
-    model = model.submodels[0].model if model.groupings else model
     with in_float64():
-        family, kinds = without_computing(lambda x: _read(model.unrounded, x), tree_take(rows.data.x, 0))
+        family, kinds = without_computing(lambda x: _read(_inner(rows), x), tree_take(rows.data.x, 0))
     width = rows.y.shape[1]
     return family, kinds if len(kinds) == width else kinds[:1] * width
+
+
+def _is_written_mixture(likelihood: Likelihood, y: Array, x: Covariates) -> bool:
+    kind = _kind_of(likelihood.support_at(x))
+    flow = Dataflow(likelihood.log_prob, likelihood.example_theta(), y, x)
+    # The logistic function of one label has the same form, and no classes.
+    if kind == "labels" and not y.ndim:
+        return False
+    return adds_densities(flow) or (kind == "counts" and sets_zero_apart(flow))
+
+
+def is_mixture(rows: CheckedRows, family: str) -> bool:
+    """Whether the model is one. If it has no named `family`, that is read from its operations."""
+    likelihood = _inner(rows)
+    if rows.model.unrounded.exchangeable is not None or "mixture" in family or "inflated" in family:
+        return True
+    if family or not likelihood.independent:
+        return False
+    y = rows.data.y[0, ..., 0] if rows.model.uncensored else rows.data.y[0]
+    with in_float64():
+        return likelihood.fact(_is_written_mixture, y, tree_take(rows.data.x, 0))
 
 
 def _pearson(model: Model, values: Array, row: PyTree) -> Array:

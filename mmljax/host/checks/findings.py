@@ -13,7 +13,7 @@ from mmljax.core.settings import cached_property
 from mmljax.core.spaces.layout import element_names
 from mmljax.host.checks import statistics
 from mmljax.host.checks.advice import SYMPTOMS, WORDS, Case
-from mmljax.host.checks.cases import dispersion, family_and_values
+from mmljax.host.checks.cases import dispersion, family_and_values, is_mixture
 from mmljax.host.checks.draws import draws_about
 from mmljax.host.checks.moments import Residuals
 from mmljax.host.checks.ordering import is_arranged
@@ -90,13 +90,10 @@ class Checker:
         rows = self.rows
         if self._is_sequence:
             return True
-        # The rows of a mixture may be grouped by their classes.
-        family = self._described[0]
-        is_mixture = (
-            rows.model.unrounded.exchangeable is not None or "mixture" in family or "inflated" in family
-        )
         # Rows that have weights of their own are those of a table, whose order follows the outcomes.
-        if is_mixture or np.ptp(rows.data.weights) or rows.is_table or not self.keeps_order:
+        if np.ptp(rows.data.weights) or rows.is_table or not self.keeps_order:
+            return False
+        if is_mixture(rows, self._described[0]):
             return False
         stretch = rows.chosen.in_order
         return stretch.sum() > 1 and not is_arranged(rows.y[stretch], rows.x[stretch])
