@@ -25,8 +25,29 @@ SHARES = np.linspace(0, 1, 65)
 # An infinite end is evaluated here, where no product overflows. A result past the second is infinite.
 FAR = 1e150
 INFINITE = 1e100
+# On an even grid, the last step before a pole is at least 3 times the one before that.
+STEEPENING = 2.5
 
 Function = Callable[[Array], Array]
+
+
+def _has_pole(results: Array) -> Array:
+    """Whether each column is monotone but for one leap back, towards which it steepens, as `1 / x` is."""
+    steps = jnp.diff(results, axis=0)
+    sizes = jnp.abs(steps)
+    is_leap = sizes == sizes.max(0)
+    is_against = jnp.abs(jnp.where(is_leap, -jnp.sign(steps), jnp.sign(steps)).sum(0)) == len(steps)
+    is_steep_before = is_leap[2:] & (sizes[1:-1] > STEEPENING * sizes[:-2])
+    is_steep_after = is_leap[:-2] & (sizes[1:-1] > STEEPENING * sizes[2:])
+    return is_against & (is_steep_before | is_steep_after).any(0)
+
+
+def _is_cut_short(results: Array, ends: Array) -> Array:
+    """Whether each end was found beside a stretch where the function is undefined, and so is no true end."""
+    is_undefined = jnp.isnan(results[1:]) & jnp.isnan(results[:-1])
+    is_last = (results[:-2, :, None] == ends) & is_undefined[1:, :, None]
+    is_first = (results[2:, :, None] == ends) & is_undefined[:-1, :, None]
+    return (is_first | is_last).any(0)
 
 
 def range_over(function: Function, low: Array, high: Array) -> Array:
@@ -34,10 +55,14 @@ def range_over(function: Function, low: Array, high: Array) -> Array:
     low, high = (end.clip(-FAR, FAR) for end in (low, high))
     inside = low + SHARES[1:-1, None] * (high - low)
     # A square or a size is least at zero.
-    results = jax.lax.map(function, jnp.vstack([low, high, inside, jnp.zeros_like(low).clip(low, high)]))
+    results = jax.lax.map(function, jnp.vstack([low, inside, high, jnp.zeros_like(low).clip(low, high)]))
     ends = jnp.stack([jnp.nanmin(results, 0), jnp.nanmax(results, 0)], -1)
     is_open = jnp.maximum(-low, high).max(initial=0) >= FAR
-    return jnp.where(is_open & (jnp.abs(ends) > INFINITE), ends * jnp.inf, ends)
+    ends = jnp.where(is_open & (jnp.abs(ends) > INFINITE), ends * jnp.inf, ends)
+    on_grid = results[:-1].reshape(len(SHARES), -1)
+    flat = ends.reshape(-1, 2)
+    flat = jnp.where(_is_cut_short(on_grid, flat) & ~is_open, jnp.nan, flat)
+    return jnp.where(_has_pole(on_grid)[:, None], np.array([-np.inf, np.inf]), flat).reshape(ends.shape)
 
 
 def traced(
