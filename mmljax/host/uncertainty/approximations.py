@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from mmljax.core.code import Code
 from mmljax.core.likelihood.base import computed_now
 from mmljax.core.model import Model
 from mmljax.core.optimise.objective import Problem
@@ -66,9 +67,13 @@ class Approximations:
 
     @cached_property
     def is_drawn(self) -> np.ndarray:
-        """Which fits no normal describes: those at an edge or a wall, or with a vague region."""
+        """Which fits no normal describes: at an edge or a wall, or with a vague region or no covariance."""
         assessor = self.assessor
         fits = assessor.estimates
+        code = assessor.model.code
+        if isinstance(code, Code) and code.packing is None and assessor.sources is not None:
+            # A model brings its own code because the curvature does not describe it.
+            return self.succeeded & ~self.is_stated
         if not assessor.has_formula or assessor.has_copies:
             return np.zeros(len(fits.status), bool)
         is_drawn = (fits.status == Status.BOUNDARY) | assessor.is_sampled
@@ -118,6 +123,8 @@ class Approximations:
         assessor = self.assessor
         fits = assessor.estimates
         on_edge = (fits.status[positions] == Status.BOUNDARY) & ~assessor.is_sampled[positions]
+        # A fit that has no covariance to start from is sampled as one at an edge is.
+        on_edge |= not assessor.has_formula and ~self.is_stated[positions]
         with_prior = replace(assessor, method="mml")
 
         def inside(run: Run, some: np.ndarray) -> PyTree:
