@@ -21,7 +21,7 @@ from mmljax.core.typing import Covariates, PyTree
 from mmljax.host.data.checks import common_length
 from mmljax.host.data.schema import Schema
 from mmljax.host.data.support import bound_for, support_for
-from mmljax.host.prediction import without_labels
+from mmljax.host.prediction import without_labels, without_names
 from mmljax.host.sources import Sources
 
 # An exact forecast takes time in the square of its steps.
@@ -176,7 +176,8 @@ def forecast(
     _check_indexes(model, data, future)
     stacked = _stacked(results, len(values))
     _warn_of_unknown(stacked[shown])
-    stacked = without_labels(model, schema, stacked)
+    stacked = without_names(model, schema, stacked)
+    stacked[:, :, 0] = without_labels(model, schema, stacked[:, :, 0])
     columns = pd.Index(Forecast._fields)
     if stacked.ndim > 3:
         names = schema.record.columns if schema.record else schema.columns

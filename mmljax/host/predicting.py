@@ -59,6 +59,12 @@ class Predicting(Estimated[Number, Whole, Flag, Text]):
 
         A Gaussian process predicts from all the observed values, and a sequence from those before each one.
         """
+        if self._visible.any() and prediction.is_of_labels(self.bound, self.schema):
+            message = "The predictions are NaN: labels have no mean, so use `probabilities`."
+            warnings.warn(message, RuntimeWarning, 3)
+        return self._means(x, seed)
+
+    def _means(self, x: object, seed: int) -> np.ndarray:
         if self._reads_observed:
             given = self.schema.new_covariates(x)
             means = forecasting.means(*self._observed, given, seed)
@@ -113,7 +119,7 @@ class Predicting(Estimated[Number, Whole, Flag, Text]):
         share_x = all(source.unchecked(0, 1).shared_x for source in sources.parts)
         xs = [sources.covariates(position) for position in positions[: 1 if share_x else None]]
         if len(xs) == 1:
-            return self.predict(xs[0], seed=seed)
+            return self._means(xs[0], seed)
         if len({len(jax.tree.leaves(x)[0]) for x in xs}) > 1:
             raise DataError("The datasets differ in length. Pass `x`, or use fits[i].predict().")
         means = [

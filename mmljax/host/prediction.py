@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mmljax.core.dataset import BLOCK_ELEMENTS, Data, padded_size, tree_take
+from mmljax.core.dataset import BLOCK_ELEMENTS, Data, example_row, padded_size, tree_take
 from mmljax.core.errors import ModelError
 from mmljax.core.fisher.from_support import TOLERANCE
+from mmljax.core.likelihood.base import Likelihood
 from mmljax.core.model import Model
 from mmljax.core.programs import compiled
 from mmljax.core.settings import in_float64
+from mmljax.core.spaces import Categories
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.spaces.record import Labels, by_column
 from mmljax.core.typing import Covariates, PyTree
@@ -129,8 +131,28 @@ def _means(
     return means
 
 
+def _has_many_categories(likelihood: Likelihood, x: Covariates) -> bool:
+    space = likelihood.support_at(x)
+    return isinstance(space, Categories) and space.upper > 1
+
+
+def is_of_labels(model: Model, schema: Schema) -> bool:
+    """Whether the outcomes are three or more categories. Those have no mean, even if written as 0, 1, 2."""
+    if model.coding is not None:
+        return len(model.labels) != 2
+    with in_float64():
+        return model.unrounded.fact(_has_many_categories, example_row(schema.x))
+
+
 def without_labels(model: Model, schema: Schema, means: np.ndarray) -> np.ndarray:
-    """The mean of the codes says nothing of labels that are not those codes.
+    """The means, with NaN for those of labels."""
+    return (
+        np.full(means.shape, np.nan) if is_of_labels(model, schema) else without_names(model, schema, means)
+    )
+
+
+def without_names(model: Model, schema: Schema, means: np.ndarray) -> np.ndarray:
+    """A mean or a quantile of the codes says nothing of labels that are not those codes.
 
     A user's model of two outcomes keeps its mean, which is the probability of the second label.
     """
@@ -151,10 +173,10 @@ def predict(
 ) -> np.ndarray:
     """The mean of `y`, for each fit and each row of `x`. Dependent data without `x` have `n` rows."""
     means = _means(model, values, schema.new_covariates(x), n, seed, strict=True)
-    why = "the distribution has no mean, or none that could be computed"
-    _warn_of_nan(
-        values, means, "predictions", "labels have no mean, so use `probabilities`" if model.coding else why
-    )
+    if not is_of_labels(model, schema):
+        _warn_of_nan(
+            values, means, "predictions", "the distribution has no mean, or none that could be computed"
+        )
     return without_labels(model, schema, means)
 
 

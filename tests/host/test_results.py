@@ -178,11 +178,16 @@ def test_an_angles_mean_is_circular():
     np.testing.assert_allclose(made(model, [[3.0], [-0.5]]).predict(), [3, -0.5], rtol=1e-7)
 
 
-def test_labels_have_a_mean_although_numpyro_gives_none():
+def test_labels_have_no_mean_even_if_they_are_integers():
     model = mml.Model.from_distributions(
         {"p": dist.Dirichlet(np.ones(3))}, lambda t: dist.Categorical(t["p"])
     )
-    assert made(model, [[0.2, 0.3, 0.5]])[0].predict() == pytest.approx(1.3)
+    fit = mml.fit(model, [0, 1, 2, 2, 2, 1])
+    with pytest.warns(RuntimeWarning, match="use `probabilities`"):
+        assert np.isnan(fit.predict())
+    with pytest.raises(mml.ModelError, match="labels"):
+        fit.predict_interval(of="mean")
+    np.testing.assert_allclose(fit.probabilities(), [np.array([1.5, 2.5, 3.5]) / 7.5], atol=1e-5)
 
 
 def test_dependent_data_have_one_density_and_a_mean_for_each_row():

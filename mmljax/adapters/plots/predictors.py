@@ -97,6 +97,8 @@ def _is_read(subject: PlotSubject, covariate: Covariate) -> bool:
 
     def answer(changes: Mapping[int, np.ndarray]) -> np.ndarray:
         x = _changed(subject.rows.x, rows, changes)
+        if subject.model.groupings and subject.has_labels and subject.fit is not None:
+            return subject.fit.probabilities(x).to_numpy()
         if subject.model.groupings:
             means = subject.means(x)
             return np.zeros(()) if means is None else means
