@@ -24,7 +24,7 @@ from mmljax.host.data.checks import common_length
 from mmljax.host.data.groupings import check_like, column_of, distinct, places_among, with_labels
 from mmljax.host.data.schema import Schema, in_support
 from mmljax.host.data.support import bound_for, support_for
-from mmljax.host.prediction import read_new, without_labels
+from mmljax.host.prediction import is_of_labels, read_new, without_labels
 from mmljax.host.predictive.blocks import Rows, over_rows
 from mmljax.host.predictive.probabilities import range_of
 from mmljax.host.sources import Sources
@@ -187,7 +187,8 @@ class FittedEffects:
         n = common_length(x=read) or 0
         like_y = np.zeros((n, *(self.schema.shape or ())))
         means = self._over_fits(_means, self.model, held, Data(like_y, read, np.ones(n)), seed)
-        self._warn_of_nan(means, "predictions")
+        if not is_of_labels(self.model, self.schema):
+            self._warn_of_nan(means, "predictions")
         return without_labels(self.model, self.schema, means)
 
     def of_one(self, position: int) -> "FittedEffects":
