@@ -7,6 +7,7 @@ effects' spread grows. So at no spread the two models differ only by the cost of
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import permutations
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +30,7 @@ from mmljax.models.regressions import covariances, summaries
 from mmljax.models.regressions.design import Design, Rows
 from mmljax.models.regressions.groups import Effects
 from mmljax.models.regressions.parts import Family, Given, Parts
-from mmljax.models.regressions.within import Split
+from mmljax.models.regressions.within import Split, lies_within
 
 # Effects start with this share of an ordinary effect's size.
 START = 0.5
@@ -52,6 +53,11 @@ def _unit_name(scales: Scales) -> str:
 def _roots(effects: Effects, scales: Scales) -> list[Array]:
     """For each block, the triangular root of the mean squares and products of its columns."""
     return [scales[_key(effects, f"root {place}")] for place in range(len(effects.blocks))]
+
+
+def _variance(effects: Effects, theta: Theta, scales: Scales) -> Array:
+    pairs = zip(_roots(effects, scales), effects.factors(theta), strict=True)
+    return jnp.stack([((root @ factor) ** 2).sum() for root, factor in pairs]).sum()
 
 
 def _requirements(effects: Effects) -> Requirements:
@@ -116,6 +122,10 @@ class _Mixed:
                 found = whitening.whiten(jnp.zeros(len(y)), trials, block.table(x, y.shape), centred=False)
                 scales[_key(effects, f"root {place}")] = found["root"]
                 scales[_key(effects, f"blur {place}")] = whitening.solved(found)["blur"]
+        for inner, outer in permutations(self.effects, 2):
+            inner_groups, outer_groups = (scales[_key(each, "groups")] for each in (inner, outer))
+            is_nested = (inner_groups > outer_groups) & lies_within(inner.labels(x), outer.labels(x), shares)
+            scales[_key(outer, f"share of {inner.by}")] = is_nested * outer_groups / inner_groups
         return scales
 
     def start(self, scales: Scales) -> Theta:
@@ -141,8 +151,7 @@ class _Mixed:
 
     def variance(self, theta: Theta, scales: Scales) -> Array:
         """What the effects add to the variance of the predictor, on average over the rows."""
-        pairs = (zip(_roots(each, scales), each.factors(theta), strict=True) for each in self.effects)
-        return jnp.stack([((root @ factor) ** 2).sum() for blocks in pairs for root, factor in blocks]).sum()
+        return jnp.stack([_variance(each, theta, scales) for each in self.effects]).sum()
 
     def information(self, predictor: Array, theta: Theta, scales: Scales) -> Array:
         """What one trial tells of its predictor. If no formula says, its noise is taken to be a unit."""
@@ -201,6 +210,20 @@ class _Mixed:
         ratio = (mean / self.usual_information(theta, scales)).clip(SCALE_RANGE**-2, SCALE_RANGE**2)
         return ratio ** (-scales["within"] / 2)
 
+    def _precision(self, effects: Effects, theta: Theta, scales: Scales) -> Array:
+        """One over the standard error of a group's own effect, which the groups nested in it blur too.
+
+        Nesting is a strict order, so no two groupings' priors depend on each other.
+        """
+        size = scales["trials"] / scales[_key(effects, "groups")]
+        information = size * self.usual_information(theta, scales)
+        nested = sum(
+            scales[_key(effects, f"share of {inner.by}")] * _variance(inner, theta, scales)
+            for inner in self.effects
+            if inner.by != effects.by
+        )
+        return jnp.sqrt(information / (1 + information * nested))
+
     def spread_prior(self, effects: Effects, given: Given) -> dict[str, PriorLike]:
         """The correlations' factor is uniform, and that of the deviations is the rest of their joint prior.
 
@@ -208,8 +231,7 @@ class _Mixed:
         """
 
         def log_density(value: Array, scales: Scales, theta: Theta, fixed: Fixed = None) -> Array:
-            size = scales["trials"] / scales[_key(effects, "groups")]
-            precision = jnp.sqrt(size * self.usual_information(theta, scales))
+            precision = self._precision(effects, theta, scales)
             deviations = effects.deviations({effects.sd: value})
             total = jnp.zeros(())
             for block, sd, root in zip(effects.blocks, deviations, _roots(effects, scales), strict=True):

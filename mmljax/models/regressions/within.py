@@ -54,3 +54,11 @@ class Split(NamedTuple):
         )
         is_better = (deviances[1] < deviances[0]) & (freedom > k)
         return jnp.where(is_better, changes[1], 0), jnp.where(is_better, between[1], 0)
+
+
+def lies_within(inner: Array, outer: Array, shares: Array) -> Array:
+    """Whether the rows of each `inner` group, of those that count, are all in one `outer` group."""
+    count = len(shares)
+    inner, outer = codes_of(inner, count), codes_of(outer, count)
+    last = jax.ops.segment_max(jnp.where(shares > 0, outer, -1), inner, count)
+    return ((outer == last[inner]) | (shares == 0)).all()
