@@ -12,10 +12,16 @@ from mmljax.core.status import EXPLANATIONS
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FIRST_PAGES = {"README.md", "index.md", "regression.md"}
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=() if page.name in FIRST_PAGES else pytest.mark.slow)
+        for page in PAGES
+        if BLOCK.search(page.read_text("utf-8"))
+    ],
 )
 def test_code(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -184,6 +184,7 @@ def test_an_ellipse_holds_what_it_says(ax):
     np.testing.assert_allclose(stats.chi2.cdf(distances, 2), 0.95)
 
 
+@pytest.mark.slow
 def test_a_batch_and_one_fit_from_it_show_intervals(ax):
     fits = mml.fit_many(zoo.poisson(), [Y, Y + 1, -Y])
     np.testing.assert_array_equal(fits.plot(ax).lines[0].get_xdata(), fits.params["rate"])

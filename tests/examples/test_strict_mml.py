@@ -7,6 +7,7 @@ import pytest
 SCRIPT = Path(__file__).parents[2] / "examples" / "strict_mml.py"
 
 
+@pytest.mark.slow
 def test_the_binomial_table_and_the_normal_lattice(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = runpy.run_path(str(SCRIPT))

@@ -138,6 +138,7 @@ def double(monkeypatch):
 
 
 @pytest.mark.parametrize("reader", READERS)
+@pytest.mark.slow
 def test_a_constant_that_changes_changes_the_next_fit_and_not_the_last(reader, double):
     model = READERS[reader]()
     before = mml.fit(model, Y, X)
@@ -157,6 +158,7 @@ def test_a_result_that_is_pickled_after_a_change_is_still_that_of_its_fit():
     assert loaded[2].predict([3.0]) == pytest.approx(9 * slope(X**2), rel=1e-7)
 
 
+@pytest.mark.slow
 def test_a_result_keeps_its_own_copy_of_a_distributions_number_and_of_a_bound():
     noise, high = np.array(NOISE), np.array([9.0])
     model = mml.Model.from_distributions(
@@ -222,6 +224,7 @@ def test_a_rule_for_a_derivative_is_part_of_what_a_model_computes(identity):
     assert np.ravel(matrices) == pytest.approx(np.array([1, 9]) * (X @ X) / NOISE**2)
 
 
+@pytest.mark.slow
 def test_the_equation_of_a_root_is_part_of_what_a_model_computes():
     def with_factor(factor):
         def root(b):
@@ -232,6 +235,7 @@ def test_the_equation_of_a_root_is_part_of_what_a_model_computes():
     assert [fitted(with_factor(k)) for k in (1.0, 2.0)] == pytest.approx([slope(X), slope(2 * X)], rel=1e-7)
 
 
+@pytest.mark.slow
 def test_a_callback_is_called_as_it_is_now():
     def with_factor(factor):
         def column(x):

@@ -59,6 +59,7 @@ def test_labels_of_any_type_are_kept_and_escaped():
     assert "<b>" not in result._repr_html_()
 
 
+@pytest.mark.slow
 def test_criteria_come_from_the_data_as_they_were(monkeypatch):
     y = FLIPS.astype(float)
     expected, small = mml.compare(COINS, y).to_frame(), mml.compare(COINS, y)

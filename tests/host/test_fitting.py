@@ -47,6 +47,7 @@ def test_a_large_batch_matches_the_closed_form_and_a_bad_dataset_harms_no_other(
     assert fits.length[-1] == pytest.approx(mml.fit(zoo.normal(), ys[-1]).length, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_each_dataset_gets_what_fit_gives_it_at_any_chunk_size():
     random = np.random.default_rng(2)
     xs = random.normal(size=(23, 79, 4))
@@ -90,6 +91,7 @@ def test_accuracy_adds_to_the_detail_alone():
 
 
 @pytest.mark.parametrize(("unit", "shift"), [(1e9, 0), (1e-9, 0), (1, 1e9)])
+@pytest.mark.slow
 def test_units_change_only_what_they_should(unit, shift):
     x = np.linspace(0, 4, 30)
     y = 2 * np.exp(-x) + 1 + np.random.default_rng(4).normal(0, 0.1, 30)
@@ -162,12 +164,14 @@ def test_bad_options(options, message):
         (lambda t, y: jstats.uniform.logpdf(y, 0, t["a"]), mml.positive(), "mml87", "support moves"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistaken_model_is_an_error_even_in_a_batch(log_likelihood, support, method, message):
     model = mml.Model(lambda t: -t["a"], log_likelihood, params={"a": mml.positive()}, support=support)
     with pytest.raises(mml.ModelError, match=message):
         mml.fit_many(model, np.abs([Y, Y]), method=method, init={"a": 10.0})
 
 
+@pytest.mark.slow
 def test_a_dropped_constant_is_found_even_with_a_fisher_function():
     def model(constant):
         return mml.Model(

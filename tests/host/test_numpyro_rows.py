@@ -136,6 +136,8 @@ OTHERS = {
     "RightCensored": lambda a, x: dist.RightCensoredDistribution(dist.Exponential(a * x), x > 9),
 }  # fmt: skip
 WITHOUT_MEAN = {"Cauchy", "HalfCauchy", "Levy"}
+# Their outcomes are labels, whose codes are not averaged.
+LABELLED = {"Categorical", "CategoricalLogits", "OrderedLogistic"}
 # Their predictions are directions.
 DIRECTIONAL = {"VonMises", "ProjectedNormal", "SineBivariateVonMises", "SineSkewed"}
 
@@ -151,7 +153,7 @@ def test_each_row_has_its_own_draws_information_and_mean(name):
     family = (QUICK | OTHERS)[name]
     model = mml.Model.from_distributions({"a": dist.Exponential(1.0)}, lambda t, x: family(t["a"], x))
     drawn = mml.sample(model, {"a": A}, x=np.repeat(ROWS, DRAWS))
-    means = known_means(model, np.array([[A]]), ROWS, Schema(), None)[0]
+    means = known_means(model, np.array([[A]]), ROWS, Schema(x=ROWS), None)[0]
     for x, ys, mean in zip(ROWS.tolist(), np.split(drawn, len(ROWS)), means, strict=True):
         with jax.enable_x64(), numpyro.validation_enabled(False):
             fisher = mml.fisher_information(model, {"a": A}, np.array([x])).item()
@@ -160,7 +162,7 @@ def test_each_row_has_its_own_draws_information_and_mean(name):
         assert is_near(scores, 0)
         # The Monte Carlo route has an error of its own.
         assert is_near(scores**2, fisher, relative=0.02)
-        if name in WITHOUT_MEAN:
+        if name in WITHOUT_MEAN | LABELLED:
             assert not np.isfinite(mean)
         elif name not in DIRECTIONAL:
             assert is_near(ys, mean)

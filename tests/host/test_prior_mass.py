@@ -125,6 +125,7 @@ def stated_mass(defect):
 
 
 @pytest.mark.parametrize("name", ["extreme scales", "vague", "sphere", "covariance", "hierarchy", *HARD])
+@pytest.mark.slow
 def test_a_normalised_prior_passes(name):
     log_prior, params = (NORMALISED | HARD)[name]
     assert prior_defect(model(log_prior, **params)) is None
@@ -138,6 +139,7 @@ def test_a_dropped_constant_is_measured(name):
 
 
 @pytest.mark.parametrize("name", IMPROPER)
+@pytest.mark.slow
 def test_an_improper_direction_is_named(name):
     log_prior, params, label = IMPROPER[name]
     defect = prior_defect(model(log_prior, **params))

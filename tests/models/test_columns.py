@@ -141,6 +141,7 @@ pickle.dump(found, sys.stdout.buffer)
 """
 
 
+@pytest.mark.slow
 def test_results_work_in_another_process_and_their_frames_are_tidy(fit, fits):
     known = mml.Model.from_distributions({}, lambda theta, x: dist.Normal(3.0 * (x["site"] == "C")))
     guess = {"guess": lambda y, x: fit.params}

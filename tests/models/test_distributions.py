@@ -136,6 +136,7 @@ def test_the_geometric_estimate_minimises_the_formula_written_in_its_mean():
     )
 
 
+@pytest.mark.slow
 def test_a_needless_size_costs_no_less_than_the_evidence():
     y = np.random.default_rng(0).binomial(10, 0.5, 100)
     fit = fitted("negative_binomial", y)

@@ -67,6 +67,7 @@ def test_no_factors_is_a_normal_for_each_column():
 
 
 @pytest.mark.parametrize(("true", "k", "n"), [(0, 1, 20), (1, 1, 10), (0, 2, 12), (2, 2, 8), (1, 2, 4)])
+@pytest.mark.slow
 def test_length_is_a_little_above_the_integral(true, k, n):
     y = drawn(true, ROWS, sd=2 * SD)
     fit = mml.fit(MODELS[k], **first(n, y))

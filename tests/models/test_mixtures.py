@@ -94,6 +94,7 @@ def test_compare_chooses_the_number_and_one_copy_is_the_component(overlapping):
 
 
 @pytest.mark.parametrize("model", [TWO, THREE], ids=["two", "three"])
+@pytest.mark.slow
 def test_the_length_is_never_a_nit_below_the_evidence(model):
     random = np.random.default_rng(1)
     rates = np.where(random.random((40, ROWS)) < 0.5, 1, random.choice([1, 3, 10, 30], (40, 1)))
@@ -113,6 +114,7 @@ def test_a_dataset_gets_the_same_fit_alone_as_in_a_batch():
         np.testing.assert_allclose(alone.stderr["rate"], fits.stderr["rate"][row], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_large_batch_that_is_regrouped_between_stages_takes_the_same_iterations(monkeypatch):
     ys = np.random.default_rng(4).poisson(np.resize([3, 5], ROWS), (LARGE_BATCH + 1, ROWS))
     staged = mml.fit_many(THREE, ys)
@@ -132,6 +134,7 @@ def test_large_datasets_start_from_a_sample_and_end_on_all_their_rows():
         assert fit.length == pytest.approx(mml.fit(TWO, values, weights=counts).length, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_study_matches_components_to_the_truth_in_its_own_order():
     truth = {"weights": [0.6, 0.4], "rate": [20, 2]}
     frame = mml.simulate(TWO, truth=truth, n=ROWS, replicates=60).to_frame()

@@ -119,6 +119,7 @@ def test_unsuitable_data_are_refused_by_cause(y, x, cause):
         mml.fit(CUBIC, y, x)
 
 
+@pytest.mark.slow
 def test_x_must_lie_in_the_domain():
     with pytest.raises(mml.DataError, match="outside the `domain`"):
         mml.fit(mml.models.polynomial(0, domain=(-1, 1)), Y, X)

@@ -103,6 +103,7 @@ def test_weights_accuracy_and_a_cap(three):
 
 
 @pytest.mark.parametrize("step", [1e-9, 0.1, 0.5, 1, 3])
+@pytest.mark.slow
 def test_one_normal_sample_is_one_class_however_it_is_rounded(step):
     found = mml.cluster(NORMAL, np.round(NOISE / step) * step)
     assert found.k == 1 and 2 in found.lengths and (step < 0.1 or found.resolution == pytest.approx(step))
@@ -112,6 +113,7 @@ def test_one_class_has_the_components_own_length():
     assert mml.cluster(NORMAL, NOISE).length == pytest.approx(mml.fit(NORMAL, NOISE).length + np.log(2))
 
 
+@pytest.mark.slow
 def test_a_repeated_value_is_a_class_within_its_cell():
     assert mml.cluster(NORMAL, np.append(NOISE[:200], [0.5] * 5)).k == 1
     found = mml.cluster(NORMAL, np.append(np.round(NOISE[:200], 1), [7.0] * 100), accuracy=0.1)
@@ -160,6 +162,7 @@ def test_a_tight_class_is_not_mistaken_for_rounding():
     assert found.components[-1]["sd"] == pytest.approx(1e-6 * NOISE[200:300].std(ddof=1), rel=0.01)
 
 
+@pytest.mark.slow
 def test_many_classes_and_nested_ones_are_found_without_compiling(three, caplog):
     with jax.log_compiles():
         assert mml.cluster(NORMAL, NOISE + 10 * (np.arange(1000) % 20)).k == 20
@@ -270,6 +273,7 @@ def test_steep_lines_keep_their_width_though_rows_repeat():
     np.testing.assert_allclose(each(found, "sd"), [0.02, 0.02], rtol=0.25)
 
 
+@pytest.mark.slow
 def test_two_crossing_lines():
     x, upper = np.random.default_rng(2).uniform(-2, 2, 300), np.arange(300) % 2 == 0
     found = mml.cluster(LINE, np.where(upper, 1 + 2 * x, 1.5 - x) + 0.3 * NOISE[:300], x)
@@ -279,6 +283,7 @@ def test_two_crossing_lines():
     np.testing.assert_allclose(slopes, each(found, "coefficients")[:, 0])
 
 
+@pytest.mark.slow
 def test_a_table_with_angles_across_the_cut_labels_and_missing_cells():
     random, first = np.random.default_rng(3), np.arange(600) < 400
     angle = random.vonmises(np.where(first, np.pi, 1), 8)
@@ -317,6 +322,7 @@ def test_an_improper_prior_is_refused():
         mml.cluster(flat, NOISE)
 
 
+@pytest.mark.slow
 def test_a_row_that_no_class_can_give_is_refused_and_not_left_out_of_the_length():
     component = mml.Model(
         lambda theta: -theta["mean"],

@@ -32,6 +32,7 @@ Y = 2 + columns(X, TRUE) @ [1, -2, 0.5] + NOISE / 2
 
 
 @pytest.mark.parametrize("noise", [1e-7, 0.5, 1.5])
+@pytest.mark.slow
 def test_it_is_the_regression_on_the_terms_plus_their_names(noise):
     y = Y + (noise - 0.5) * NOISE
     found = mml.select_terms(y, X)

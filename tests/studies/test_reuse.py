@@ -112,6 +112,7 @@ def test_rows_that_the_library_now_gives_otherwise_are_not_extended(tmp_path, mo
     assert_same(mml.Study.open(tmp_path), first)
 
 
+@pytest.mark.slow
 def test_a_revised_default_prior_is_told_from_a_users_new_prior(tmp_path, monkeypatch):
     def prior(sd):
         return mml.Prior(lambda mean: stats.norm.logpdf(mean, 0, sd))

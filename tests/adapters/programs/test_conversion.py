@@ -215,6 +215,7 @@ def test_the_observed_site_must_describe_the_data(message, program):
         built(program)
 
 
+@pytest.mark.slow
 def test_a_prior_that_the_program_reads_from_an_object_is_read_again():
     settings = types.SimpleNamespace(shape=1.5)
 

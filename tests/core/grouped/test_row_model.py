@@ -23,6 +23,7 @@ def region_constant(p):
     return np.log(p * np.pi) / 2 - np.euler_gamma
 
 
+@pytest.mark.slow
 def test_blocks_agree_with_the_dense_solver():
     """Two parameters of each row and two shared ones, all coupled, under priors that matter."""
     x = RANDOM.normal(size=(4, 7))

@@ -11,6 +11,7 @@ from tests import zoo
 RANDOM = np.random.default_rng(0)
 
 
+@pytest.mark.slow
 def test_counts_by_summation_and_nan_at_a_failure_a_kink_and_a_boundary():
     """The estimate is `(m + a - ½)/(N + a + b - 1)`, and the length's slope in `a` is `-∂ log h`."""
 

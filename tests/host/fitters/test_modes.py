@@ -47,6 +47,7 @@ def test_each_group_gets_its_highest_peak(sizes):
     assert mml.fit(model, y, groups, method="map").params["loc"] == pytest.approx(peaks, abs=0.5)
 
 
+@pytest.mark.slow
 def test_a_costly_information_only_confirms_the_modes_that_scouts_find(kernels):
     def log_likelihood(theta, y, x):
         return jax_stats.t.logpdf(y, 1 + jnp.exp(theta["slope"] * x), theta["loc"], 0.3)

@@ -63,6 +63,7 @@ def test_a_sinusoid_of_zero_amplitude_does_not_win():
     assert np.mean(-stats.norm.logpdf(ys).sum(1) < fits.length) >= 0.9
 
 
+@pytest.mark.slow
 def test_a_sinusoid_is_found_among_its_many_local_minima():
     random, x = np.random.default_rng(2), np.arange(40.0)
     frequencies = np.linspace(0.3, 2.8, 20)
@@ -72,6 +73,7 @@ def test_a_sinusoid_is_found_among_its_many_local_minima():
     np.testing.assert_allclose(fits.params["frequency"], frequencies, atol=0.04)
 
 
+@pytest.mark.slow
 def test_a_sparse_multinomial_keeps_its_published_estimate():
     y = np.random.default_rng(3).integers(0, 30, 10)
     counts = np.bincount(y, minlength=30)
@@ -134,6 +136,7 @@ def test_separated_data_give_no_runaway_estimate(endometrial, sd):
         assert mml.fit(zoo.logistic(4, sd), y, x, method="mml87").params["b"][1] == pytest.approx(50, abs=1)
 
 
+@pytest.mark.slow
 def test_parameters_that_the_data_do_not_determine_are_named():
     model = mml.Model(
         lambda theta: sum(jstats.norm.logpdf(theta[name], 1, 3) for name in theta),

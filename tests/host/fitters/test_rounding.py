@@ -64,6 +64,7 @@ def test_a_rounded_normal_has_the_estimates_errors_and_length_of_its_cells(sd):
     assert 0 < fit.length + special.logsumexp(-costs) + np.log(cell) < 1.5
 
 
+@pytest.mark.slow
 def test_each_dataset_takes_its_own_route_and_fine_ones_the_cheap_one():
     ys = [np.round(NOISE[:50] * sd) for sd in (1000, 0.7, 1, 300)] + [[np.nan] * 50]
     fits = mml.fit_many(NORMAL, ys, accuracy=1)
@@ -125,6 +126,7 @@ FAMILIES = [
 
 
 @pytest.mark.parametrize(("model", "family", "truth", "accuracy"), FAMILIES)
+@pytest.mark.slow
 def test_maximum_likelihood_is_scipys_though_values_are_recorded_on_an_edge(model, family, truth, accuracy):
     y = np.round(family(*truth).rvs(200, random_state=1) / accuracy) * accuracy
     best = likeliest(lambda theta: cost(family(*theta), y, accuracy), truth)

@@ -53,6 +53,7 @@ def as_a_new_process(function=jnp.cumsum):
     return bool(compiled)
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing_and_prints_nothing(tmp_path):
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(("MMLJAX", "TF_", "JAX_C"))

@@ -203,6 +203,7 @@ assert all(map(np.array_equal, *results))
 """
 
 
+@pytest.mark.slow
 def test_the_default_device_is_honoured_and_a_second_device_compiles_nothing():
     flags = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2"
     settings = {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu", "MMLJAX_CACHE": "off"}

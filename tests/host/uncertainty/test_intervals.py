@@ -198,6 +198,7 @@ CASES = {
 @pytest.mark.parametrize(
     "case", ["gamma", *(pytest.param(name, marks=pytest.mark.slow) for name in list(CASES)[1:])]
 )
+@pytest.mark.slow
 def test_coverage_with_three_more_rows_than_parameters(case):
     prior, likelihood, truth = CASES[case]
     model = mml.Model.from_distributions(prior, likelihood)
@@ -222,6 +223,7 @@ def test_a_batch_gives_each_dataset_its_own_interval():
 
 
 @pytest.mark.parametrize("closes", [True, False])
+@pytest.mark.slow
 def test_a_large_batch_finds_the_same_ends_on_the_device(closes):
     random = np.random.default_rng(0)
     if closes:

@@ -52,6 +52,7 @@ def check(fit, y, errors):
 
 
 @pytest.mark.parametrize("seed", [0, 5])
+@pytest.mark.slow
 def test_the_centred_eight_schools(seed):
     fit = mml.fit(CENTRED, EFFECTS, ERRORS, seed=seed)
     check(fit, EFFECTS, ERRORS)

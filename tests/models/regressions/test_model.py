@@ -229,6 +229,7 @@ def test_a_bounded_link_is_near_that_of_statsmodels():
     assert betas(fit.params) == pytest.approx(expected.params, abs=0.2 * expected.bse.min())
 
 
+@pytest.mark.slow
 def test_trials_are_rows_that_have_been_pooled():
     y = RANDOM.binomial(X["trials"], special.expit(PREDICTOR))
     pooled = fitted("binomial", y, trials="trials")

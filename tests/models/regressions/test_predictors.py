@@ -58,6 +58,7 @@ KINDS = ["lognormal", "Pareto", "mostly zero", "one 999", "a fifth 999", "steep"
 
 @pytest.mark.parametrize("family", MODELS)
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_the_prior_does_not_overrule_ample_data(family, kind):
     random = np.random.default_rng(0)
     x = column(kind, random, (ROWS,))
