@@ -92,7 +92,7 @@ def formula_large(rows=MANY_ROWS):
     for family in FAMILIES:
         table = wide_table(family, rows)
         formula = "y ~ " + " + ".join(table.columns[:-1])
-        yield _one_fit(f"{rows:,} rows, {COLUMNS} columns", formula, family, table, 2, 0.5)
+        yield _one_fit(f"{rows:,} rows, {COLUMNS} columns", formula, family, table, 1, 0.5)
 
 
 def _groups(family, groups):
@@ -100,7 +100,7 @@ def _groups(family, groups):
     table["group"] = np.arange(len(table)) // GROUP_ROWS
     first = table[table["group"] < LOOPED]
     rate, results = rates(
-        2,
+        1,
         ours=lambda: mml.fit_many(mml.models.regression(EVERYDAY, family), table.groupby("group")),
         peer=lambda: [by_statsmodels(EVERYDAY, family, part) for _, part in first.groupby("group")],
     )
