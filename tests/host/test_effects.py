@@ -17,6 +17,8 @@ import mmljax as mml
 from mmljax.adapters.reports.fits import approximation_of
 from mmljax.host.data.datasets import many_datasets
 
+pytestmark = pytest.mark.slow
+
 PRIOR = {"b": dist.Normal(0, 10), "tau": dist.HalfNormal(5), "sd": dist.HalfNormal(5)}
 TRUTH = {"b": 1.0, "tau": 1.5, "sd": 1.0}
 
@@ -154,7 +156,6 @@ def test_a_batch_that_needs_more_room_keeps_its_labels_and_its_intervals():
     assert all(model.marginal.plan.slots[0] >= 300 for model in (labelled, censored))
 
 
-@pytest.mark.slow
 def test_one_group_and_groups_of_one_row_keep_the_promise():
     rows = np.arange(len(Y))
     for y, groups in [(Y, 0 * rows), (drawn(2, tau=0), GROUPS), (Y, rows)]:
@@ -163,7 +164,6 @@ def test_one_group_and_groups_of_one_row_keep_the_promise():
     assert fit.code == "region" and fit.undetermined == ("tau", "sd")
 
 
-@pytest.mark.slow
 def test_maximum_likelihood_finds_the_ridge_of_binary_groups_of_one_row():
     with pytest.raises(mml.FitError, match="do not determine b, tau"):
         mml.fit(BINARY, Y > 0, {"g": np.arange(len(Y))}, method="ml")
@@ -173,7 +173,6 @@ def test_maximum_likelihood_finds_the_ridge_of_binary_groups_of_one_row():
     np.testing.assert_allclose(fit.predict({"g": [99]}), (WEIGHTS * chances).sum(), rtol=1e-6)
 
 
-@pytest.mark.slow
 def test_each_dataset_of_a_batch_gets_its_own_fit(fit):
     table = pd.concat({key: X.assign(y=Y)[:n] for key, n in [("all", 60), ("some", 45), ("bad", 60)]})
     table.loc[("bad", 3), "g"] = None
@@ -185,14 +184,12 @@ def test_each_dataset_of_a_batch_gets_its_own_fit(fit):
     np.testing.assert_allclose(fits.effects["u"].loc["some"], some.effects["u"], atol=1e-6)
 
 
-@pytest.mark.slow
 def test_a_study_has_the_stated_coverage():
     table = mml.simulate(NORMAL, truth=TRUTH, x=X, replicates=256, methods=["mml"]).summary()
     assert not table["failures"].any()
     np.testing.assert_allclose(table["coverage"], 0.95, atol=0.045)
 
 
-@pytest.mark.slow
 def test_sleepstudy_agrees_with_statsmodels():
     table = data("lme4", "sleepstudy")
 
@@ -226,7 +223,6 @@ def test_sleepstudy_agrees_with_statsmodels():
     assert np.all(np.abs(effects[:, :2] - list(peer.random_effects.values())) < effects[:, 2:] / 10)
 
 
-@pytest.mark.slow
 def test_cbpp_agrees_with_plain_quadrature():
     table = data("lme4", "cbpp")
     y, size, period, herd = (table[name].to_numpy() for name in ("incidence", "size", "period", "herd"))
@@ -256,7 +252,6 @@ def test_cbpp_agrees_with_plain_quadrature():
     assert approximation_of(fit) == "adaptive quadrature"
 
 
-@pytest.mark.slow
 def test_crossed_intercepts_of_penicillin_agree_with_their_analysis_of_variance():
     table = data("lme4", "Penicillin")
     model = mml.Model.from_distributions(
@@ -273,7 +268,6 @@ def test_crossed_intercepts_of_penicillin_agree_with_their_analysis_of_variance(
         assert abs(fit.params[name] - variance**0.5) < fit.stderr[name] / 2
 
 
-@pytest.mark.slow
 def test_nested_counts_are_near_a_double_quadrature_and_name_their_approximation():
     random = np.random.default_rng(0)
     x = {"g": np.arange(64) // 8, "h": np.arange(64) // 2}
@@ -298,7 +292,6 @@ def censored(low, high, b, tau, sd):
     return by_quadrature(np.log(chances.clip(1e-300)), GROUPS)
 
 
-@pytest.mark.slow
 def test_censored_rows_are_integrated_with_their_groups():
     low, high = np.minimum(Y, 2), np.where(Y > 2, np.inf, Y)
     fit = mml.fit(NORMAL, mml.between(low, high), X, method="ml")
@@ -310,7 +303,6 @@ def test_censored_rows_are_integrated_with_their_groups():
     assert found == pytest.approx(stats.norm.logsf(2, b, np.hypot(tau, sd)), abs=1e-4)
 
 
-@pytest.mark.slow
 def test_coarse_rows_are_integrated_over_their_cells():
     y = 2 * np.round(Y / 2)
     fit = mml.fit(NORMAL, y, X, accuracy=2, method="ml")
@@ -319,7 +311,6 @@ def test_coarse_rows_are_integrated_over_their_cells():
     assert approximation_of(fit) == "adaptive quadrature"
 
 
-@pytest.mark.slow
 def test_an_integral_over_jumps_fails_the_fit():
     model = mml.Model.from_distributions(
         {"b": PRIOR["b"]},

@@ -7,6 +7,8 @@ from statsmodels.tsa.arima_process import arma_acovf
 
 import mmljax as mml
 
+pytestmark = pytest.mark.slow
+
 ARMA = mml.models.arima(1, 0, 1)
 NOISE = np.random.default_rng(0).normal(size=60)
 SERIES = 3 + signal.lfilter([1, 0.5], [1, -0.6], NOISE)
@@ -31,7 +33,6 @@ def evidence(y):
     return np.log(2 * 20 * y.std() * 2 * np.log(1e15) * len(logs)) - special.logsumexp(logs)
 
 
-@pytest.mark.slow
 def test_the_airline_model():
     y = np.log(data("AirPassengers")["value"].to_numpy())
     fit = mml.fit(mml.models.arima(0, 1, 1, seasonal=(0, 1, 1, 12)), y)
@@ -47,7 +48,6 @@ def test_the_airline_model():
     assert fit.plot() is not None
 
 
-@pytest.mark.slow
 def test_maximum_likelihood():
     fit = mml.fit(ARMA, SERIES, method="ml")
     peer = ARIMA(SERIES, order=(1, 0, 1))
@@ -57,7 +57,6 @@ def test_maximum_likelihood():
     assert fit.predict() == pytest.approx(peer.filter(ours).fittedvalues)
 
 
-@pytest.mark.slow
 def test_maximum_likelihood_at_a_unit_root():
     statuses = []
     for noise in np.random.default_rng(0).normal(size=(8, 61)):
@@ -70,13 +69,11 @@ def test_maximum_likelihood_at_a_unit_root():
     assert statuses.count("boundary") >= 6
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("y", [SERIES, NOISE, np.diff(NOISE)], ids=["regular", "cancelling", "unit root"])
 def test_the_length_keeps_its_promise(y):
     assert -1 < mml.fit(ARMA, y).length - evidence(y) < 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "shift"), [(1e9, 0), (1e-9, 0), (1, 1e8)])
 def test_units(factor, shift):
     plain = mml.fit(ARMA, SERIES)
@@ -86,7 +83,6 @@ def test_units(factor, shift):
     assert fit.length - 60 * np.log(factor) == pytest.approx(plain.length, abs=1e-4)
 
 
-@pytest.mark.slow
 def test_differences_are_chosen_in_any_units():
     models = {d: mml.models.arima(0, d) for d in range(3)}
     for d, y in enumerate([NOISE, NOISE.cumsum(), NOISE.cumsum().cumsum()]):
@@ -95,14 +91,12 @@ def test_differences_are_chosen_in_any_units():
         assert flat(scaled.lengths) - 60 * np.log(1e6) == pytest.approx(flat(plain.lengths), abs=1e-4)
 
 
-@pytest.mark.slow
 def test_draws_have_the_autocovariances():
     y = mml.sample(ARMA, {"mean": 5, "ar": [0.6], "ma": [0.5], "sd": 2}, n=200_000) - 5
     found = [(y[lag:] * y[: len(y) - lag]).mean() for lag in range(3)]
     assert found == pytest.approx(arma_acovf([1, -0.6], [1, 0.5], 3, 4), rel=0.03)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "y", "cause"),
     [

@@ -13,6 +13,8 @@ import mmljax as mml
 from mmljax.host.data.covariates import covariates
 from mmljax.models.columns import Columns
 
+pytestmark = pytest.mark.slow
+
 RANDOM = np.random.default_rng(0)
 TRIAL = pd.DataFrame(
     {
@@ -141,7 +143,6 @@ pickle.dump(found, sys.stdout.buffer)
 """
 
 
-@pytest.mark.slow
 def test_results_work_in_another_process_and_their_frames_are_tidy(fit, fits):
     known = mml.Model.from_distributions({}, lambda theta, x: dist.Normal(3.0 * (x["site"] == "C")))
     guess = {"guess": lambda y, x: fit.params}

@@ -13,6 +13,8 @@ from scipy import integrate, optimize, special, stats
 import mmljax as mml
 from mmljax.core import bessel
 
+pytestmark = pytest.mark.slow
+
 CIRCLE, SPHERE = mml.models.von_mises(), mml.models.von_mises_fisher(3)
 POLE = np.array([0.6, 0.0, -0.8])
 LATTICE = {2: 0.080187537, 3: 0.078543281}

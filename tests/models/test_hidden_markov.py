@@ -10,6 +10,8 @@ from statsmodels.tools.numdiff import approx_hess
 
 import mmljax as mml
 
+pytestmark = pytest.mark.slow
+
 NORMALS = mml.hidden_markov(mml.models.normal(), 2)
 COINS = mml.hidden_markov(mml.models.binomial(10), 2)
 
@@ -35,7 +37,6 @@ def geyser():
     return y[:, None].astype(float), mml.fit(NORMALS, y)
 
 
-@pytest.mark.slow
 def test_the_geyser(geyser):
     y, fit = geyser
     theirs = GaussianHMM(2, n_iter=1000, tol=1e-8, random_state=0).fit(y)
@@ -52,7 +53,6 @@ def test_the_geyser(geyser):
     assert np.mean(fit.states.argmax(1) == order.argsort()[theirs.predict_proba(y).argmax(1)]) > 0.98
 
 
-@pytest.mark.slow
 def test_states_and_forecast_at_the_estimate(geyser):
     y, fit = geyser
     peer = peer_at(*flat(fit.params))
@@ -85,7 +85,6 @@ def evidence(y):
     return np.log(24**4) - special.logsumexp(logs)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("chances", "seed"), list(product([(0.2, 0.8), (0.4, 0.6), (0.5, 0.5)], range(2))))
 def test_the_length_keeps_its_promise(chances, seed):
     y = mml.sample(COINS, {"transitions": [[0.8, 0.2], [0.3, 0.7]], "p": chances}, n=40, seed=seed)
@@ -95,7 +94,6 @@ def test_the_length_keeps_its_promise(chances, seed):
     assert excess < 3 or chances[1] - chances[0] < 0.5
 
 
-@pytest.mark.slow
 def test_one_state_is_the_component(geyser):
     y = geyser[0].ravel()
     fit = mml.fit(mml.hidden_markov(mml.models.normal(), 1), y)
@@ -105,7 +103,6 @@ def test_one_state_is_the_component(geyser):
     assert (fit.states == pytest.approx(1)) and fit.states.shape == (299, 1)
 
 
-@pytest.mark.slow
 def test_intervals_keep_to_one_labelling():
     truth = {"transitions": [[0.9, 0.1], [0.2, 0.8]], "mean": [0, 0], "sd": [1, 1]}
     fits = [mml.fit(NORMALS, mml.sample(NORMALS, truth, n=60, seed=seed)) for seed in range(2)]
@@ -115,7 +112,6 @@ def test_intervals_keep_to_one_labelling():
         assert np.array(fit.interval()["mean"]) == pytest.approx(np.array(expected))
 
 
-@pytest.mark.slow
 def test_no_state_holds_one_repeated_value():
     random = np.random.default_rng(0)
     y = np.where(np.arange(60) // 10 % 2, 0, random.normal(5, 1, 60))
@@ -123,7 +119,6 @@ def test_no_state_holds_one_repeated_value():
         mml.fit(NORMALS, y)
 
 
-@pytest.mark.slow
 def test_states_of_a_regression():
     random = np.random.default_rng(0)
     x = random.normal(size=120)
@@ -134,7 +129,6 @@ def test_states_of_a_regression():
     assert fit.params["coefficients"].ravel() == pytest.approx([2, -2], abs=0.15)
 
 
-@pytest.mark.slow
 def test_a_study_matches_the_states_and_covers_the_truth():
     truth = {"transitions": [[0.8, 0.2], [0.1, 0.9]], "p": [0.8, 0.2]}
     study = mml.simulate(COINS, truth=truth, n=200, replicates=200, methods=["ml"])
@@ -144,7 +138,6 @@ def test_a_study_matches_the_states_and_covers_the_truth():
         assert rows[f"_covered_{name}"].mean() == pytest.approx(0.95, abs=0.05)
 
 
-@pytest.mark.slow
 def test_a_support_that_moves():
     uniform = mml.Model.from_distributions({"end": dist.Exponential(1)}, lambda t: dist.Uniform(0, t["end"]))
     with pytest.raises(mml.ModelError, match="support moves"):

@@ -11,6 +11,8 @@ from scipy import special, stats
 import mmljax as mml
 from mmljax.core.dataset import Data, tree_take
 
+pytestmark = pytest.mark.slow
+
 COUNTS, VALUES = np.array([0.0, 3, 3, 9, 1]), np.array([0.1, 0.3, 0.3, 0.9, 0.5])
 OUTLYING = np.array([0.1, 0.3, 0.3, 20, 0.5])
 POINTS = 200_000
@@ -194,7 +196,6 @@ def _padding_cases():
     yield mml.models.polynomial(2), shares, table[:, 0]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("model", "y", "x"), list(_padding_cases()))
 def test_the_scales_ignore_rows_of_weight_zero(model, y, x):
     """A fit checks this of a user's scales, but takes the catalogue's on trust."""

@@ -19,6 +19,8 @@ from mmljax.host.data.datasets import many_datasets, one_dataset
 from mmljax.host.data.schema import sized_for
 from mmljax.host.names import display_names
 
+pytestmark = pytest.mark.slow
+
 N = 30
 NORMAL, POISSON = models.normal(), models.poisson()
 COLUMNS = {"height": NORMAL, "colour": models.categorical(3), "visits": POISSON}
@@ -92,7 +94,6 @@ def test_the_length_is_the_sum_of_the_columns_own_but_for_the_lattice_term(seed)
     assert fit.missing == pytest.approx({name: weights @ frame[name].isna() for name in COLUMNS})
 
 
-@pytest.mark.slow
 def test_the_report_has_the_labels_and_counts_the_missing_cells(fit):
     assert fit.model.labels == {"colour": COLOURS}
     assert "colour.p[red]" in str(fit) and "colour.p[red]" in list(fit.to_frame()["parameter"])
@@ -255,7 +256,6 @@ def test_accuracy_charges_the_observed_continuous_cells():
         one_dataset(model, dict(reversed(y.items()))).accuracy_cost([0.1, 0.5])
 
 
-@pytest.mark.slow
 def test_a_batch_pools_its_labels_and_a_bad_dataset_harms_no_other():
     first, second = people(1).replace({"colour": {"blue": "red"}}), people(2)
     fits = mml.fit_many(TABLE, [first, dict(second), first.assign(visits=None), first[["height"]]])
@@ -288,7 +288,6 @@ def test_a_missing_cell_has_no_slope_even_where_its_stand_in_overflows():
 
 
 @jax.enable_x64()
-@pytest.mark.slow
 def test_rows_with_missing_cells_have_their_slopes_after_they_are_traced():
     model = sized_for(models.independent({"a": models.categorical(2), "b": POISSON}), None, None)
     theta = {"a.p": jnp.array([0.25, 0.75]), "b.rate": 2.0}
@@ -412,7 +411,6 @@ def test_a_sample_has_the_models_distribution_and_labels(fit):
     assert stats.pearsonr(drawn["height"], drawn["visits"]).pvalue > 1e-3
 
 
-@pytest.mark.slow
 def test_a_study_fits_the_data_that_it_shows():
     model = models.independent({"c": models.categorical(2), "won": models.binomial(4)})
     source = sized_for(model, {"c": ["x", "y"], "won": [1, 2]}, None)

@@ -24,6 +24,8 @@ from tests.studies.cases import (
     slope,
 )
 
+pytestmark = pytest.mark.slow
+
 METHODS = {"mml": "mml", "ml": "ml", "moments": moments}
 METRICS = {"ratio": lambda model, params, truth: params["sd"] / truth["sd"]}
 
@@ -46,7 +48,6 @@ def test_the_frame_has_the_promised_rows_and_columns(study):
     np.testing.assert_allclose(frame["ratio"], frame["sd"] / 2)
 
 
-@pytest.mark.slow
 def test_rows_are_what_fitting_the_datasets_gives(study):
     frame = study.to_frame(extras=True).query("replicate < 60")
     ys = np.array([study.dataset(replicate)[0] for replicate in range(60)])
