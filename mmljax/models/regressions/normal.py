@@ -142,7 +142,7 @@ def linear(design: Design, given: Given) -> Parts:
     wider = OF_LOCATION.coefficients(NATURAL, design.listed, given_level=False)
     defaults = predictor_priors(
         design,
-        _unless_censored("intercept", level, OF_LOCATION.intercept(NATURAL)),
+        _unless_censored("intercept", level, OF_LOCATION.intercept(NATURAL)) if design.k else level,
         _unless_censored("coefficients", whitening.g_prior(design.listed), wider),
     )
     return with_normal_noise(
