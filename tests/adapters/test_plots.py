@@ -24,9 +24,10 @@ AWKWARD = ["$x_1$", "$\\frac{", "_hidden"]
 def ax():
     settings = dict(plt.rcParams)
     figure, ax = plt.subplots()
+    figures = plt.get_fignums()
     yield ax
     figure.canvas.draw()
-    assert plt.get_fignums() == [figure.number] and dict(plt.rcParams) == settings
+    assert plt.get_fignums() == figures and dict(plt.rcParams) == settings
     plt.close(figure)
 
 
