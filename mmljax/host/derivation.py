@@ -1,6 +1,6 @@
 """The estimate, standard error and interval of any function of a fit's parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +18,13 @@ from mmljax.core.model import Model
 from mmljax.core.nesting import nested
 from mmljax.core.optimise.objective import Problem
 from mmljax.core.settings import cached_property, in_float64
+from mmljax.core.spaces import Box
 from mmljax.core.spaces.layout import Theta, element_names, jvp_columns
 from mmljax.core.typing import PyTree, UserFunction
-from mmljax.core.uncertainty.functions import range_over, traced
+from mmljax.core.uncertainty.extremes import ball_ends
+from mmljax.core.uncertainty.functions import is_one_combination, range_over, traced
 from mmljax.core.uncertainty.normal import NormalApproximation
-from mmljax.core.uncertainty.prediction import SIDES, Level, function_ends
+from mmljax.core.uncertainty.prediction import SIDES
 from mmljax.core.user_code import call
 from mmljax.host.deterministic import delta_errors
 from mmljax.host.predictive.blocks import Rows, over_rows, spread_over
@@ -60,25 +62,53 @@ def _at_draws(function: Recording, draws: Array, _: None) -> Array:
 
 
 def _by_normal(
-    problem: Problem, function: Recording, fit: tuple[NormalApproximation, Level], _: None
+    problem: Problem, function: Recording, fit: tuple[NormalApproximation, Array], _: None
 ) -> Array:
-    normal, level = fit
+    normal, z = fit
 
     def of_element(index: Array) -> Array:
         def result(w: Array) -> Array:
             return function(problem.layout.flatten(normal.theta(problem.layout, w)))[index]
 
-        return jnp.sort(function_ends(result, jax.jacfwd(result), normal, normal.root.shape[1], level))
+        return ball_ends(result, normal.root.shape[1], z, jnp.zeros((), bool))
+
+    return jax.lax.map(of_element, jnp.arange(function.shapes.size))
+
+
+def _around_draws(function: Recording, fit: tuple[Array, Array, Array], _: None) -> Array:
+    """The ends over a normal's confidence region, of the results that are not of one combination."""
+    centre, root, z = fit
+
+    def results(w: Array) -> Array:
+        return function(centre + root @ w)
+
+    is_plain = is_one_combination(results, root.shape[1]) | ~jax.jacfwd(results)(0 * root[0]).any(1)
+
+    def of_element(index: Array) -> Array:
+        ends = ball_ends(lambda w: results(w)[index], root.shape[1], z, is_plain[index])
+        return jnp.where(is_plain[index], jnp.nan, ends)
 
     return jax.lax.map(of_element, jnp.arange(function.shapes.size))
 
 
 def _by_profile(
-    problem: Problem, function: Recording, data: Data, key: Array, values: Array, root: Array, z: Array
-) -> tuple[Array, Array]:
-    walks, own = traced(problem, data, key, function, values, root, z)
+    problem: Problem,
+    function: Recording,
+    data: Data,
+    key: Array,
+    values: Array,
+    root: Array,
+    z: Array,
+    side: Array,
+) -> tuple[Array, Array, Array]:
+    walks, own, is_combination = traced(problem, data, key, function, values, root, z, side)
     # A result with no slope, such as the outcome of a comparison, has no profile to follow.
-    return own(jnp.asarray(ends_of(walks, z))), walks.closed & (walks.errors > 0)
+    return own(jnp.asarray(ends_of(walks, z))), walks.closed & (walks.errors > 0), is_combination
+
+
+def _hull(ends: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The intervals, widened to hold the `others` wherever those are known."""
+    return np.where(SIDES * others > SIDES * ends, others, ends)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +154,7 @@ class Flattened:
 
     @property
     def _is_joint(self) -> np.ndarray:
-        return self._linear[2] > 1
+        return (self._linear[2] > 1) & ~np.isnan(self.estimates)
 
     @cached_property
     def stderr(self) -> np.ndarray:
@@ -141,7 +171,22 @@ class Flattened:
         return errors
 
     def _of_draws(self, draws: np.ndarray, z: float) -> np.ndarray:
-        return np.moveaxis(np.quantile(self._each(_at_draws, draws), special.ndtr(z * SIDES), 1), 0, -1)
+        """The posterior's quantiles. Those of a ratio or a square are too narrow to be confidence limits.
+
+        So they are widened to the range over a region of the unbounded values, the rest at their medians.
+        """
+        ends = np.moveaxis(np.quantile(self._each(_at_draws, draws), special.ndtr(z * SIDES), 1), 0, -1)
+        layout = self.approximations.assessor.model.layout
+        is_free = np.zeros(draws.shape[2], bool)
+        for space, by in zip(layout.spaces.values(), layout.elements, strict=True):
+            is_free[by] = isinstance(space, Box) and not space.curved().any()
+        free = np.flatnonzero(is_free)
+        if len(free) < 2:
+            return ends
+        deviations = np.nan_to_num(draws - draws.mean(1, keepdims=True))[..., free]
+        roots = np.zeros((len(draws), draws.shape[2], len(free)))
+        roots[:, free] = np.linalg.qr(deviations, "r").mT / np.sqrt(draws.shape[1])
+        return _hull(ends, self._each(_around_draws, (np.median(draws, 1), roots, np.full(len(draws), z))))
 
     def _profiled(self, positions: np.ndarray, z: float) -> np.ndarray:
         approximations = self.approximations
@@ -150,8 +195,17 @@ class Flattened:
         roots = spread_over(positions, np.asarray(approximations.by_covariance(positions).root), len(values))
 
         def work(run: Run, some: np.ndarray) -> PyTree:
-            given = values[some], roots[some], np.full(len(some), z)
-            return run(_by_profile, some, *given, also=(self.function,), lanes=PROFILE_LANES, brief=True)
+            def on(side: float) -> PyTree:
+                given = values[some], roots[some], np.full(len(some), z), np.full(len(some), side)
+                return run(_by_profile, some, *given, also=(self.function,), lanes=PROFILE_LANES, brief=True)
+
+            ends, closed, is_combination = on(-1.0)
+            if (is_combination | ~self._is_joint[some]).all():
+                return ends, closed
+            upper, is_upper_closed, _ = on(1.0)
+            has_pole = np.isinf(ends).all(-1) | np.isinf(upper).all(-1)
+            ends = np.stack([ends[..., 0], upper[..., 1]], -1)
+            return np.where(has_pole[..., None], SIDES * np.inf, ends), closed & is_upper_closed
 
         with in_float64():
             ends, closed = assessor.over(positions, work)
@@ -174,7 +228,7 @@ class Flattened:
             ends[positions] = self._of_draws(draws, z)
         stated = np.flatnonzero(approximations.is_stated)
         if len(stated):
-            fits = approximations.by_covariance(stated), Level.of(z).repeated(len(stated))
+            fits = approximations.by_covariance(stated), np.full(len(stated), z)
             ends[stated] = self._each(_by_normal, fits, Problem(assessor.model, approximations.method))
         others = np.flatnonzero(
             approximations.succeeded & ~approximations.is_drawn & ~approximations.is_stated
@@ -196,6 +250,29 @@ class Flattened:
         if self._is_joint.any():
             ends[self._is_joint] = self._of_joint(z)[self._is_joint]
         return holding(ends, self.estimates)
+
+
+@dataclass(frozen=True, eq=False)
+class Gathered:
+    """Those of the `parts` of a batch, each with the positions of its fits among this `count`."""
+
+    parts: Sequence[tuple[np.ndarray, Flattened]]
+    count: int
+
+    def _gathered(self, read: Callable[[Flattened], np.ndarray]) -> np.ndarray:
+        positions = np.concatenate([some for some, _ in self.parts])
+        return spread_over(positions, np.concatenate([read(part) for _, part in self.parts]), self.count)
+
+    @property
+    def estimates(self) -> np.ndarray:
+        return self._gathered(lambda part: part.estimates)
+
+    @property
+    def stderr(self) -> np.ndarray:
+        return np.where(np.isnan(self.estimates), np.nan, self._gathered(lambda part: part.stderr))
+
+    def ends(self, level: float) -> np.ndarray:
+        return self._gathered(lambda part: part.ends(level))
 
 
 def holding(ends: np.ndarray, estimates: np.ndarray, angles: np.ndarray | bool = False) -> np.ndarray:
@@ -230,12 +307,20 @@ def recorded(model: Model, function: Callable[[Theta], PyTree]) -> tuple[Recordi
 class Derivation:
     """The result of `derive`. A field has the form of the function's result, after any axis of datasets."""
 
-    _flattened: Flattened
+    _flattened: Flattened | Gathered
     _shapes: PyTree
     _is_single: bool
 
     @classmethod
-    def of(cls, function: UserFunction, approximations: Approximations, *, is_single: bool) -> "Derivation":
+    def of(
+        cls,
+        function: UserFunction,
+        approximations: Approximations,
+        *,
+        is_single: bool,
+        seen_as: tuple[Model, np.ndarray] | None = None,
+    ) -> "Derivation":
+        """`seen_as` is the model whose parameters the function takes, and their places in the fits' or -1."""
         if not callable(function):
             kind = type(function).__name__
             raise TypeError(
@@ -244,6 +329,9 @@ class Derivation:
         model = approximations.assessor.model
 
         def as_user_sees(theta: Theta) -> PyTree:
+            if seen_as is not None:
+                values = jnp.append(model.layout.flatten(theta), jnp.nan)
+                theta = seen_as[0].layout.unflatten(values[seen_as[1]])
             whole = {**model.fixed_values, **theta}
             return call("function", function, nested(whole, whole))
 
