@@ -144,8 +144,8 @@ EXPLANATIONS = {
     ),
     Status.EMPTY: "the dataset is empty",
     Status.OTHER_LEVELS: (
-        "a column of labels has other levels than in most of the datasets, so the dataset needs other "
-        "parameters than theirs. Fit it by itself"
+        "a factor has only one level or lacks one that the model names, or a column has a label that has no "
+        "place among those of the other datasets. Fit it by itself for the cause"
     ),
     Status.UNSUITABLE: "the data do not meet one of the model's requirements",
     Status.COLLAPSED: (

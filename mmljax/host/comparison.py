@@ -157,6 +157,7 @@ def check_proper(model: Model, scales: Scales | None) -> None:
 
 
 def _check_prior(datasets: Datasets, accuracy: object, *, is_single: bool) -> None:
+    datasets = datasets.parts[0].datasets if datasets.parts else datasets
     group = datasets.groups[0]
     cells = cells_of(group, datasets.widths(accuracy))
     scales = first_scales(group, only=is_single and cells is None)

@@ -78,10 +78,12 @@ class Criteria:
                 str(error) if isinstance(error, ModelError) else "the data were changed after the comparison"
             )
             return np.full(len(fits), np.nan), np.full(len(fits), np.nan), np.full(len(fits), why, object)
+        # A dataset that could not be read has no rows of its own among the sources.
+        status = np.where(fits.observations > 0, status, fits.estimates.status)
         ok = np.isin(status, SUCCESSES)
         # With `accuracy` the likelihood is a probability, so that discrete and continuous models compare.
         deviance = 2 * (fits.accuracy_cost - np.where(ok, log_likelihood, np.nan))
-        p = fits.bound.layout.size
+        p = fits.parameter_counts
         log_n = np.log(np.where(ok, fits.observations, 1))
         return deviance + 2 * p, deviance + p * log_n, STATUS_NAMES[status]
 
@@ -166,7 +168,7 @@ class _Compared(Presented, Generic[FitOrFits, Number]):
         columns = {
             "dataset": np.arange(len(self._ok)),
             "model": self._labels[:, None],
-            "parameters": np.array([[fit.bound.layout.size] for fit in self._fits.values()]),
+            "parameters": self._stack("parameter_counts"),
             "prior": self._prior[:, None],
             "assertion": self._stack("assertion") - np.log(self._prior)[:, None],
             "detail": self._stack("detail"),

@@ -144,6 +144,11 @@ class Estimated(Presented, Generic[Number, Whole, Flag, Text]):
         return self._by_name(self.widths)
 
     @property
+    def parameter_counts(self) -> np.ndarray:
+        """For each dataset, the number of free parameters that were fitted."""
+        return np.broadcast_to(self.bound.layout.size, len(self.estimates.status))
+
+    @property
     def names(self) -> list[str]:
         """What reports and frames call the scalar parameters, such as `sd`, `b[0]` and `mean[height]`."""
         return display_names(self.bound, self.schema.x, self.schema.columns)

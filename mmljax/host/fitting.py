@@ -10,7 +10,7 @@ import optax
 from numpy.typing import ArrayLike
 from tqdm.auto import tqdm
 
-from mmljax.core.binding import bind, up_to_date
+from mmljax.core.binding import BoundModel, bind, up_to_date
 from mmljax.core.dataset import tree_set
 from mmljax.core.errors import DataError, FitError, ModelError
 from mmljax.core.fitter import Estimates, Options
@@ -24,6 +24,7 @@ from mmljax.host.data.accuracy import cells_of, too_coarse
 from mmljax.host.data.datasets import Datasets, many_datasets, one_dataset
 from mmljax.host.data.groups import Group
 from mmljax.host.data.intervals import one_sided_note
+from mmljax.host.divided import DividedFits
 from mmljax.host.fitters.dense import DENSE
 from mmljax.host.fitters.minimiser import Minimiser
 from mmljax.host.fitters.modes import find_modes
@@ -131,6 +132,28 @@ def _tasks(group: Group, model: Model, chunk_size: int | None) -> list[Task]:
     return [(group, shape, start, min(start + size, count)) for start in range(0, count, size)]
 
 
+def _bound_for_results(model: Model, datasets: Datasets) -> BoundModel:
+    """A result's model is that of exact values, even if some were censored."""
+    example = datasets.groups[0].example
+    if model.uncensored is None:
+        return bind(model, example)
+    return bind(model.uncensored, example._replace(y=example.y[:, 0]))
+
+
+def _fit_divided(
+    options: Options, datasets: Datasets, accuracy: object, chunk_size: int | None, progress: bool | None
+) -> Fits:
+    """Tables with different levels are fitted design by design. A start serves those that have its shape."""
+    each = []
+    for _, part, _ in datasets.parts:
+        shapes = {name: space.shape for name, space in part.model.params.items()}
+        init = {name: value for name, value in options.init.items() if value.shape == shapes.get(name)}
+        own = options.with_model(part.model)._replace(init=init)
+        each.append(fit_datasets(own, part, accuracy=accuracy, chunk_size=chunk_size, progress=progress))
+    bound = _bound_for_results(options.problem.model, datasets)
+    return DividedFits.of(datasets, each, bound, datasets.schema(accuracy))
+
+
 def fit_datasets(
     options: Options,
     datasets: Datasets,
@@ -141,6 +164,8 @@ def fit_datasets(
 ) -> Fits:
     """Fit datasets that have been read, a chunk to a thread. Call it with float64 enabled."""
     model = options.problem.model
+    if datasets.parts:
+        return _fit_divided(options, datasets, accuracy, chunk_size, progress)
     chunk_size = None if chunk_size is None else whole_number(chunk_size, "chunk_size", 1)
     accuracy_cost = datasets.accuracy_cost(accuracy)
     route = model.route(datasets.example_x)
@@ -171,12 +196,8 @@ def fit_datasets(
             if before < MIN_FAILURES <= fitted:
                 raise_if_model_error(estimates.status, estimates.mass)
     raise_if_model_error(estimates.status, estimates.mass)
-    example = datasets.groups[0].example
-    if model.uncensored is not None:
-        model = model.uncensored
-        example = example._replace(y=example.y[:, 0])
     return Fits(
-        bound=bind(model, example),
+        bound=_bound_for_results(model, datasets),
         schema=datasets.schema(accuracy),
         method=options.problem.method,
         estimates=estimates,

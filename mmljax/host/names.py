@@ -1,6 +1,6 @@
 """What results call the flattened parameters, and how they find a batch's datasets by key."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -106,6 +106,18 @@ class ByKey:
     def __getitem__(self, key: Hashable | list[Hashable] | slice) -> Any:
         places = self._places.loc[key]
         return self._results[places.to_numpy() if isinstance(places, pd.Series) else places]
+
+
+def under_keys(frame: pd.DataFrame, keys: pd.Index, counts: int | Sequence[int]) -> pd.DataFrame:
+    """A frame that holds so many rows of each dataset in turn, with their keys first in its index."""
+    parts = keys.repeat(counts), frame.index
+    levels = [part.get_level_values(at) for part in parts for at in range(part.nlevels)]
+    return frame.set_axis(pd.MultiIndex.from_arrays(levels))
+
+
+def stacked_frames(frames: Sequence[pd.DataFrame], keys: pd.Index) -> pd.DataFrame:
+    """A frame for each key, as one."""
+    return under_keys(pd.concat(frames), keys, list(map(len, frames)))
 
 
 def key_columns(keys: pd.Index | None, taken: Collection[str]) -> dict[str, ExtensionArray]:

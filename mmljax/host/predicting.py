@@ -16,6 +16,7 @@ from mmljax.host import forecasting, prediction
 from mmljax.host.derivation import Derivation, holding
 from mmljax.host.effects import FittedEffects
 from mmljax.host.estimated import Estimated, Flag, Number, Text, Whole
+from mmljax.host.names import stacked_frames, under_keys
 from mmljax.host.predictive.predictor import Predictor
 from mmljax.host.predictive.residuals import residuals
 from mmljax.host.separately import fit_by_fit
@@ -33,22 +34,24 @@ class Predicting(Estimated[Number, Whole, Flag, Text]):
         by_cells = np.broadcast_to(self.estimates.by_cells, len(self._visible))
         return FittedEffects(self.bound, self.schema, self._values, self._visible, by_cells, self.sources)
 
+    def _effect_frames(self) -> dict[str, dict[int, pd.DataFrame]]:
+        """For each random effect, the frames of the fits that succeeded, by position."""
+        return self._effects.frames() if self.bound.groupings else {}
+
     @property
     def effects(self) -> dict[str, pd.DataFrame]:
         """For each random effect, a frame of each group's conditional `estimate` and `stderr`.
 
         Those of a vector are `estimate[0]` and so on. A batch has its datasets on a first level of the index.
         """
-        frames = self._effects.frames() if self.bound.groupings else {}
-        keys = getattr(self, "keys", None)
+        keys = self._keys
 
         def joined(each: dict[int, pd.DataFrame]) -> pd.DataFrame:
-            if self._is_single or not each:
+            if keys is None or not each:
                 return each.get(0, pd.DataFrame(columns=["estimate", "stderr"]))
-            index = pd.Index(list(each), name="dataset") if keys is None else keys[list(each)]
-            return pd.concat(each.values(), keys=index, names=index.names)
+            return stacked_frames(list(each.values()), keys[list(each)])
 
-        return {name: joined(each) for name, each in frames.items()}
+        return {name: joined(each) for name, each in self._effect_frames().items()}
 
     @fit_by_fit
     def predict(self, x: object = None, *, seed: int = 0) -> np.ndarray:
@@ -98,12 +101,7 @@ class Predicting(Estimated[Number, Whole, Flag, Text]):
         for each step. `seed` is for the paths that are simulated, unless the model is linear and normal.
         """
         frame = forecasting.forecast(*self._observed, self.schema, steps, x, level, seed)
-        keys = self._keys
-        if keys is None:
-            return frame
-        return frame.set_index(keys.repeat(steps), append=True).reorder_levels(
-            [*range(1, keys.nlevels + 1), 0]
-        )
+        return frame if self._keys is None else under_keys(frame, self._keys, steps)
 
     @property
     def states(self) -> np.ndarray:

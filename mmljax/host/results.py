@@ -107,6 +107,9 @@ class Fits(Predicting[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
         shared["keys"] = None if self.keys is None else self.keys[index]
         return shared | jax.tree.map(lambda array: array[index], by_dataset)
 
+    def _some(self, index: Selection) -> "Fits":
+        return Fits(**self._selected(index))
+
     def _one(self, index: SupportsIndex, *, is_partial: bool) -> Fit:
         position = operator.index(index)
         if not -len(self) <= position < len(self):
@@ -130,7 +133,7 @@ class Fits(Predicting[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
     def __getitem__(self, index: Selection) -> "Fits": ...
     def __getitem__(self, index: int | np.integer | Selection) -> "Fit | Fits":
         if isinstance(index, slice):
-            return Fits(**self._selected(index))
+            return self._some(index)
         array = np.asarray(index)
         if array.ndim == 0 and array.dtype.kind in "iu":
             return self._one(int(array), is_partial=False)
@@ -139,7 +142,7 @@ class Fits(Predicting[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
                 f"Fits are indexed by an integer, a slice, a mask or a list of integers, not {index!r}. "
                 "For a parameter, use fits.params[name]."
             )
-        return Fits(**self._selected(array if array.size else slice(0)))
+        return self._some(array if array.size else slice(0))
 
     def __iter__(self) -> Iterator[Fit]:
         return (self[position] for position in range(len(self)))

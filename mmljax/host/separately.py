@@ -8,18 +8,18 @@ import numpy as np
 import pandas as pd
 
 from mmljax.core.dataset import Frame
+from mmljax.host.names import stacked_frames
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def _stacked(parts: list[Any], keys: pd.Index | None) -> Any:
+def _stacked(parts: list[Any], keys: pd.Index) -> Any:
     """The fits' results, with the datasets on a first axis or on a first level of the index."""
     if isinstance(parts[0], tuple):
         return tuple(_stacked(list(each), keys) for each in zip(*parts, strict=True))
     if not isinstance(parts[0], pd.DataFrame):
         return np.stack(parts)
-    keys = pd.RangeIndex(len(parts), name="dataset") if keys is None else keys
-    return pd.concat(parts, keys=keys, names=keys.names)
+    return stacked_frames(parts, keys)
 
 
 def fit_by_fit(method: Method) -> Method:
@@ -31,6 +31,6 @@ def fit_by_fit(method: Method) -> Method:
         inputs = (*given, options.get("y"), options.get("x"))
         if reading is None or reading.is_shared or all(isinstance(one, Frame | None) for one in inputs):
             return method(result, *given, **options)
-        return _stacked([method(fit, *given, **options) for fit in result], result.keys)
+        return _stacked([method(fit, *given, **options) for fit in result], result._keys)
 
     return cast(Method, separately)

@@ -269,6 +269,9 @@ def of_fits(fits: Fits, ax: Axes | None, *, parameter: str | None = None) -> Axe
         title += forest(ax, keys, *(np.where(ok, part[:, index], np.nan) for part in parts))
         return finish(ax, title, f"{names[index]}, with its 95% interval", "dataset")
     values = (fits.estimates.values[:, index] if names else -fits.log_likelihood)[ok]
+    values = values[~np.isnan(values)]
+    if not len(values):
+        return nothing(ax, title, f"No dataset estimates {names[index]}.")
     ones = np.ones(len(values))
     distributions.histogram(ax, values, ones, distributions.bins(values, ones, angle), len(ones), "datasets")
     if not angle:

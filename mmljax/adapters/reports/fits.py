@@ -115,11 +115,11 @@ def priors(result: Fit | Fits) -> list[Block]:
     if isinstance(result, Fit):
         return [Table(None, prior_rows(result.bound, result.scales))]
     first = int(np.argmax(result.ok))
-    scales = tree_take(result.estimates.scales, result.ok)
-    differ = any((leaf != leaf[0]).any() for leaf in jax.tree.leaves(scales))
+    differ = any((leaf[result.ok] != leaf[first]).any() for leaf in jax.tree.leaves(result.scales))
+    fit = result.partial(first)
     which = f"fits[{first}]" if result.keys is None else str(result.keys[[first]].tolist()[0])
     note = f"The prior takes its scale from each dataset. This is that of {which}."
-    return [note * differ, Table(None, prior_rows(result.bound, result.partial(first).scales))]
+    return [note * differ, Table(None, prior_rows(fit.bound, fit.scales))]
 
 
 def title(result: Fit | Fits) -> str:
@@ -139,10 +139,15 @@ def _parameters(result: Fit | Fits, header: Sequence[str], rows: Sequence[Sequen
     return [Table(header, rows), more(result.estimates.values.shape[1] - len(rows))] if rows else []
 
 
+def _fit_at(result: Fit | Fits, position: int) -> Fit:
+    """A batch's fits may differ in their columns, so each has its own model and scales."""
+    return result if isinstance(result, Fit) else result.partial(position)
+
+
 def prior_verdict(result: Fit | Fits) -> Verdict:
     """Whether the prior integrates to 1, at the scales of the first dataset that was fitted."""
-    first = np.argmax(np.isfinite(result.estimates.length))
-    return check_prior(result.bound, tree_take(result.estimates.scales, first))
+    fit = _fit_at(result, int(np.argmax(np.isfinite(result.estimates.length))))
+    return check_prior(fit.bound, tree_take(fit.estimates.scales, 0))
 
 
 def _explanation(result: Fit | Fits, position: int) -> str:
@@ -154,8 +159,8 @@ def _explanation(result: Fit | Fits, position: int) -> str:
     if status is not Status.UNSUITABLE:
         return EXPLANATIONS[status]
     with in_float64():
-        scales = tree_take(result.estimates.scales, position)
-        return objection(result.bound.requires, scales) or EXPLANATIONS[status]
+        fit = _fit_at(result, position)
+        return objection(fit.bound.requires, tree_take(fit.estimates.scales, 0)) or EXPLANATIONS[status]
 
 
 def _routes(result: Fit | Fits) -> dict[Route, list[str]]:
@@ -323,6 +328,11 @@ def _doubts(fits: Fits, regions: int) -> Iterator[str]:
         yield f"In {counted(regions, 'dataset')} {_REGION}."
     if unsampled := fits.uncertainty.unsampled:
         yield f"The standard errors and intervals of {counted(unsampled, 'dataset')} {_UNSAMPLED}"
+    if lacking := int((fits.ok & np.isnan(fits.estimates.values).any(1)).sum()):
+        yield (
+            f"In {counted(lacking, 'dataset')} a factor lacks a level, so some coefficients are NaN and left "
+            "out of the summary. fits[i] has those of its own levels."
+        )
     undetermined = fits.uncertainty.undetermined
     named = list(compress(fits.names, np.ravel(undetermined.any(0))))
     yield _undetermined(named, f" in {counted(undetermined.any(1).sum(), 'dataset')}")
@@ -335,15 +345,20 @@ def _quantiles(fits: Fits) -> list[Block]:
     angles = fits.bound.layout.angles()
     rows = []
     for at in _shown(fits):
-        values = fits.estimates.values[fits.ok, at]
+        # A table has no coefficient for a level that it lacks.
+        has_it = fits.ok & ~np.isnan(fits.estimates.values[:, at])
+        if not has_it.any():
+            rows.append((names[at], *["NaN"] * (4 + has_widths)))
+            continue
+        values = fits.estimates.values[has_it, at]
         if angles[at]:
             # Angles are ranked round their mean direction, not from -π.
             middle = np.angle(np.exp(1j * values).sum())
             values = middle + wrap(values - middle)
         quantiles = np.quantile(values, [0.5, 0.025, 0.975])
-        error = pd.Series(fits.uncertainty.stderr[fits.ok, at]).median()
+        error = pd.Series(fits.uncertainty.stderr[has_it, at]).median()
         cells = (number(value, error) for value in (wrap(quantiles) if angles[at] else quantiles))
-        width = [number(float(np.median(fits.widths[fits.ok, at])))] if has_widths else []
+        width = [number(float(np.median(fits.widths[has_it, at])))] if has_widths else []
         rows.append((names[at], *cells, number(error), *width))
     header = ["estimates of", "median", "2.5%", "97.5%", "median stderr"] + ["median precision"] * has_widths
     return [*_parameters(fits, header, rows), _precision_note(fits, has_widths)]

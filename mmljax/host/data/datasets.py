@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from operator import itemgetter
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -35,17 +36,34 @@ from mmljax.host.data.intervals import (
 )
 from mmljax.host.data.members import in_groups, read_members, total_weight
 from mmljax.host.data.observations import Observed, names_in, observations
-from mmljax.host.data.readers import Outcome, Reading, in_readers_terms, reader_of, refuse_covariates
+from mmljax.host.data.readers import (
+    Outcome,
+    Read,
+    Reading,
+    Recoded,
+    in_readers_terms,
+    reader_of,
+    refuse_covariates,
+)
 from mmljax.host.data.schema import Inputs, Schema, read_for, refuse_outside, sized_for
 from mmljax.host.data.stacks import Stack, many_tables, one_table
 from mmljax.host.data.support import support_for
+
+
+class Design(NamedTuple):
+    """The `datasets` at some `positions` of a batch, read as they would be alone."""
+
+    positions: np.ndarray
+    datasets: "Datasets"
+    recoded: Recoded
 
 
 @dataclass(frozen=True, eq=False)
 class Datasets:
     """One dataset or many, each in one of the `groups`, with the sums of their weights as `observations`.
 
-    `reading` and `outcomes` are from the model's own reader, if it has one.
+    `reading` and `outcomes` are from the model's own reader, if it has one. If it found tables with different
+    levels, those are fitted as the `parts`, and any other has its status among the `faults`.
     """
 
     groups: list[Group]
@@ -54,6 +72,8 @@ class Datasets:
     keys: pd.Index | None = None
     reading: Reading | None = None
     outcomes: Mapping[str, Outcome] | None = None
+    parts: tuple[Design, ...] = ()
+    faults: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.observations)
@@ -226,9 +246,10 @@ def _without_needless_intervals(datasets: Datasets) -> Datasets:
     return replace(datasets, groups=censored + plain, columns=None)
 
 
-def _sized_for_stack(model: Model, y: pd.Series | pd.DataFrame, xs: list[Frame], stack: Stack) -> Model:
-    """The model for the first dataset that it suits, with the labels of them all. `xs` are the sound ones."""
-    pooled = Observed(None, lambda: [(y, stack.counted)])
+def _sized_for_stack(
+    model: Model, y: pd.Series | pd.DataFrame, xs: list[Frame], stack: Stack, pooled: Observed
+) -> Model:
+    """The model for the first dataset that it suits, with the `pooled` labels. `xs` are the sound ones."""
     errors = []
     for position, x in zip(stack.sound[:POLLED], xs, strict=False):
         try:
@@ -238,11 +259,13 @@ def _sized_for_stack(model: Model, y: pd.Series | pd.DataFrame, xs: list[Frame],
     raise errors[0]
 
 
-def _read_end_to_end(model: Model, y: pd.Series | pd.DataFrame, x: Frame, stack: Stack) -> Datasets:
+def _read_end_to_end(
+    model: Model, y: pd.Series | pd.DataFrame, x: Frame, stack: Stack, pooled: Observed
+) -> Datasets:
     """A batch whose rows are read all at once, and then divided."""
     spans = {position: stack.rows(position) for position in stack.sound.tolist()}
     xs = [Frame(x.cells[rows], x.columns, x.integer, x.kinds) for rows in spans.values()]
-    model = _sized_for_stack(model, y, xs, stack)
+    model = _sized_for_stack(model, y, xs, stack, pooled)
     values, _, weights = read_for(model, Inputs(y, None, stack.weights, x), checked=False)
     count = len(stack.sizes)
     n = int(stack.sizes[0])
@@ -260,23 +283,52 @@ def _read_end_to_end(model: Model, y: pd.Series | pd.DataFrame, x: Frame, stack:
     return replace(datasets, columns=names_in(y), keys=stack.keys)
 
 
+def _of_read(
+    read: Read, model: Model, y: pd.Series | pd.DataFrame, stack: Stack, pooled: Observed
+) -> Datasets:
+    """`y` is a frame if it holds the ends of intervals."""
+    is_intervals = isinstance(y, pd.DataFrame)
+    model = model if read.model is None else read.model
+    model = OfIntervals(model) if is_intervals else model
+    with in_readers_terms(read.reading):
+        if stack.is_batch:
+            datasets = _read_end_to_end(model, y, read.x, stack, pooled)
+        else:
+            datasets = _read_one(model, Inputs(y, None, stack.weights, read.x))
+    datasets = _without_needless_intervals(datasets) if is_intervals else datasets
+    return replace(datasets, reading=read.reading, outcomes=read.outcomes)
+
+
+def _designs(
+    whole: Read, model: Model, y: pd.Series | pd.DataFrame, stack: Stack, pooled: Observed
+) -> Iterator[Design]:
+    """The datasets of each design, with the batch's outcomes. Those that `fit` would refuse get a status."""
+    for positions in stack.by_design:
+        part, rows = stack.part(positions)
+        try:
+            read = model.reader.read(part, with_y=False)
+            datasets = _of_read(read, model, y.iloc[rows], part, pooled)
+        except (DataError, ModelError) as error:
+            stack.fail(positions, Status.OTHER_LEVELS, str(error))
+            continue
+        model.cache[Reading, read.x.columns] = read.model
+        x = Frame(whole.x.cells[rows[part.counted]], whole.x.columns, whole.x.integer, whole.x.kinds)
+        own_x = Frame(read.x.cells[part.counted], read.x.columns, read.x.integer, read.x.kinds)
+        yield Design(positions, datasets, whole.reading.recoded(x, read.reading, own_x))
+
+
 def _read_stack(model: Model, stack: Stack) -> Datasets:
     """One table or many, through the model's own reader."""
     read = model.reader.read(stack)
     if read.model is not None:
         # It is kept as a template keeps what it builds, so that `up_to_date` finds it at the next call.
         model.cache[Reading] = read.model
-        model = read.model
-    is_intervals = isinstance(read.y, Intervals)
-    y = table_of(read.y) if is_intervals else read.y
-    model = OfIntervals(model) if is_intervals else model
-    with in_readers_terms(read.reading):
-        if stack.is_batch:
-            datasets = _read_end_to_end(model, y, read.x, stack)
-        else:
-            datasets = _read_one(model, Inputs(y, None, stack.weights, read.x))
-    datasets = _without_needless_intervals(datasets) if is_intervals else datasets
-    return replace(datasets, reading=read.reading, outcomes=read.outcomes)
+    y = table_of(read.y) if isinstance(read.y, Intervals) else read.y
+    pooled = Observed(None, lambda: [(y, stack.counted)])
+    datasets = _of_read(read, model, y, stack, pooled)
+    if not stack.designs.any():
+        return datasets
+    return replace(datasets, parts=tuple(_designs(read, model, y, stack, pooled)), faults=stack.faults)
 
 
 def _names_columns(model: Model) -> bool:

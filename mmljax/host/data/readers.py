@@ -20,6 +20,18 @@ class Outcome(NamedTuple):
     advice: str
 
 
+class Recoded(NamedTuple):
+    """What means something else for some tables than for their batch, as an effect does by another baseline.
+
+    Attributes:
+        parameters: How the names of whole parameters begin.
+        columns: The titles of coefficients.
+    """
+
+    parameters: tuple[str, ...]
+    columns: frozenset[str]
+
+
 class Reading(Protocol):
     """How the tables of one call were read, with all that was learnt from them. It is a `Reader` too."""
 
@@ -58,6 +70,12 @@ class Reading(Protocol):
 
     def of_datasets(self, index: Any) -> "Reading":
         """The reading of some of a batch's datasets."""
+
+    def recoded(self, x: Frame, own: Any, own_x: Frame) -> Recoded:
+        """How the `own` reading of some datasets differs. `x` and `own_x` are of the same rows."""
+
+    def known_rows(self, table: object, *, with_y: bool) -> tuple[np.ndarray, pd.DataFrame]:
+        """Which rows of a new table have only levels that were fitted; and the columns that it reads."""
 
 
 class Read(NamedTuple):

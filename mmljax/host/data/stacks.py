@@ -40,6 +40,7 @@ class Stack:
         sizes: The number of rows of each dataset.
         weights: One for each row, or None.
         counted: Whether each row has a weight, and is of a dataset that has no fault.
+        designs: A number for each dataset, which those share that have the same levels.
         keys: Those of a batch's datasets, if it has any.
         error: What is wrong with the first dataset that was found faulty.
     """
@@ -61,6 +62,7 @@ class Stack:
         self.starts = self.sizes.cumsum() - self.sizes
         self.counted = np.ones(len(index), bool) if weights is None else weights != 0
         self.faults = np.full(len(self.sizes), Status.OK, np.int8)
+        self.designs = np.zeros(len(self.sizes), int)
         self.keys: pd.Index | None = None
         self.error = ""
 
@@ -85,6 +87,27 @@ class Stack:
         """A row's place in its own table, with its label if it has one."""
         rows = self.rows(self.owners[row])
         return row_name(pd.Series(0, self.index[rows]), (row - rows.start,))
+
+    def divide(self, kinds: np.ndarray) -> None:
+        """Keep apart the sound datasets that are of different `kinds`, which are numbered from 0."""
+        if kinds.any():
+            pairs = self.designs[self.sound] * (kinds.max() + 1) + kinds
+            self.designs[self.sound] = np.unique(pairs, return_inverse=True)[1]
+
+    @property
+    def by_design(self) -> list[np.ndarray]:
+        """The positions of the sound datasets of each design, the commonest first."""
+        sound = self.sound
+        designs = self.designs[sound]
+        return sorted((sound[designs == one] for one in np.unique(designs)), key=len, reverse=True)
+
+    def part(self, positions: np.ndarray) -> tuple["Stack", np.ndarray]:
+        """The stack of some of the datasets, and the places here of its rows."""
+        sizes = self.sizes[positions]
+        rows = np.repeat(self.starts[positions] - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
+        columns = {name: column.iloc[rows] for name, column in self.columns.items()}
+        weights = None if self.weights is None else self.weights[rows]
+        return Stack(self.header, columns, self.index[rows], weights, sizes), rows
 
     def fail(self, positions: Sequence[int] | np.ndarray, status: Status, message: str) -> None:
         """Refuse some datasets. The `message` is about the first."""

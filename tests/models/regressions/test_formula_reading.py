@@ -351,13 +351,15 @@ def test_each_table_of_a_batch_is_read_as_it_would_be_alone(held):
     table.loc[103, "x"] = np.nan
     model = regression("y ~ fragile(z) + a * scale(x) + bs(z, df=4) + I(x > np.median(x))")
     found, stack = read_many(model, held(table), "count")
-    assert statuses(stack) == ["unreadable", "other_levels", "other_levels", "missing_data", "ok", "ok"]
-    for k in (4, 5):
+    assert statuses(stack) == ["unreadable", "ok", "ok", "missing_data", "ok", "ok"]
+    assert [list(some) for some in stack.by_design] in ([[4, 5], [1], [2]], [[4, 5], [2], [1]])
+    found = model.reader.read(stack := stack.part(np.array([4, 5]))[0], with_y=False)
+    for place, k in enumerate((4, 5)):
         alone = read(model, table[table.k == k], "count")
         assert found.x.columns == alone.x.columns
-        np.testing.assert_allclose(found.x.cells[stack.rows(k)], alone.x.cells)
+        np.testing.assert_allclose(found.x.cells[stack.rows(place)], alone.x.cells)
         np.testing.assert_allclose(
-            found.reading.of_datasets([k]).new_x(TABLE).cells, alone.reading.new_x(TABLE).cells
+            found.reading.of_datasets([place]).new_x(TABLE).cells, alone.reading.new_x(TABLE).cells
         )
 
 
@@ -366,8 +368,8 @@ def test_a_table_that_cannot_be_read_harms_no_other():
     other = TABLE.astype({"a": "category"}).assign(a=lambda t: t.a.cat.rename_categories({"r": "stray"}))
     tables = [None, table.drop(columns="x"), table[:0], with_cell("x", "?", table), other, table, table]
     found, stack = read_many("y ~ x + a", tables)
-    assert statuses(stack) == ["unreadable", "unreadable", "empty", "unreadable", "other_levels", "ok", "ok"]
-    assert found.x.columns == ("x", "a=p", "a=q")
+    assert statuses(stack) == ["unreadable", "unreadable", "empty", "unreadable", "ok", "ok", "ok"]
+    assert found.x.columns == ("x", "a=p", "a=q", "a=stray")
 
 
 @pytest.mark.parametrize(("family", "column"), [("binomial", "b"), ("multinomial", "a")])

@@ -71,23 +71,31 @@ def level_sets(stack: Stack, places: np.ndarray, count: int) -> tuple[np.ndarray
 
 
 def occurring(stack: Stack, places: np.ndarray, count: int, subject: str) -> np.ndarray:
-    """Which labels occur. A batch takes the commonest set, so that a stray label harms only its dataset."""
+    """Which labels occur. A batch is divided where its datasets differ in that."""
     occurs = np.bincount(places[stack.counted], minlength=count) > 0
     if occurs.sum() > MAX_PARAMETERS:
         raise DataError(
             f"{subject} has {occurs.sum():,} levels, past the limit of {MAX_PARAMETERS:,} parameters. Leave "
             "it out, or give it a random effect, as in (1 | g)."
         )
-    if not stack.is_batch:
-        return occurs
-    sets, which, votes = level_sets(stack, occurs.cumsum()[places] - 1, int(occurs.sum()))
-    sizes = sets.sum(1)
-    chosen = np.lexsort((sizes, votes, sizes > 1))[-1]
-    if (which != chosen).any():
-        message = f"{subject} has other levels than in most of the datasets."
-        stack.fail(stack.sound[which != chosen], Status.OTHER_LEVELS, message)
-    occurs[occurs] = sets[chosen]
+    if stack.is_batch:
+        stack.divide(level_sets(stack, occurs.cumsum()[places] - 1, int(occurs.sum()))[1])
     return occurs
+
+
+def _order_in_batch(stack: Stack, places: np.ndarray, occurs: np.ndarray, subject: str) -> np.ndarray:
+    """The places of a batch's levels. The baseline is that of most datasets, and so no stray label."""
+    order = np.flatnonzero(occurs)
+    sets, which, votes = level_sets(stack, occurs.cumsum()[places] - 1, len(order))
+    is_varied = sets.sum(1) > 1
+    if len(order) > 1 and not is_varied.all():
+        message = f"{subject} has the same level in every row, so it can have no effect."
+        stack.fail(stack.sound[~is_varied[which]], Status.OTHER_LEVELS, message)
+    if not is_varied.any():
+        return order
+    baseline = order[np.bincount(sets.argmax(1), votes * is_varied).argmax()]
+    order = order[sets[is_varied].any(0)]
+    return np.append(baseline, order[order != baseline])
 
 
 def _coded(
@@ -112,7 +120,8 @@ def learn_factor(expression: Expression, variables: Variables) -> tuple[Factor, 
         places = _coded(stack, places, labels, order, lambda *found: lacks.format(subject, *found))
         labels = list(order)
     occurs = occurring(stack, places, len(labels), subject)
-    levels = tuple(label for label, flag in zip(labels, occurs, strict=True) if flag)
+    kept = _order_in_batch(stack, places, occurs, subject) if stack.is_batch else np.flatnonzero(occurs)
+    levels = tuple(labels[place] for place in kept)
     if not (_is_declared(expression) or is_categorical(values) or isinstance(levels[0], bool)):
         refuse_numbers_as_text(
             levels, subject, lambda word: stack.row_name(int(np.argmax(places == labels.index(word))))
@@ -124,7 +133,9 @@ def learn_factor(expression: Expression, variables: Variables) -> tuple[Factor, 
         raise DataError(
             f"{expression.text} names the level {baseline!r}, but the levels are {listed(levels)}."
         )
-    return Factor(levels, contrast), (occurs.cumsum() - 1)[places]
+    codes = np.zeros(len(labels), int)
+    codes[kept] = np.arange(len(kept))
+    return Factor(levels, contrast), codes[places]
 
 
 def codes_of(expression: Expression, factor: Factor, variables: Variables) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,8 @@ from mmljax.core.dataset import Frame, listed
 from mmljax.core.errors import DataError
 from mmljax.core.model import Model
 from mmljax.core.pickling import Picklable
-from mmljax.host.data.readers import Read
+from mmljax.core.status import Status
+from mmljax.host.data.readers import Read, Recoded
 from mmljax.host.data.stacks import Header, Stack, one_table
 from mmljax.host.sources import COPIED_BYTES
 from mmljax.models.regressions.formulas.expressions import (
@@ -25,6 +27,7 @@ from mmljax.models.regressions.formulas.expressions import (
     columns_in,
 )
 from mmljax.models.regressions.formulas.matrix import Matrix, learn_matrix
+from mmljax.models.regressions.formulas.recoding import recoded
 from mmljax.models.regressions.formulas.response import Response, checked_trials
 from mmljax.models.regressions.formulas.syntax import quoted, tokens_of
 from mmljax.models.regressions.formulas.terms import Formula, formula_of
@@ -155,6 +158,18 @@ class FormulaReading(Picklable):
 
     def new_x(self, table: object) -> Frame:
         return self._x(self._variables(one_table(table, "`x`", lambda h: self.columns(h, with_y=False))))
+
+    def recoded(self, x: Frame, own: "FormulaReading", own_x: Frame) -> Recoded:
+        return recoded(self.matrix, x, own.matrix, own_x)
+
+    def known_rows(self, table: object, *, with_y: bool) -> tuple[np.ndarray, pd.DataFrame]:
+        whole = one_table(table, "`x`", lambda header: self.columns(header, with_y=with_y))
+        # As a dataset of its own, each row gets a status in place of an error.
+        rows = Stack(whole.header, whole.columns, whole.index, sizes=np.ones(len(whole), int))
+        with suppress(DataError):
+            self.matrix.find(Variables(rows, self.states[0], self.kinds))
+        columns = {name: column.array for name, column in whole.columns.items()}
+        return rows.faults != Status.OTHER_LEVELS, pd.DataFrame(columns, whole.index)
 
     def new_y(self, table: object) -> object:
         stack = one_table(table, "`y`", lambda header: _present(_outputs(self.left), header, self.text))
