@@ -411,6 +411,11 @@ class BoundModel(Model, programs.Bound):
     def serial_number(self) -> int:  # type: ignore[override]
         return next(serial_numbers)
 
+    @cached_property
+    def callers(self) -> dict[Hashable, programs.compiled]:
+        """Its compiled functions. Working out their identities again would be a tenth of a small fit."""
+        return {}
+
     def sized(self, y: PyTree, x: Covariates, n: int | None = None) -> Model:
         return self
 
@@ -425,7 +430,7 @@ class BoundModel(Model, programs.Bound):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = {"identity", "constants", "serial_number"}
+        derived = {"identity", "constants", "serial_number", "callers"}
         return {name: value for name, value in super().__getstate__().items() if name not in derived}
 
 

@@ -104,13 +104,19 @@ def array_digest(array: _Array) -> str:
     return f"{values.dtype}{values.shape}{hashlib.sha256(values.reshape(-1).view(np.uint8).data).hexdigest()}"
 
 
+def is_importable(value: object) -> bool:
+    """Whether it is a function that a name describes. cloudpickle opens the closure and globals of others."""
+    if not isinstance(value, FunctionType) or value.__closure__:
+        return False
+    return "<" not in value.__qualname__ and value.__module__ != "__main__"
+
+
 def _is_atom(value: object) -> bool:
     """Whether a value is kept whole and by reference."""
     if isinstance(value, str | type | ModuleType | Enum | _Array):
         return True
     if isinstance(value, FunctionType):
-        # cloudpickle opens a function that cannot be imported, with its closure and its globals.
-        return not value.__closure__ and "<" not in value.__qualname__ and value.__module__ != "__main__"
+        return is_importable(value)
     if isinstance(value, (*_OPENED, CellType, CodeType, MethodType)):
         return False
     is_compiled = type(value).__module__.startswith(("jax", "builtins"))

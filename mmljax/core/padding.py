@@ -12,6 +12,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from jax import Array
 
+from mmljax.core.dataset import Data
+from mmljax.core.prior.scales import Scales
 from mmljax.core.typing import AnyArray, Covariates
 
 Twin = TypeVar("Twin")
@@ -58,6 +60,9 @@ class Padding(NamedTuple, Generic[Twin]):
     # The same, for any other entries of the twin's covariates, such as an offset.
     others: Callable[[Covariates, tuple[int, ...]], dict[str, AnyArray]] | None = None
     unpadded: tuple[str, ...] = ()  # Any of the scales whose axes run over something else.
+    # From the model's scales to a few weighted rows for the twin, with the likelihood of the whole dataset.
+    # It gives None where rounding would make them differ.
+    condensed: Callable[[Scales], Data | None] | None = None
 
     def covariates(self, x: Covariates, rows: tuple[int, ...]) -> dict[str, AnyArray]:
         """The twin's `x`."""

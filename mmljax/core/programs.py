@@ -19,6 +19,7 @@ from mmljax.core.jaxpr.recording import Constants, Recording, Trace, current_tra
 from mmljax.core.jaxpr.rewriting import (
     FACTORISATION_RULES,
     FAST,
+    LOGARITHMS,
     Rules,
     deadlock_free,
     rewritten_jaxpr,
@@ -34,7 +35,9 @@ Kept = TypeVar("Kept")
 CHEAP_ELEMENTS = 2**19
 # The most programs that are kept in memory. The least recently used go first.
 MAX_PROGRAMS = 512
-# Where XLA still has its older code generator, that compiles in half the time, to code that is as fast.
+# Where XLA still has its older code generator, that compiles in half the time, to code as fast but for some
+# loops over logarithms. With this many of those, the newer one saves the half second that it costs.
+MANY_LOGARITHMS = 2**25
 CPU_OPTIONS: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 # Each change that these passes make sends XLA round its whole simplification again. One thread is enough to
 # generate a small program's code, and leaves the other cores to tracing.
@@ -167,12 +170,13 @@ def _form_of(leaf: AnyArray) -> Hashable:
     return (leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else type(leaf).__name__
 
 
-def _recipe(device: jax.Device, thorough: bool) -> tuple[dict[str, Any], Rules]:
+def _recipe(jaxpr: ClosedJaxpr, device: jax.Device, thorough: bool) -> tuple[dict[str, Any], Rules]:
     """XLA's options for a device, and the operations that are replaced on it."""
     if device.platform != "cpu":
         return CARD_OPTIONS if device.platform == "gpu" else {}, {}
     if thorough:
-        return CPU_OPTIONS | THOROUGH_OPTIONS, FAST
+        generator = CPU_OPTIONS if element_count(jaxpr, LOGARITHMS) < MANY_LOGARITHMS else {}
+        return generator | THOROUGH_OPTIONS, FAST
     return CPU_OPTIONS | CHEAP_OPTIONS, FACTORISATION_RULES
 
 
@@ -347,7 +351,7 @@ class compiled:
 
     def _compile(self, jaxpr: ClosedJaxpr, shapes: PyTree, stored: str | None) -> _Pending:
         thorough = element_count(jaxpr) > CHEAP_ELEMENTS if self.thorough is None else self.thorough
-        options, rules = _recipe(self.device, thorough)
+        options, rules = _recipe(jaxpr, self.device, thorough)
         flat = jaxpr_as_fun(rewritten_jaxpr(jaxpr, rules))
 
         def program(constants: list[AnyArray], leaves: list[AnyArray]) -> list[jax.Array]:

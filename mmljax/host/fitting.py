@@ -18,7 +18,7 @@ from mmljax.core.model import Model
 from mmljax.core.optimise.objective import METHODS, Problem
 from mmljax.core.optimise.scoring import scoring
 from mmljax.core.settings import in_float64
-from mmljax.core.status import EXPLANATIONS, MODEL_FAULTS, Status
+from mmljax.core.status import EXPLANATIONS, MODEL_FAULTS, Status, is_among
 from mmljax.host.audit.likelihood import fault_in_model
 from mmljax.host.data.accuracy import cells_of, too_coarse
 from mmljax.host.data.datasets import Datasets, many_datasets, one_dataset
@@ -101,7 +101,7 @@ def options_for(
 def raise_if_model_error(status: np.ndarray, mass: np.ndarray) -> None:
     """Raise if every dataset that was fitted found a fault in the model."""
     fitted = status < Status.MISSING_DATA
-    if fitted.any() and np.isin(status[fitted], MODEL_FAULTS).all():
+    if fitted.any() and is_among(status[fitted], MODEL_FAULTS).all():
         raise fault_in_model(Status(status[fitted][0]), mass[fitted][0])
 
 

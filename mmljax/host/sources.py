@@ -195,11 +195,14 @@ class Keeper:
         """Keep a chunk that begins at `first` in its group. Threads may call this at once."""
         count = len(chunk.status)
         lengths = np.broadcast_to(group.rows, count)
-        if not chunk.data.weights.all():
+        # A chunk with rows of no weight has been gathered into new arrays already.
+        is_gathered = not chunk.data.weights.all()
+        if is_gathered:
             lengths = np.fromiter(map(group.own_rows, range(first, first + count)), int)
         shared = self._shared[group]
         if self._copies:
-            source = ChunkSource(group.model, _copied(_sharing(chunk, shared)), lengths, shape, cells)
+            kept = _sharing(chunk, shared)
+            source = ChunkSource(group.model, kept if is_gathered else _copied(kept), lengths, shape, cells)
         else:
             read = partial(_read_again, group, shared, first)
             source = ChunkSource(group.model, read, lengths, shape, cells, _checksums(chunk))

@@ -3,7 +3,7 @@
 A reader that meets a primitive which is not listed here must take the safe side.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import cache
 from itertools import islice
 from typing import Any
@@ -95,12 +95,13 @@ def apply(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     return list(result) if primitive.multiple_results else [result]
 
 
-def element_count(jaxpr: Any) -> int:
-    """How many numbers a jaxpr's operations make, with the body of each `while` taken once."""
+def element_count(jaxpr: Any, only: Container[str] | None = None) -> int:
+    """How many numbers a jaxpr's operations, or `only` some, make. Each `while`'s body is taken once."""
     total = 0
     for equation in jaxpr.eqns:
-        nested = sum(map(element_count, nested_jaxprs(equation.params)))
-        made = sum(getattr(variable.aval, "size", 0) for variable in equation.outvars)
+        nested = sum(element_count(inner, only) for inner in nested_jaxprs(equation.params))
+        is_counted = only is None or equation.primitive.name in only
+        made = is_counted * sum(getattr(variable.aval, "size", 0) for variable in equation.outvars)
         total += nested * equation.params.get("length", 1) or made
     return total
 

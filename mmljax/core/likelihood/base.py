@@ -41,7 +41,7 @@ def computed_now(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
 def form_of(tree: PyTree) -> Hashable:
     """The structure, shapes and types of some arrays, and the working precision."""
     leaves, structure = jax.tree.flatten(tree)
-    return structure, jnp.result_type(float), *((leaf.shape, leaf.dtype) for leaf in leaves)
+    return structure, jax.dtypes.canonicalize_dtype(float), *((leaf.shape, leaf.dtype) for leaf in leaves)
 
 
 def row_form(rows: PyTree) -> PyTree:

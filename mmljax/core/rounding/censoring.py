@@ -276,7 +276,7 @@ def _of_intervals(model: Model) -> Model:
     twin.init = init if callable(model.init) else model.init
     twin.made_by(build)
     if model.padding is not None:
-        twin.padding = model.padding._replace(twin=of_intervals(model.padding.twin))
+        twin.padding = model.padding._replace(twin=of_intervals(model.padding.twin), condensed=None)
     return twin
 
 

@@ -16,7 +16,7 @@ from mmljax.core.optimise.objective import METHODS, Problem
 from mmljax.core.optimise.starts import first_start
 from mmljax.core.region.promises import RULED_OUT, Screen, Summary, choose, on_plateau, screen, screen_passes
 from mmljax.core.spaces.layout import Layout
-from mmljax.core.status import MODEL_FAULTS, SUCCESSES, Status
+from mmljax.core.status import MODEL_FAULTS, SUCCESSES, Status, is_among
 from mmljax.host.fitters.minimiser import Minimiser
 from mmljax.host.fitters.modes import KEPT, SAME, Modes, distance_to, find_modes, modes_after
 from mmljax.host.fitters.regions import MeasuredRegion, best_region, may_be_improper, underflows
@@ -53,7 +53,7 @@ class Candidate(NamedTuple):
 
     @property
     def succeeded(self) -> np.ndarray:
-        return np.isin(self.descent.status, SUCCESSES) & ~self.is_on_plateau
+        return is_among(self.descent.status, SUCCESSES) & ~self.is_on_plateau
 
     @property
     def is_minimum(self) -> np.ndarray:
@@ -186,7 +186,7 @@ def _by_region(
         mml87=np.where(there.status == Status.INEXACT_FISHER, np.nan, there.value),
         log_likelihood=there.log_likelihood,
         error=np.zeros(len(rows)),
-        status=np.where(np.isin(there.status, MODEL_FAULTS), there.status, Status.OK),
+        status=np.where(is_among(there.status, MODEL_FAULTS), there.status, Status.OK),
         region=np.ones(len(rows), bool),
         mass=there.mass,
         undetermined=undetermined(problem.layout, minimiser.engine.fetched(there.correlation)),
@@ -265,7 +265,7 @@ def _by_scoring(minimiser: Minimiser, rows: np.ndarray, start: np.ndarray) -> So
     At an absurd start, a sound model's mass may lie beyond the range of floating point.
     """
     descent = minimiser.minimise(rows, start)
-    blamed = np.flatnonzero(np.isin(descent.status, MODEL_FAULTS))
+    blamed = np.flatnonzero(is_among(descent.status, MODEL_FAULTS))
     if len(blamed) and minimiser.problem.layout.size:
         mode = tree_take(find_modes(minimiser, rows[blamed], start[blamed]), (slice(None), 0))
         has_mode = np.isfinite(mode.cost)
@@ -314,7 +314,7 @@ def is_final(options: Options, descent: SolverResult) -> np.ndarray:
     problem = options.problem
     # The formula may have led to where the likelihood is all rounding error. A region then judges the fault.
     is_confirmed = (descent.first_fault != Status.OK) | (problem.method != "mml")
-    is_faulty = np.isin(descent.status, MODEL_FAULTS) & is_confirmed
+    is_faulty = is_among(descent.status, MODEL_FAULTS) & is_confirmed
     is_at_users_limit = (descent.status == Status.MAX_STEPS) & (options.max_steps is not None)
     return is_faulty | is_at_users_limit | (problem.layout.size == 0)
 

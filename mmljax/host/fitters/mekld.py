@@ -31,7 +31,7 @@ from mmljax.core.region.promises import Summary
 from mmljax.core.region.variational import Region, student_points
 from mmljax.core.spaces import Counts
 from mmljax.core.spaces.layout import Theta
-from mmljax.core.status import MODEL_FAULTS, Status
+from mmljax.core.status import MODEL_FAULTS, Status, is_among
 from mmljax.core.typing import AnyArray, Covariates, PyTree
 from mmljax.host.fitters.minimiser import Minimiser
 from mmljax.host.fitters.modes import find_modes
@@ -309,7 +309,7 @@ class MekldFitter(Fitter[Engine]):
         minimiser = Minimiser(runner, problem)
         pieces = find_pieces(minimiser, rows, find_modes(minimiser, rows, start), start)
         checked = minimiser.evaluate(rows, pieces.chart.anchor[:, 0])
-        status = np.where(np.isin(checked.status, MODEL_FAULTS), checked.status, pieces.status[:, 0])
+        status = np.where(is_among(checked.status, MODEL_FAULTS), checked.status, pieces.status[:, 0])
         estimates = blank_estimates(len(rows), problem.model)._replace(status=status, mass=checked.mass)
         sound = np.flatnonzero(status == Status.OK)
         if not len(sound):

@@ -12,7 +12,7 @@ from mmljax.core.dataset import tree_set, tree_take
 from mmljax.core.jaxpr.risks import Risk
 from mmljax.core.optimise.loop import MAX_ROUNDS, Plan, SolverResult, descend, is_sampled, step_limit
 from mmljax.core.optimise.objective import ANY_METHOD, Chart, Problem, has_dear_fisher, has_wide_fisher
-from mmljax.core.status import MODEL_FAULTS, Status
+from mmljax.core.status import MODEL_FAULTS, Status, is_among
 from mmljax.core.typing import PyTree
 from mmljax.host.runtime.engine import Engine
 
@@ -40,11 +40,11 @@ def status_after(rounds: int, whole: Plan, so_far: SolverResult[np.ndarray]) -> 
 
 def needs_care(whole: Plan, ended: SolverResult[np.ndarray]) -> np.ndarray:
     """Whether a descent should be made again, with adaptive quadrature and the bundle method."""
-    ran_off = np.isin(ended.status, [Status.DIVERGED, Status.UNIDENTIFIED, Status.NO_START])
+    ran_off = is_among(ended.status, [Status.DIVERGED, Status.UNIDENTIFIED, Status.NO_START])
     inexact = np.where(ran_off, ended.first_fault, ended.fault) == Status.INEXACT_FISHER
     # The mode is only a stage, which a rough Fisher information reaches as well as an exact one.
     at_mode = whole.stop_at_mode & (ended.status == Status.OK)
-    rough = np.isin(ended.status, [Status.KINKED, Status.STALLED])
+    rough = is_among(ended.status, [Status.KINKED, Status.STALLED])
     return rough | (inexact & np.isfinite(ended.cost) & ~at_mode)
 
 
@@ -52,10 +52,10 @@ def status_with_faults(whole: Plan, ended: SolverResult[np.ndarray]) -> np.ndarr
     """How each descent ended, once the checks of `F` at its start and at its end are taken into account."""
     failed = ended.status != Status.OK
     # A check that fails only where a fit has run off to says nothing about the model.
-    stayed = np.isin(ended.status, [Status.OK, Status.STALLED, Status.MAX_STEPS, Status.RUNNING])
-    strayed = stayed & failed & (ended.first_fault == Status.OK) & np.isin(ended.fault, MODEL_FAULTS)
+    stayed = is_among(ended.status, [Status.OK, Status.STALLED, Status.MAX_STEPS, Status.RUNNING])
+    strayed = stayed & failed & (ended.first_fault == Status.OK) & is_among(ended.fault, MODEL_FAULTS)
     # A fault of the model that was there from the start explains any failure.
-    blamed = failed & np.isin(ended.first_fault, MODEL_FAULTS) & np.isfinite(ended.cost)
+    blamed = failed & is_among(ended.first_fault, MODEL_FAULTS) & np.isfinite(ended.cost)
     excused = whole.stop_at_mode & (ended.fault == Status.INEXACT_FISHER)
     faulty = stayed & (ended.fault != Status.OK) & ~excused
     cases = [blamed, strayed, faulty]
@@ -150,7 +150,7 @@ class Minimiser:
 
     def _carefully(self, rows: np.ndarray, chart: Chart, first: SolverResult, plan: Plan) -> SolverResult:
         """Go on from where the `first` attempt ended if that was near an optimum, and else start again."""
-        near = np.isin(first.status, [Status.OK, Status.KINKED])
+        near = is_among(first.status, [Status.OK, Status.KINKED])
         start = chart._replace(anchor=np.where(near[:, None], first.chart.anchor, chart.anchor))
         onwards = plan._replace(finding_mode=np.where(near, first.finding_mode, plan.finding_mode))
         again = replace(self, problem=replace(self.problem, careful=True, seeks_mode=False))._in_rounds(

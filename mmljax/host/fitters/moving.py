@@ -23,7 +23,7 @@ from mmljax.core.region.walls import (
     possible_points,
     survey,
 )
-from mmljax.core.status import Findings, Status
+from mmljax.core.status import Findings, Status, is_among
 from mmljax.host.fitters.dense import DENSE, DenseFitter, first_pass, screened
 from mmljax.host.fitters.minimiser import Minimiser
 from mmljax.host.records import blank_estimates
@@ -127,7 +127,7 @@ def _from_draws(minimiser: Minimiser, rows: np.ndarray, start: np.ndarray, *, sl
 def _is_blocked(fitted: Fitted) -> np.ndarray:
     """Whether a fit has failed as one does at a wall, or has a region in which `F` could not be found."""
     estimates = fitted.estimates
-    return np.isin(fitted.findings.status, BLOCKED) | (estimates.region & np.isnan(estimates.mml87))
+    return is_among(fitted.findings.status, BLOCKED) | (estimates.region & np.isnan(estimates.mml87))
 
 
 def _hides_walls(problem: Problem, data: Data) -> bool:

@@ -27,7 +27,7 @@ from mmljax.core.rounding.cells import AGREES, MATERIAL, Coarseness, coarseness,
 from mmljax.core.settings import in_float64
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.staged import CodeFitter
-from mmljax.core.status import MODEL_FAULTS, SUCCESSES, Findings, Status
+from mmljax.core.status import MODEL_FAULTS, SUCCESSES, Findings, Status, is_among
 from mmljax.core.typing import PyTree
 from mmljax.host.audit.likelihood import audit, fault_in_model
 from mmljax.host.audit.subjects import needs_audit
@@ -83,7 +83,7 @@ def check_likelihood(engine: Engine, problem: Problem, fitted: Fitted, starts: n
     _audit(engine, problem, fitted, starts, is_routed, by_route=True)
     _audit(engine, problem, fitted, starts, ~is_routed, by_route=False)
     # An integral that is rough is also the likeliest reason for a search to stall.
-    rows = np.flatnonzero(np.isin(fitted.findings.status, [*SUCCESSES, Status.STALLED]))
+    rows = np.flatnonzero(is_among(fitted.findings.status, [*SUCCESSES, Status.STALLED]))
     inexact = is_misintegrated(engine, problem.model, rows, fitted.estimates.values[rows])
     fitted.findings.fault[rows[inexact]] = Status.INEXACT_INTEGRAL
 
@@ -111,7 +111,7 @@ def _audit(
     """Audit the fits that `among` marks. They were fitted `by_route`, or else only the mass matters."""
     model = problem.model
     status = fitted.findings.status
-    is_unjudged = among & (status < Status.MISSING_DATA) & ~np.isin(status, MODEL_FAULTS)
+    is_unjudged = among & (status < Status.MISSING_DATA) & ~is_among(status, MODEL_FAULTS)
     is_unjudged &= fitted.findings.reading == Status.OK
     if not is_unjudged.any() or not engine.known(problem, _needs_audit if by_route else _needs_mass_audit):
         return
@@ -199,30 +199,53 @@ class _Twin(NamedTuple):
         return fitted
 
 
-def _twin(engine: Engine, options: Options) -> _Twin | None:
-    """None unless the model has a twin, and this is the usual fit of one small and suitable dataset."""
+def _padding(engine: Engine, options: Options) -> Padding[Model] | None:
+    """None unless the model has a twin, and this is the usual fit of one sound dataset."""
     problem = options.problem
-    padding = problem.model.padding
+    model = problem.model
     is_usual = not options.init and options.optimizer is None and options.max_steps is None
-    if padding is None or not is_usual or problem.method == "mekld" or not problem.model.layout.size:
+    if not is_usual or problem.method == "mekld" or not engine.is_single:
         return None
-    chunk = engine.chunk
-    y = chunk.data.y
-    is_small = engine.is_single and y.shape[1] * padding.twin.layout.size <= MAX_ELEMENTS
-    if not is_small or chunk.status[0] != Status.OK or y.ndim != 2 + (problem.model.uncensored is not None):
-        return None
+    is_plain = engine.chunk.data.y.ndim == 2 + (model.uncensored is not None)
+    return model.padding if is_plain and model.layout.size and engine.chunk.status[0] == Status.OK else None
 
-    x = padding.covariates(chunk.select(0).data.x, y.shape[1:2])
-    padded = chunk._replace(data=chunk.data._replace(x=tree_take(x, None)), shared_x=False)
-    engine = Engine(padded, engine.shape, options.seed)
+
+def _twin_on(data: Data, padding: Padding[Model], options: Options) -> _Twin | None:
+    """None unless the `data`, which are in the twin's form, suit it."""
+    engine = Engine.of_dataset(data, options.seed)
     twin = bind(padding.twin, engine.example)
     steps = dict(zip(twin.params, twin.layout.steps, strict=True))
     vector = PaddedVector(
         twin.layout.size, steps[padding.parameter].stop, twin.params[padding.parameter].shape
     )
-    options = options._replace(problem=replace(problem, model=twin, scales=None, padded=vector))
+    options = options._replace(problem=replace(options.problem, model=twin, scales=None, padded=vector))
     scales, is_suitable, start = DENSE.prepare(engine, options, ONLY_ROW)
     return _Twin(engine, options.with_scales(scales), start, padding) if is_suitable.all() else None
+
+
+def _is_small(engine: Engine, padding: Padding[Model]) -> bool:
+    return engine.chunk.data.y.shape[1] * padding.twin.layout.size <= MAX_ELEMENTS
+
+
+def _twin(engine: Engine, options: Options) -> _Twin | None:
+    """The twin on the rows themselves, if they are few."""
+    padding = _padding(engine, options)
+    if padding is None or not _is_small(engine, padding):
+        return None
+    y, x, weights = engine.dataset(0)
+    return _twin_on(Data(y, padding.covariates(x, y.shape[:1]), weights), padding, options)
+
+
+def _condensed_fit(engine: Engine, options: Options) -> Fitted | None:
+    """A clean fit of many rows by the twin, on a few that have the same likelihood, if there are such."""
+    padding = _padding(engine, options)
+    if padding is None or padding.condensed is None or _is_small(engine, padding):
+        return None
+    scales, is_suitable, _ = replace(DENSE, find_start=None).prepare(engine, options, ONLY_ROW)
+    data = padding.condensed(tree_take(scales, 0)) if is_suitable.all() else None
+    twin = data and _twin_on(data, padding, options)
+    fitted = twin and twin.fit(options.problem)
+    return fitted and fitted._replace(estimates=fitted.estimates._replace(scales=scales))
 
 
 def fitter_of(model: Model) -> Fitter[Engine]:
@@ -244,7 +267,7 @@ def run_stages(engine: Engine, options: Options) -> Fitted:
     model = options.problem.model
     fitter = fitter_for(options.problem)
     twin = _twin(engine, options)
-    clean = None if twin is None else twin.fit(options.problem)
+    clean = _condensed_fit(engine, options) if twin is None else twin.fit(options.problem)
     if clean is not None:
         return clean
 
@@ -394,7 +417,7 @@ def fit_recorded(engine: Engine, options: Options, cells: Cells | None) -> Estim
     widths = np.repeat(cells.widths[None], count, 0)
     errors = _errors(engine, model, fitted, widths)
     # A fit that failed is tried again too, since the density may be at fault, as at a recorded zero.
-    is_sound = (chunk.status == Status.OK) & ~np.isin(fitted.findings.status, MODEL_FAULTS)
+    is_sound = (chunk.status == Status.OK) & ~is_among(fitted.findings.status, MODEL_FAULTS)
     by_cells = (errors > AGREES) & is_sound
     by_cells &= by_cells.any() and fitter.fits_cells and cells.model is not model
     rows = np.flatnonzero(by_cells)

@@ -19,7 +19,7 @@ from mmljax.core.dataset import Data, tree_take
 from mmljax.core.fitter import Fitted
 from mmljax.core.jaxpr.risks import Risk
 from mmljax.core.optimise.objective import Problem
-from mmljax.core.status import Status
+from mmljax.core.status import Status, is_among
 from mmljax.core.typing import PyTree
 from mmljax.host.fitters.minimiser import Minimiser
 from mmljax.host.runtime.engine import Engine
@@ -157,14 +157,14 @@ def check_solvers(engine: Engine, problem: Problem, fitted: Fitted) -> None:
     if not (risks and 0 < problem.layout.size <= MOST_PARAMETERS):
         return
     status = fitted.findings.status
-    rows = np.flatnonzero(np.isin(status, CHECKED) & np.isfinite(fitted.estimates.values).all(1))
+    rows = np.flatnonzero(is_among(status, CHECKED) & np.isfinite(fitted.estimates.values).all(1))
     if not len(rows):
         return
     anchors, sizes = minimiser.run(_anchor, rows, fitted.estimates.values[rows])
     # A model with a code of its own may have no `F` that can be held whole.
     scout = Minimiser(engine, replace(problem, scouts=problem.model.code is not None))
     basis = engine.fetched(scout.curvature(rows, anchors).chart).basis
-    has_errors = np.isin(status[rows], HAVE_ERRORS) & np.isfinite(basis).all((1, 2))
+    has_errors = is_among(status[rows], HAVE_ERRORS) & np.isfinite(basis).all((1, 2))
     axes = SHORT_STEP * np.where(sizes > 0, sizes, 1)[..., None] * np.eye(sizes.shape[1])
     probe = _probe(minimiser, rows, anchors, np.where(has_errors[:, None, None], _lines(basis), axes))
     centre = probe(np.arange(len(rows)), 0.0)

@@ -3,8 +3,9 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import Context
 from functools import cache
 from itertools import count
 from typing import TypeVar
@@ -66,6 +67,12 @@ def in_parallel(function: Callable[[Task], Result], tasks: Iterable[Task]) -> It
         with jax.default_device(chosen), in_float64():
             return function(task)
 
+    if isinstance(tasks, Sequence) and len(tasks) == 1:
+        # In this thread it starts sooner and can be interrupted. As in any other, it sees no caller's trace.
+        with jax.core.eval_context():
+            result = Context().run(work, tasks[0])
+        yield result
+        return
     threads = thread_count()
     pending: deque[Future[Result]] = deque()
     pool = ThreadPoolExecutor(threads)

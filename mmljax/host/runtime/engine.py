@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -11,10 +12,12 @@ from jax import Array
 
 from mmljax.core.binding import bind
 from mmljax.core.dataset import Data, tree_take
+from mmljax.core.digest import is_importable
 from mmljax.core.likelihood.base import form_of
+from mmljax.core.model import Model
 from mmljax.core.optimise.objective import Problem, Settings
 from mmljax.core.programs import compiled
-from mmljax.core.settings import current_device
+from mmljax.core.settings import cached_property, current_device
 from mmljax.core.typing import PyTree
 from mmljax.host.records import Chunk
 from mmljax.host.runtime.devices import (
@@ -155,6 +158,7 @@ class Engine:
         )
         self.signature = (form_of(self.example), shape.capacity, self.shared)
         self._data: Data | None = None
+        self._bound: dict[Model, Model] = {}
 
     @classmethod
     def of_dataset(cls, data: Data, seed: int) -> "Engine":
@@ -179,9 +183,14 @@ class Engine:
         """An engine for one other dataset, with the same seed."""
         return self.of_dataset(data, int(self.seed))
 
+    def _bound_model(self, model: Model) -> Model:
+        if model not in self._bound:
+            self._bound[model] = bind(model, self.example)
+        return self._bound[model]
+
     def bound(self, problem: Problem) -> Problem:
         """The problem as it identifies a program: with its model bound to these data, and without scales."""
-        return replace(problem, model=bind(problem.model, self.example), scales=None)
+        return replace(problem, model=self._bound_model(problem.model), scales=None)
 
     def known(self, problem: Problem, question: Callable[[Problem, Data], Answer]) -> Answer:
         """The answer to a question that depends on the shapes of the data, and not on their values."""
@@ -202,18 +211,19 @@ class Engine:
         return jax.tree.map(lambda leaf: shelf.on_host(leaf) if shelf and is_ticket(leaf) else leaf, tree)
 
     def _call(self, kernel: Kernel, static: PyTree, rows: np.ndarray, arguments: PyTree, how: _How) -> _Call:
-        problem = replace(self.bound(static[0]), scales=static[0].scales)
+        problem = replace(static[0], model=self._bound_model(static[0].model))
         problem, settings = problem.split(rows, any_method=how.any_method and self._is_small)
         return _Call(kernel, (problem, *static[1:]), (rows, settings, arguments), how)
 
-    @property
+    @cached_property
     def _is_small(self) -> bool:
         return self.is_single and sum(leaf.size for leaf in jax.tree.leaves(self.example)) <= SMALL_JOB
 
     def _placed(self, chunk: Chunk, size: int) -> Data:
         parts = zip(chunk.data, (False, *self.shared), strict=True)
         padded = (part if same else jax.tree.map(lambda a: _padded(a, size), part) for part, same in parts)
-        return jax.device_put(Data(*padded), self.device)
+        # A program takes a few numbers sooner than `device_put` does.
+        return Data(*padded) if self._is_small else jax.device_put(Data(*padded), self.device)
 
     def _program(self, call: _Call, size: int, lanes: int, *, alone: bool = False) -> tuple[compiled, PyTree]:
         """The program for `size` datasets, and its arguments. Those that run `alone` bring their own data."""
@@ -230,10 +240,20 @@ class Engine:
             )
 
         thorough = False if call.how.brief and self._is_small else self.shape.is_large or None
-        static = (call.kernel, call.static, self.shared, lanes)
-        program = compiled(_over_datasets, *static, device=self.device, thorough=thorough)
         items = jax.tree.map(argument, (rows, *rest))
-        return program, (data, self.seed, np.int64(call.datasets), items, call.how.common)
+        inputs = (data, self.seed, np.int64(call.datasets), items, call.how.common)
+        return self._compiled(call, lanes, thorough), inputs
+
+    def _compiled(self, call: _Call, lanes: int, thorough: bool | None) -> compiled:
+        """The model keeps it for the next call, if nothing in it can change."""
+        problem, *others = call.static
+        static = (call.kernel, call.static, self.shared, lanes)
+        build = partial(compiled, _over_datasets, *static, device=self.device, thorough=thorough)
+        if not all(part is None or is_importable(part) for part in (call.kernel, *others)):
+            return build()
+        name = (static, self.device, thorough)
+        callers = problem.model.callers
+        return callers.get(name) or callers.setdefault(name, build())
 
     def _received(self, results: PyTree, call: _Call) -> PyTree:
         """A program's results in NumPy, less the spare lanes'."""

@@ -4,7 +4,7 @@ import copy
 import difflib
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 from numpyro.distributions import Distribution
@@ -17,7 +17,7 @@ from mmljax.core.template import Template
 from mmljax.core.typing import Covariates
 from mmljax.models.columns import Chosen, Columns, all_but, wanted_columns
 from mmljax.models.priors import KEPT_MODELS, PriorLike
-from mmljax.models.regressions import continuous, counts, mixed
+from mmljax.models.regressions import continuous, counts, mixed, normal
 from mmljax.models.regressions.design import Design, one_column
 from mmljax.models.regressions.groups import Effects, Grouping, check_groupings
 from mmljax.models.regressions.labels import LabelFamily, Names, OfLabels, name_outcomes
@@ -96,6 +96,8 @@ def _with_twin(family: Family, link: str, design: Design, effects: tuple[Effects
     if width is not None and not effects and width * predictors <= PADDED_COEFFICIENTS:
         twin = _with_default_priors(family, link, design.padded(width), ())
         model.padding = design.padding(twin, width)._replace(unpadded=("shares",))
+        if (family, link) == (continuous.NORMAL, "identity"):
+            model.padding = model.padding._replace(condensed=partial(normal.condensed, width))
     return model
 
 

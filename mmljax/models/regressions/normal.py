@@ -3,9 +3,11 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
+from mmljax.core.dataset import Data, padded_size
 from mmljax.core.prior.factors import Prior
 from mmljax.core.prior.scales import Scales
 from mmljax.core.spaces import Space, positive
@@ -20,6 +22,8 @@ from mmljax.models.regressions.predictors import OF_LOCATION
 
 # Rounding may move the fitted values by this many standard errors. The solver gives up at 0.05.
 UNRESOLVED = 0.02
+# The most nits by which rounding may change the likelihood, where a few rows stand for many.
+CONDENSING_ERROR = 1e-4
 
 CANCELLING = "Centre the columns of `x`, and drop any that is nearly collinear"
 VARYING = {"`y` is constant, so it gives the priors no scale": lambda scales: scales["spread"] > 0}
@@ -101,6 +105,30 @@ def with_normal_noise(
         },
         is_linear=True,
     )
+
+
+def condensed(width: int, scales: Scales) -> Data | None:
+    """Rows for a twin of this `width`, with the means and the covariances of the columns and of `y`.
+
+    Those are all that a linear regression's likelihood reads. The rows are pairs on either side of the means.
+    """
+    k = len(scales["means"])
+    size = scales["size"] + np.abs(scales["slopes"]) @ scales["sizes"]
+    # The rounding errors of many rows would cancel, but those of a few heavy ones do not.
+    if whitening.EPSILON * size * scales["rows"] > CONDENSING_ERROR * scales["residual"]:
+        return None
+    root = np.block([[scales["root"], scales["projection"][:, None]], [np.zeros(k), scales["residual"]]])
+    pairs = np.append(scales["means"], scales["centre"]) + np.sqrt(k + 1) * np.vstack([root, -root])
+    count = padded_size(2 * (width + 1))
+    weights = np.where(np.arange(count) < len(pairs), scales["rows"] / len(pairs), 0)
+    rows = np.resize(pairs, (count, k + 1))
+    x = {
+        "columns": np.pad(rows[:, :k], [(0, 0), (0, width - k)]),
+        "spare": np.full(count, float(width - k)),
+        "offset": np.zeros((count, 1)),
+        "trials": np.ones((count, 1)),
+    }
+    return Data(rows[:, k], x, weights)
 
 
 def _unless_censored(name: str, usual: Prior, wider: Prior) -> Prior:

@@ -251,3 +251,23 @@ def test_a_batch_of_censored_and_plain_datasets_gives_each_its_own_fit():
     fits = mml.fit_many(model, datasets, x=x)
     assert fits.scales["open_share"] == pytest.approx([0, np.mean(y >= 1.5)])
     assert fits.length == pytest.approx([mml.fit(model, y, x).length, mml.fit(model, datasets[1], x).length])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("formula", "origin"), [("y ~ a + b + offset(c)", 1e3), ("y ~ 0 + a + b", 1), ("y ~ a + b", 1e9)]
+)
+def test_many_rows_give_the_fit_that_they_give_unabridged(formula, origin):
+    """With a `max_steps` no few rows stand for the many, nor do they where rounding would tell."""
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(random.standard_t(3, (20_000, 3)), columns=["a", "b", "c"])
+    table["y"] = origin + table["a"] + table["c"] + random.normal(size=len(table))
+    weights = random.integers(0, 4, len(table))
+    model = mml.models.regression(formula)
+    quick, whole = (mml.fit(model, table, weights=weights, max_steps=steps) for steps in (None, 100))
+    assert quick.length == pytest.approx(whole.length, abs=1e-3)
+    assert quick.log_likelihood == pytest.approx(whole.log_likelihood, abs=1e-3)
+    for name, error in whole.stderr.items():
+        assert np.all(np.abs(quick.params[name] - whole.params[name]) < 1e-3 * error)
+        assert quick.stderr[name] == pytest.approx(error, rel=1e-5)
+    assert quick.scales.keys() == whole.scales.keys()
