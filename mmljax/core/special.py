@@ -8,15 +8,20 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
+from numpy.polynomial import chebyshev
 
 HALF_LOG_2PI = math.log(2 * math.pi) / 2
 # Within this distance of 1 a logarithm is summed as a series. Beyond it, subtraction loses under 3 digits.
 NEAR_ONE = 0.1
-# From here on, the asymptotic series below are good to 1e-14.
+# From here on, the asymptotic series of `ψ₁` is good to 1e-14.
 ASYMPTOTIC = 12
+# A polynomial of this many terms gives the error of Stirling's formula to 1e-15 of itself.
+STIRLING_TERMS = 18
+# From here on, three terms of Stirling's series keep every digit.
+STIRLING_STEPS = 100
 
 
-def polynomial(coefficients: Sequence[float], x: Array) -> Array:
+def polynomial(coefficients: Sequence[ArrayLike], x: Array) -> Array:
     """The coefficients start with the constant."""
     total = jnp.zeros_like(x)
     for coefficient in reversed(coefficients):
@@ -39,13 +44,28 @@ def gap_from_log(excess: Array, log_ratio: Array) -> Array:
     return jnp.where(near, series, excess - log_ratio)
 
 
+def _stirling_coefficients() -> list[float]:
+    """Those of `12 x stirling_error(x) - 1` in powers of `3/(x + ½) - 1`, interpolated over `x ≥ 1`."""
+    points = chebyshev.chebpts1(STIRLING_TERMS)
+    x = 3 / (1 + points) - 0.5
+    # The error at z exceeds that at z + 1 by `atanh(t)/t - 1`, where `t = 1/(2z + 1)`.
+    t = 1 / (2 * (x[:, None] + np.arange(STIRLING_STEPS)) + 1)
+    steps = sum(t ** (odd - 1) / odd for odd in range(41, 1, -2))
+    far = x + STIRLING_STEPS
+    errors = np.sum(steps, axis=1) + 1 / (12 * far) - 1 / (360 * far**3) + 1 / (1260 * far**5)
+    return chebyshev.cheb2poly(chebyshev.chebfit(points, 12 * x * errors - 1, STIRLING_TERMS - 1)).tolist()
+
+
+_STIRLING = _stirling_coefficients()
+
+
 def stirling_error(x: Array) -> Array:
-    """`log Γ(x) - (x - ½) log x + x - ½ log 2π`."""
-    far = x >= ASYMPTOTIC
-    inverse = 1 / jnp.where(far, x, 1)
-    small = jnp.where(far, 1, x)
-    series = inverse * polynomial([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188], inverse**2)
-    return jnp.where(far, series, gammaln(small) - (small - 0.5) * jnp.log(small) + small - HALF_LOG_2PI)
+    """`log Γ(x) - (x - ½) log x + x - ½ log 2π`, at a fraction of the cost of `gammaln` and its slope."""
+    is_small = x < 1
+    small = jnp.where(is_small, x, 1)
+    step = jnp.where(is_small, (small + 0.5) * jnp.log(1 + 1 / small) - 1, 0)
+    x = jnp.where(is_small, x + 1, x)
+    return step + (1 + polynomial(_STIRLING, 3 / (x + 0.5) - 1)) / x / 12
 
 
 def trigamma_excess(x: Array) -> Array:
