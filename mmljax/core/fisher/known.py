@@ -16,7 +16,7 @@ from numpyro.distributions import Distribution, constraints, transforms
 
 from mmljax.core.densities import HURDLES, LOG_ZEROS, NEGATIVE_BINOMIALS, ZERO_INFLATED, innermost, log_trial
 from mmljax.core.distributions import elementwise
-from mmljax.core.fisher import counts, squares, vectors
+from mmljax.core.fisher import counts, overdispersion, squares, vectors
 from mmljax.core.fisher.counts import logistic_variance, reciprocal
 from mmljax.core.fisher.squares import Square, Staged, as_staged, log_scale
 from mmljax.core.series.autoregression import Autoregression
@@ -194,7 +194,7 @@ def series_length(distribution: Distribution) -> int:
     *_, base = layers(distribution)
     if type(base) in SUMS_OVER_COUNTS:
         return counts.largest_total(base) or 1
-    return squares.NODES if type(base) in NEGATIVE_BINOMIALS else 1
+    return overdispersion.TERMS if type(base) in NEGATIVE_BINOMIALS else 1
 
 
 def held_fixed(distribution: Distribution) -> list[PyTree]:

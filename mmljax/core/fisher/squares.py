@@ -16,18 +16,12 @@ from jax.typing import ArrayLike
 from scipy import special
 
 from mmljax.core.bessel import cosine_variance, mean_cosine
-from mmljax.core.special import log_gap, polynomial, trigamma_excess
+from mmljax.core.fisher.overdispersion import size_information
+from mmljax.core.special import polynomial, trigamma_excess
 from mmljax.core.typing import PyTree
 
 # Below these degrees of freedom the closed form keeps ten digits, and above them the series keeps eleven.
 MANY_DEGREES = 30.0
-
-# The negative binomial's integrand is a square below the first of these, and `e⁻ᵗ` past the second, so
-# each end leaves out under 1e-10 of it.
-FIRST_NODE = 1e-5
-LAST_NODE = 30.0
-# This gives seven digits at a size of 0.01 and a mean of 1e9, where the integrand has its sharpest bend.
-NODES = 192
 
 # Within this distance of 2, differences of `ψ` are Taylor series, whose terms then fall eightfold each.
 NEAR_TWO = 0.25
@@ -195,44 +189,9 @@ def geometric(log_p: Array, log_q: Array) -> list[Square]:
     return [Square(jnp.exp(log_q), log_p - log_q)]
 
 
-@jax.custom_jvp
-def _gap(excess: Array, ratio: Array) -> Array:
-    """`log_gap`, with a derivative that costs one division at each node."""
-    return log_gap(excess, ratio)
-
-
-@_gap.defjvp
-def _gap_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    excess, ratio = primals
-    # The two changes are equal, and that of the smaller number has more digits.
-    return _gap(excess, ratio), excess / ratio * jnp.where(ratio < 0.5, tangents[1], tangents[0])
-
-
-def _size_information(log_odds: Array, size: Array) -> Array:
-    """What one count tells of `log size`, at `log_odds = log(mean/size)`.
-
-    The usual sum over the counts is as long as they are large, and cancels near the Poisson limit. In the
-    family's orthogonal polynomials, the information on `k = size` is `Σ qʲ B(j, k)/j` over `j ≥ 2`, with
-    `q = mean/(mean + k)`. Summing under the beta integral leaves one positive integrand:
-
-        ∫ e^(-kt) (-log(1 - qx) - qx)/x dt,    x = 1 - e⁻ᵗ
-
-    The trapezium rule in `log t` converges on it geometrically.
-    """
-    size = size[..., None]
-    q = jax.nn.sigmoid(log_odds)[..., None]
-    rest = jax.nn.sigmoid(-log_odds)[..., None]
-    first = jax.lax.stop_gradient(jnp.log(FIRST_NODE * size / (1 + size)))
-    step = (np.log(LAST_NODE) - first) / (NODES - 1)
-    kt = jnp.exp(first + step * np.arange(NODES))
-    x = -jnp.expm1(-kt / size)
-    gap = _gap(-x * q, rest + q * jnp.exp(-kt / size))
-    return (step * size * kt * jnp.exp(-kt) / x * gap).sum(-1)
-
-
 def negative_binomial(log_mean: Array, size: Array) -> list[Square]:
     log_odds = log_mean - jnp.log(size)
     return [
         Square(size * jax.nn.sigmoid(log_odds), log_mean),
-        Square(_size_information(log_odds, size), jnp.log(size)),
+        Square(size_information(log_odds, size), jnp.log(size)),
     ]

@@ -6,7 +6,7 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
 
-from mmljax.core.fisher import known
+from mmljax.core.fisher import known, squares
 from mmljax.core.margins import families as formulas
 from mmljax.core.margins.base import Tails
 from mmljax.core.special import log_chances
@@ -27,6 +27,9 @@ class LogNegativeBinomial(NegativeBinomial):
     def log_prob(self, value: Array) -> Array:
         beyond = self.log_rate - self.log_rate.clip(-EXTREME, EXTREME)
         return super().log_prob(value) + beyond * jnp.where(beyond < 0, value, -self.size)
+
+    def fisher_terms(self) -> Terms:
+        return squares.negative_binomial(self.log_rate.clip(-EXTREME, EXTREME), self.size)
 
     def tails(self, value: Array) -> Tails:
         return super().tails(value)
