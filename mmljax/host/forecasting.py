@@ -10,24 +10,32 @@ import jax
 import numpy as np
 import pandas as pd
 from jax import Array
+from scipy import special
 
 from mmljax.core.dataset import Data, tree_take
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.likelihood.base import Forecast
 from mmljax.core.model import Model
+from mmljax.core.optimise.objective import Problem
 from mmljax.core.programs import compiled
 from mmljax.core.settings import in_float64
+from mmljax.core.spaces import wrap
 from mmljax.core.typing import Covariates, PyTree
+from mmljax.core.uncertainty.normal import NormalApproximation
+from mmljax.core.uncertainty.prediction import Level
 from mmljax.host.data.checks import common_length
 from mmljax.host.data.schema import Schema
 from mmljax.host.data.support import bound_for, support_for
 from mmljax.host.prediction import without_labels, without_names
 from mmljax.host.sources import Sources
+from mmljax.host.uncertainty.approximations import Approximations
 
 # An exact forecast takes time in the square of its steps.
 MAX_STEPS = 10_000
 # New rows join the observed ones in blocks of at least this many, so that memory is linear in their number.
 BLOCK = 512
+# A sampled posterior's effect on a forecast is measured at this many of its draws, to about a tenth.
+POSTERIOR_POINTS = 48
 
 _UNKNOWN = (
     "predictions are NaN or infinite. Either the distribution has no mean, or new rows of `x` change that of "
@@ -149,12 +157,68 @@ def _future_covariates(schema: Schema, steps: int, x: object) -> Covariates:
     return future
 
 
+def at_values(
+    model: Model, points: np.ndarray, data: Data, x: Covariates, tails: np.ndarray, seed: int
+) -> np.ndarray:
+    """The forecasts if the flattened values were each of the `points`, on the axes (point, field, step, ...).
+
+    `tails` holds the probability to leave on each side, for each element of each step.
+    """
+    with in_float64():
+        program = compiled(_forecast, bound_for(model, data.y, data.x, len(data.y)), len(tails))
+        return np.array([jax.device_get(program(values, data, x, tails, seed)) for values in points])
+
+
+def _axis_points(problem: Problem, normals: NormalApproximation) -> Array:
+    """For each fit: the centre, the points a standard deviation up each axis, and those as far down."""
+    layout = problem.layout
+    axes = np.eye(normals.root.shape[2])
+    ws = np.vstack([np.zeros((1, len(axes))), axes, -axes])
+    return jax.vmap(lambda normal: jax.vmap(lambda w: layout.flatten(normal.theta(layout, w)))(ws))(normals)
+
+
+def _probes(approximations: Approximations) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+    """By fit: a centre and some points, and a matrix from a function there to the parts of its error."""
+    assessor = approximations.assessor
+    probes = {}
+    for positions, each in approximations.parts:
+        if isinstance(each, NormalApproximation):
+            with in_float64():
+                points = np.asarray(compiled(_axis_points, Problem(assessor.model, approximations.method))(each))
+            contrasts = np.kron([1, -1], np.eye(each.root.shape[2])) / 2
+        else:
+            chosen = np.linspace(0, each.shape[1] - 1, POSTERIOR_POINTS).astype(int)
+            points = np.concatenate([assessor.estimates.values[positions, None], each[:, chosen]], 1)
+            contrasts = (np.eye(POSTERIOR_POINTS) - 1 / POSTERIOR_POINTS) / np.sqrt(POSTERIOR_POINTS - 1)
+        probes |= {int(position): (own, contrasts) for position, own in zip(positions, points, strict=True)}
+    return probes
+
+
+def _wider_tails(found: np.ndarray, contrasts: np.ndarray, angles: np.ndarray, level: Level) -> np.ndarray:
+    """The tails at the centre that allow for how the forecasts `found` there and at other points differ.
+
+    As in `predict_interval`, a move in a value's place adds to its noise, and a change in its spread gives
+    Satterthwaite's degrees of freedom. For a linear model the ends are then Student's.
+    """
+    means, lows, highs = np.moveaxis(found, 1, 0)
+    # An interval of whole numbers covers half a unit more on each side.
+    is_whole = (found[:, 1:] % 1 == 0).all((0, 1))
+    widths = np.where(angles, (highs - lows) % (2 * np.pi), highs - lows) + is_whole
+    places = np.where(np.isfinite(means).all(0), means, lows + widths / 2)
+    moves = np.where(angles, wrap(places - places[0]), places - places[0]) * 2 * level.z / widths[0]
+    place, spread = (np.tensordot(contrasts, part[1:], 1) for part in (moves, np.log(widths)))
+    widening = np.sqrt(1 + (place**2).sum(0)) * level.widening((spread**2).sum(0))
+    return special.ndtr(-level.z * np.where(widths[0] > 0, widening, 1))
+
+
 def forecast(
     model: Model,
     values: np.ndarray,
     sources: Sources | None,
     shown: np.ndarray,
     schema: Schema,
+    approximations: Approximations,
+    angles: np.ndarray,
     steps: int,
     x: object,
     level: float,
@@ -169,10 +233,22 @@ def forecast(
         raise ValueError(f"`level` must lie between 0 and 1, as 0.95 does, not {level!r}.")
     steps = operator.index(steps)
     future = _future_covariates(schema, steps, x)
-    tail = np.float64(1 - float(level)) / 2
+    tail = (1 - float(level)) / 2
+    student = Level.of(-special.ndtri(tail))
     results = {}
+    probes: dict[int, tuple[np.ndarray, np.ndarray]] = {}
     for at, data in _datasets(sources, shown):
-        results[at] = np.stack(_run(_forecast, model, (steps,), values[at], data, future, tail, seed), 1)
+        tails = np.full((steps, *data.y.shape[1:]), tail)
+        (result,) = at_values(model, values[[at]], data, future, tails, seed)
+        # A model that has no forecast has been refused by now, before any work on its uncertainty.
+        probes = probes or (_probes(approximations) if model.layout.size else {})
+        if at in probes:
+            points, contrasts = probes[at]
+            with np.errstate(invalid="ignore", divide="ignore"):
+                tails = _wider_tails(at_values(model, points, data, future, tails, seed), contrasts, angles, student)
+            ends = at_values(model, points[:1], data, future, np.nan_to_num(tails), seed)[0, 1:]
+            result[1:] = np.where(np.isnan(tails), np.nan, ends)
+        results[at] = np.moveaxis(result, 0, 1)
     _check_indexes(model, data, future)
     stacked = _stacked(results, len(values))
     _warn_of_unknown(stacked[shown])

@@ -97,10 +97,11 @@ class Predicting(Estimated[Number, Whole, Flag, Text]):
     def forecast(self, steps: int, x: object = None, *, level: float = 0.95, seed: int = 0) -> pd.DataFrame:
         """For a sequence, a frame of each next value's `mean`, and the `low` and `high` of its interval.
 
-        It is the distribution at the estimate, so it leaves out the parameters' uncertainty. `x` has a row
+        The mean is at the estimate, and the interval allows for the parameters' uncertainty. `x` has a row
         for each step. `seed` is for the paths that are simulated, unless the model is linear and normal.
         """
-        frame = forecasting.forecast(*self._observed, self.schema, steps, x, level, seed)
+        known = self.schema, self._approximations, self._predictor.angles
+        frame = forecasting.forecast(*self._observed, *known, steps, x, level, seed)
         return frame if self._keys is None else under_keys(frame, self._keys, steps)
 
     @property

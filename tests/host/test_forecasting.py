@@ -6,6 +6,7 @@ from scipy import signal, stats
 from statsmodels.tsa.arima.model import ARIMA
 
 import mmljax as mml
+from tests.forecasts import at_estimate
 
 RANDOM = np.random.default_rng(0)
 SERIES = 5 + signal.lfilter([1], [1, -0.9, 0.4], RANDOM.normal(size=114))
@@ -23,7 +24,30 @@ def test_an_autoregression(fit):
     expected = ARIMA(SERIES, order=(2, 0, 0)).filter(values).get_forecast(6).summary_frame(alpha=0.1)
     forecast = fit.forecast(6, level=0.9)
     assert list(forecast) == ["mean", "low", "high"]
-    assert forecast.to_numpy() == pytest.approx(expected.drop(columns="mean_se").to_numpy())
+    assert at_estimate(fit, 6, level=0.9) == pytest.approx(expected.drop(columns="mean_se").to_numpy())
+    assert forecast["mean"].to_numpy() == pytest.approx(expected["mean"].to_numpy())
+    widening = (forecast["high"] - forecast["low"]).to_numpy() / (
+        2 * stats.norm.ppf(0.95) * expected["mean_se"]
+    )
+    assert widening.between(1, 1.06).all()
+
+
+@pytest.mark.slow
+def test_a_forecast_of_white_noise_has_students_interval():
+    y = SERIES[:8]
+    exact = stats.t.interval(0.95, 7, y.mean(), y.std(ddof=1) * np.sqrt(1 + 1 / 8))
+    forecast = mml.fit(mml.models.arima(0, 0, 0), y).forecast(2)
+    assert forecast[["low", "high"]].to_numpy() == pytest.approx(np.tile(exact, (2, 1)), rel=1e-3)
+
+
+@pytest.mark.slow
+def test_the_coverage_of_a_short_series():
+    ys = signal.lfilter([1], [1, -0.7], np.random.default_rng(1).normal(size=(150, 130)))[:, 100:]
+    forecasts = mml.fit_many(mml.models.autoregressive(1), ys).forecast(6)
+    powers = 0.7 ** np.arange(6)
+    truth = stats.norm(ys[:, -1:] * 0.7 * powers, np.sqrt(np.cumsum(powers**2)))
+    low, high = (truth.cdf(forecasts[end].to_numpy().reshape(-1, 6)) for end in ("low", "high"))
+    assert (high - low).mean(0) == pytest.approx(0.95, abs=0.02)
 
 
 def test_faulty_requests(fit):
@@ -61,7 +85,10 @@ def test_a_gaussian_process_predicts_from_the_observed_values():
     new = np.linspace(-2, 12, 600)
     assert fit.predict(new) == pytest.approx(exact(new).mean())
     assert fit.predict() == pytest.approx(exact(SITES).mean())
-    assert fit.forecast(3, new[:3])["high"].to_numpy() == pytest.approx(exact(new[:3]).ppf(0.975))
+    assert at_estimate(fit, 3, new[:3])[:, 2] == pytest.approx(exact(new[:3]).ppf(0.975))
+    assert fit.forecast(3, new[:3])["high"].to_numpy() == pytest.approx(
+        fit.predict_interval(new[:3])[1], 0.01
+    )
 
 
 @pytest.mark.slow

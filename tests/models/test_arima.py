@@ -6,6 +6,7 @@ from statsmodels.tsa.arima.model import ARIMA
 from statsmodels.tsa.arima_process import arma_acovf
 
 import mmljax as mml
+from tests.forecasts import at_estimate
 
 pytestmark = pytest.mark.slow
 
@@ -43,7 +44,7 @@ def test_the_airline_model():
     assert np.all(np.abs(flat(fit.params) - [*theirs.params[:2], sd]) < errors / 2)
     assert flat(fit.stderr) == pytest.approx(errors, rel=0.15)
     expected = peer.smooth(flat(fit.params) ** [1, 1, 2]).get_forecast(24).summary_frame()
-    assert fit.forecast(24).to_numpy() == pytest.approx(expected.drop(columns="mean_se").to_numpy(), abs=1e-4)
+    assert at_estimate(fit, 24) == pytest.approx(expected.drop(columns="mean_se").to_numpy(), abs=1e-4)
     assert "prior of ar" not in str(fit)
     assert fit.plot() is not None
 

@@ -277,7 +277,7 @@ class Likelihood(ABC):
     def forecast(
         self, theta: Theta, data: Data, x: Covariates, steps: int, tail: Array, key: Array
     ) -> Forecast:
-        """The values that follow `data`, with intervals that leave the probability `tail` on each side."""
+        """The values that follow `data`. `tail` has the probability to leave on each side of each of them."""
         raise ModelError("This model does not say how its data go on. Write it with Model.from_steps.")
 
     def hidden_states(self, theta: Theta, data: Data) -> Array:

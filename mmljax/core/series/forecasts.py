@@ -43,9 +43,10 @@ def from_draws(mean: Array, draws: Array, tail: Array, angles: np.ndarray) -> Fo
 
     The interval of an angle lies about its mean, and runs anticlockwise from `low` to `high`.
     """
-    place = jnp.floor(tail * len(draws)).astype(int)
+    place = jnp.broadcast_to(jnp.floor(tail * len(draws)).astype(int), (1, *draws.shape[1:]))
     ordered = jnp.sort(jnp.where(angles, mean + wrap(draws - mean), draws.astype(float)), 0)
-    ends = (jnp.where(jnp.isnan(ordered[-1]), jnp.nan, ordered[at]) for at in (place, -1 - place))
+    ends = (jnp.take_along_axis(ordered, at, 0)[0] for at in (place, len(draws) - 1 - place))
+    ends = (jnp.where(jnp.isnan(ordered[-1]), jnp.nan, end) for end in ends)
     return Forecast(mean, *(jnp.where(angles, wrap(end), end) for end in ends))
 
 
@@ -61,8 +62,8 @@ def _by_impulses(
     Its variance is the sum of the squared responses to one standard deviation of noise at each earlier step.
     """
 
-    def advance(states: PyTree, row: tuple[Array, Covariates]) -> tuple[PyTree, tuple[Forecast, Array]]:
-        number, x = row
+    def advance(states: PyTree, row: tuple[Array, Covariates, Array]) -> tuple[PyTree, tuple[Forecast, Array]]:
+        number, x, tail = row
         first, second = jax.random.normal(jax.random.fold_in(key, number), (2, PAIRS))
         noise = jnp.concatenate([jnp.zeros(1), first, second, first + second, jnp.arange(steps) == number])
 
@@ -78,7 +79,7 @@ def _by_impulses(
         return states, (normal_forecast(ys[0], sd, tail), jnp.all(jnp.abs(first + second - both) <= allowed))
 
     forecast, is_additive = jax.lax.scan(
-        advance, _copies(state, 1 + 3 * PAIRS + steps), (jnp.arange(steps), x)
+        advance, _copies(state, 1 + 3 * PAIRS + steps), (jnp.arange(steps), x, tail)
     )[1]
     return forecast, is_additive.all()
 
@@ -99,8 +100,8 @@ def by_paths(
     example = predict(state, tree_take(x, 0))
     is_normal = type(example) is Normal and not example.shape()
 
-    def advance(states: PyTree, row: tuple[Array, Covariates]) -> tuple[PyTree, Forecast]:
-        key, x = row
+    def advance(states: PyTree, row: tuple[Array, Covariates, Array]) -> tuple[PyTree, Forecast]:
+        key, x, tail = row
 
         def path(state: PyTree, noise: Array) -> tuple[PyTree, Array, Array]:
             distribution = predict(state, x)
@@ -116,7 +117,7 @@ def by_paths(
         return states, from_draws(jnp.where(angles, direction, means.mean(0)), ys, tail, angles)
 
     def simulated() -> Forecast:
-        return jax.lax.scan(advance, _copies(state, PATHS), (jax.random.split(key, steps), x))[1]
+        return jax.lax.scan(advance, _copies(state, PATHS), (jax.random.split(key, steps), x, tail))[1]
 
     if not is_normal:
         return simulated()

@@ -180,7 +180,8 @@ class HiddenMarkovLikelihood(Sequential):
     ) -> Forecast:
         angles = angles_of(self.support_of_rows(data.x))
 
-        def advance(chances: Array, x: Covariates) -> tuple[Array, Forecast]:
+        def advance(chances: Array, row: tuple[Covariates, Array]) -> tuple[Array, Forecast]:
+            x, tail = row
             chances = _moved(chances, theta["transitions"])
             mixed = self._thetas(theta) | {"weights": chances}
             copies = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (PATHS, *leaf.shape)), x)
@@ -188,7 +189,7 @@ class HiddenMarkovLikelihood(Sequential):
             return chances, from_draws(self.mixture.mean(mixed, x, key, None), draws, tail, angles)
 
         after = _forward(theta["transitions"], self._logs(theta, data))[1]
-        return jax.lax.scan(advance, after[(data.weights > 0).sum() - 1], self._x(x), length=steps)[1]
+        return jax.lax.scan(advance, after[(data.weights > 0).sum() - 1], (self._x(x), tail))[1]
 
     def conditions(self, theta: Theta, data: Data) -> PyTree:
         """The logs of the states' chances, which stay chances when they are moved along their slopes."""

@@ -45,6 +45,10 @@ class Level(NamedTuple):
     def repeated(self, count: int) -> "Level":
         return Level(*(np.broadcast_to(part, (count, *part.shape)) for part in self))
 
+    def widening(self, variances: np.ndarray) -> np.ndarray:
+        """Student's quantile over the normal's, given the variances of the logs of standard deviations."""
+        return np.exp(np.interp(2 * variances, RECIPROCALS, self.log_ratios))
+
     def log_widening(self, spread: Array) -> Array:
         """`spread` is the gradient in `w` of the log of a standard deviation."""
         return jnp.interp(2 * spread @ spread, RECIPROCALS, self.log_ratios)

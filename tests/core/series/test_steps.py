@@ -8,6 +8,7 @@ from statsmodels.tsa.statespace.structural import UnobservedComponents
 
 import mmljax as mml
 from tests.counting import compilations
+from tests.forecasts import at_estimate
 
 PRIOR = {"slope": dist.Normal(0, 1), "sd": dist.LogNormal(0, 1)}
 STEPS = {
@@ -37,7 +38,7 @@ def test_length_and_forecast_in_closed_form():
     powers = slope ** np.arange(4)
     exact = stats.norm(slope * powers * y[-1], sd * np.sqrt(np.cumsum(powers**2)))
     expected = np.column_stack([exact.mean(), *exact.interval(0.8)])
-    assert fit.forecast(4, level=0.8).to_numpy() == pytest.approx(expected)
+    assert at_estimate(fit, 4, level=0.8) == pytest.approx(expected)
 
 
 def test_other_lengths_compile_nothing():
@@ -109,7 +110,7 @@ def test_a_local_level_for_the_nile():
     assert np.all(np.abs(ours - sds) < errors / 2)
     assert [fit.stderr["noise"], fit.stderr["drift"]] == pytest.approx(errors, rel=0.15)
     expected = peer.smooth(ours**2).get_forecast(5).summary_frame().drop(columns="mean_se")
-    assert fit.forecast(5).to_numpy() == pytest.approx(expected.to_numpy(), rel=1e-6)
+    assert at_estimate(fit, 5) == pytest.approx(expected.to_numpy(), rel=1e-6)
 
 
 @pytest.mark.slow
@@ -132,7 +133,8 @@ def test_counts_with_a_covariate():
     first = base + carry * y[-1]
     forecast = fit.forecast(2, [1.0, 3.0])
     assert list(forecast["mean"]) == pytest.approx([first, 3 * base + carry * first], rel=0.01)
-    assert list(forecast.loc[1, ["low", "high"]]) == pytest.approx(stats.poisson.interval(0.95, first))
+    assert at_estimate(fit, 2, [1.0, 3.0])[0, 1:] == pytest.approx(stats.poisson.interval(0.95, first))
+    assert forecast.loc[1, "high"] - stats.poisson.ppf(0.975, first) in {0, 1}
     with pytest.raises(mml.DataError, match="a row for each of the 2 steps"):
         fit.forecast(2)
     with pytest.raises(mml.ModelError, match="forecast"):
