@@ -104,14 +104,30 @@ def information_along(distribution: Callable[[Array], dist.Distribution], at: Ar
         staged = _squares(innermost(distribution(at)))
         return staged.formula(staged.inputs)
 
-    def values(at: Array) -> list[Array]:
-        return [jnp.asarray(square.value, float) for square in squares(at)]
+    def values(change: Array) -> list[ArrayLike]:
+        return [square.value for square in squares(at + change[0])]
 
-    total = jnp.zeros(())
-    for square, change in zip(squares(at), jax.jvp(values, (at,), (jnp.ones_like(at),))[1], strict=True):
-        change = change if square.linear is None else square.linear(change)
-        total += (-1 if square.subtracted else 1) * jnp.sum(square.weight * change**2)
-    return total
+    _, changes = jvp_columns(values, jnp.zeros(1), jnp.ones((1, 1)))
+    terms = _weighted(squares(at), changes, known.untransformed(inner).batch_shape, 1.0)
+    return reduce(jnp.subtract, _summed(terms))[0, 0]
+
+
+def _weighted(
+    squares: Sequence[Square], changes: Sequence[Array], batch_shape: tuple[int, ...], factor: ArrayLike
+) -> _Terms:
+    """The terms of squares whose values have these `changes`, with each weight multiplied by a `factor`."""
+    terms = _Terms([], [], None, None)
+    for square, change in zip(squares, changes, strict=True):
+        change = change if square.linear is None else jax.vmap(square.linear)(change)
+        shape = jnp.broadcast_shapes(jnp.shape(square.weight), change.shape[1:])
+        shape = shape if len(shape) > len(batch_shape) else batch_shape
+        change = jax.vmap(partial(jnp.broadcast_to, shape=shape))(change)
+        weight = jnp.asarray(square.weight, float)
+        # Where a scale has rounded to 0, the location's weight is infinite and of no use.
+        weight = jnp.where(jnp.isinf(weight), 0, jnp.where(weight >= 0, weight, jnp.nan))
+        side = terms.subtracted if square.subtracted else terms.added
+        side.append((jnp.broadcast_to(factor * weight, shape), change))
+    return terms
 
 
 def _argument_count(likelihood: Likelihood, x: Covariates) -> int:
@@ -143,17 +159,8 @@ def _unit_terms(likelihood: Likelihood, query: Query, x: Covariates, n: int | No
     base = known.untransformed(inner)
     copies = math.prod(whole.shape()) / math.prod(base.shape())
     factor = copies if is_trusted else jnp.where(known.is_invalid(inner), jnp.nan, copies)
-    terms = _Terms([], [], None, None if is_trusted else jax.lax.stop_gradient(known.rounding_error(inner)))
-    for square, change in zip(squares, changes, strict=True):
-        change = change if square.linear is None else jax.vmap(square.linear)(change)
-        shape = jnp.broadcast_shapes(jnp.shape(square.weight), change.shape[1:])
-        shape = shape if len(shape) > len(base.batch_shape) else base.batch_shape
-        change = jax.vmap(partial(jnp.broadcast_to, shape=shape))(change)
-        weight = jnp.asarray(square.weight, float)
-        # Where a scale has rounded to 0, the location's weight is infinite and of no use.
-        weight = jnp.where(jnp.isinf(weight), 0, jnp.where(weight >= 0, weight, jnp.nan))
-        side = terms.subtracted if square.subtracted else terms.added
-        side.append((jnp.broadcast_to(factor * weight, shape), change))
+    rounding = None if is_trusted else jax.lax.stop_gradient(known.rounding_error(inner))
+    terms = _weighted(squares, changes, base.batch_shape, factor)._replace(rounding=rounding)
     if type(inner) is dist.OrderedLogistic or not isinstance(
         inner, dist.CategoricalProbs | dist.MultinomialProbs
     ):

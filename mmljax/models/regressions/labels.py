@@ -66,6 +66,16 @@ class LabelFamily:
         """The names along the axes of the parameters."""
         raise NotImplementedError
 
+    def template(self, for_labels: Callable[["LabelFamily", Names], Model]) -> Model:
+        return OfLabels(self, for_labels)
+
+    def name_outcomes(self, model: Model, labels: Names, design: Design) -> None:
+        model.coding = labelled(labels)
+        model.titles = {**model.titles, **self.titles(labels, design.columns.titles or ())}
+
+    def with_own_predictors(self, labels: Names) -> Names:
+        return ()
+
     def check(self, y: Observed) -> None:
         """Refuse labels that the family cannot use."""
 
@@ -160,9 +170,3 @@ class OfLabels(Template):
         fixed = copy.copy(self)
         fixed.for_labels = lambda family, labels: self.for_labels(family, labels).fix(**values)
         return fixed
-
-
-def name_outcomes(model: Model, family: LabelFamily, labels: Names, design: Design) -> None:
-    """Make a model read these labels, and name its parameters' elements by them."""
-    model.coding = labelled(labels)
-    model.titles = {**model.titles, **family.titles(labels, design.columns.titles or ())}

@@ -15,12 +15,11 @@ from mmljax.core.padding import padded_width
 from mmljax.core.prior.factors import Prior
 from mmljax.core.template import Template
 from mmljax.core.typing import Covariates
-from mmljax.models.columns import Chosen, Columns, all_but, wanted_columns
+from mmljax.models.columns import Chosen, Columns, Names, all_but, wanted_columns
 from mmljax.models.priors import KEPT_MODELS, PriorLike
 from mmljax.models.regressions import continuous, counts, mixed, normal
 from mmljax.models.regressions.design import Design, one_column
 from mmljax.models.regressions.groups import Effects, Grouping, check_groupings
-from mmljax.models.regressions.labels import LabelFamily, Names, OfLabels, name_outcomes
 from mmljax.models.regressions.multinomial import Multinomial
 from mmljax.models.regressions.ordinal import Ordinal
 from mmljax.models.regressions.own import OwnFamily
@@ -152,16 +151,15 @@ def on_columns(
             _model(kind, link, design, used, effects) if given else _with_twin(kind, link, design, effects)
         )
         model.titles = {"coefficients": chosen.titles} if chosen.titles else {}
-        if isinstance(kind, LabelFamily):
-            name_outcomes(model, kind, labels, design)
+        kind.name_outcomes(model, labels, design)
         if effects:
-            mixed.name_effects(model, effects, labels[1:] if isinstance(kind, Multinomial) else ())
+            mixed.name_effects(model, effects, kind.with_own_predictors(labels))
         return model
 
     def for_labels(kind: Family, labels: Names) -> Template:
         return Template(lambda y, x: build(kind, labels, y, x))
 
-    template = OfLabels(kind, for_labels) if isinstance(kind, LabelFamily) else for_labels(kind, ())
+    template = kind.template(for_labels)
     template.name = _name(kind, link)
     template.names_columns = True
     template.groupings = tuple(dict.fromkeys(grouping.by for grouping in groups))

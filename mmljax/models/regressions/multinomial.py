@@ -61,6 +61,9 @@ class Multinomial(LabelFamily):
     def _white(self) -> np.ndarray:
         return np.tril(np.linalg.inv(contrasts(self.outcomes - 1)))
 
+    def with_own_predictors(self, labels: Names) -> Names:
+        return labels[1:]
+
     def titles(self, labels: Names, columns: Names) -> Titles:
         by_column = {-1: columns} if columns else {}
         return {"intercept": labels[1:], "coefficients": {-2: labels[1:]} | by_column}

@@ -22,7 +22,7 @@ from mmljax.core.user_code import call, declares
 from mmljax.models.regressions import links, normal, predictors, summaries
 from mmljax.models.regressions.design import Design, Rows
 from mmljax.models.regressions.links import Link
-from mmljax.models.regressions.parts import Given, Parts
+from mmljax.models.regressions.parts import Given, OfNumbers, Parts
 from mmljax.models.regressions.scalar import Linked, ScalarFamily
 
 # Any predictor, step and values will do, so long as no identity holds at them by accident.
@@ -85,7 +85,7 @@ def _misfits(at: Callable[[float], Distribution]) -> dict[str, Array]:
 
 
 @dataclass(frozen=True)
-class OwnFamily:
+class OwnFamily(OfNumbers):
     """A `Family` of a user's function. It is passed a row's `trials=` if it declares them."""
 
     function: Callable[..., Distribution]

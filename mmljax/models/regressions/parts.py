@@ -17,6 +17,7 @@ from mmljax.core.spaces import Space
 from mmljax.core.spaces.layout import Theta
 from mmljax.core.typing import Covariates
 from mmljax.models import whitening
+from mmljax.models.columns import Names
 from mmljax.models.priors import PriorLike, Requirements
 from mmljax.models.regressions.design import Design
 
@@ -101,6 +102,19 @@ class Parts(NamedTuple):
         )
 
 
+class OfNumbers:
+    """What a `Family` says of its outcomes if they are numbers, which need no names."""
+
+    def template(self, for_labels: Callable[[Any, Names], Model]) -> Model:
+        return for_labels(self, ())
+
+    def name_outcomes(self, model: Model, labels: Names, design: Design) -> None:
+        return
+
+    def with_own_predictors(self, labels: Names) -> Names:
+        return ()
+
+
 class Family(Protocol):
     """A family of regressions. Equal families share their models, so it must be hashable.
 
@@ -123,6 +137,15 @@ class Family(Protocol):
 
     def parts(self, design: Design, link: str, given: Given) -> Parts:
         """The regression with default priors, but for those that are `given`."""
+
+    def template(self, for_labels: Callable[[Any, Names], Model]) -> Model:
+        """The model for any data, given that of a family with some labels for its outcomes."""
+
+    def name_outcomes(self, model: Model, labels: Names, design: Design) -> None:
+        """Make a model read these labels, and name its parameters' elements by them."""
+
+    def with_own_predictors(self, labels: Names) -> Names:
+        """The outcomes that each have a linear predictor, if there is more than the one."""
 
 
 def predictor_priors(design: Design, intercept: Prior, coefficients: Prior) -> dict[str, PriorLike]:

@@ -17,7 +17,7 @@ from mmljax.models.priors import Requirements, lapsing
 from mmljax.models.regressions import normal
 from mmljax.models.regressions.design import Design, Rows
 from mmljax.models.regressions.links import Link
-from mmljax.models.regressions.parts import Given, Parts, predictor_priors, rank_requirements
+from mmljax.models.regressions.parts import Given, OfNumbers, Parts, predictor_priors, rank_requirements
 from mmljax.models.regressions.predictors import PredictorPrior, level_of
 
 
@@ -41,7 +41,7 @@ class Linked(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class ScalarFamily:
+class ScalarFamily(OfNumbers):
     """A `Family` with one linear predictor.
 
     Attributes:
