@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from mmljax.core.binding import up_to_date
 from mmljax.core.errors import DataError, FitError, ModelError
@@ -18,7 +17,7 @@ from mmljax.host.comparison_results import Comparison, Comparisons, Criteria, fo
 from mmljax.host.data.accuracy import cells_of, with_model
 from mmljax.host.data.datasets import Datasets, batch_reader, dataset_reader
 from mmljax.host.data.observations import are_positions
-from mmljax.host.data.readers import Outcome, reader_of
+from mmljax.host.data.readers import check_outcomes, reader_of
 from mmljax.host.fitters.pipeline import first_scales
 from mmljax.host.fitting import failure, fit_datasets, options_for, whole_number
 from mmljax.host.prior_mass import prior_defect
@@ -106,26 +105,6 @@ def check_readers(models: Mapping[Hashable, Model]) -> None:
             f"Model {labels[False]!r} finds its response in a table, but model {labels[True]!r} does not, so "
             'they cannot be given the same data. Give each a formula: "y ~ 1" has no covariates.'
         )
-
-
-def _are_same(one: np.ndarray | pd.Series, other: np.ndarray | pd.Series) -> bool:
-    """A missing value is in a row that has no weight, or in a dataset that fails."""
-    first, second = np.asarray(one), np.asarray(other)
-    known = pd.notna(first) & pd.notna(second)
-    return bool((first[known] == second[known]).all())
-
-
-def _check_outcomes(datasets: Mapping[Hashable, Datasets]) -> None:
-    """Refuse models that took different data from one table."""
-    firsts: dict[str, tuple[Hashable, Outcome]] = {}
-    for label, read in datasets.items():
-        for role, outcome in (read.outcomes or {}).items():
-            first, expected = firsts.setdefault(role, (label, outcome))
-            if outcome is not expected and not _are_same(outcome.values, expected.values):
-                raise ModelError(
-                    f"Models {first!r} and {label!r} differ in their {role}: {expected.name} and "
-                    f"{outcome.name}. Lengths can be compared only for the same data. {outcome.advice}"
-                )
 
 
 def check_measures(datasets: Mapping[Hashable, Datasets]) -> None:
@@ -217,7 +196,7 @@ def _compare(
         # The error to report is that of the first model at fault, which may be an earlier one's prior.
         for_each_model(check_prior, datasets, size)
         raise
-    _check_outcomes(datasets)
+    check_outcomes({label: read.outcomes or {} for label, read in datasets.items()})
     for_each_model(check_prior, datasets, size)
     _check_columns(datasets)
     if accuracy is None:

@@ -184,7 +184,9 @@ def _probes(approximations: Approximations) -> dict[int, tuple[np.ndarray, np.nd
     for positions, each in approximations.parts:
         if isinstance(each, NormalApproximation):
             with in_float64():
-                points = np.asarray(compiled(_axis_points, Problem(assessor.model, approximations.method))(each))
+                points = np.asarray(
+                    compiled(_axis_points, Problem(assessor.model, approximations.method))(each)
+                )
             contrasts = np.kron([1, -1], np.eye(each.root.shape[2])) / 2
         else:
             chosen = np.linspace(0, each.shape[1] - 1, POSTERIOR_POINTS).astype(int)
@@ -245,7 +247,9 @@ def forecast(
         if at in probes:
             points, contrasts = probes[at]
             with np.errstate(invalid="ignore", divide="ignore"):
-                tails = _wider_tails(at_values(model, points, data, future, tails, seed), contrasts, angles, student)
+                tails = _wider_tails(
+                    at_values(model, points, data, future, tails, seed), contrasts, angles, student
+                )
             ends = at_values(model, points[:1], data, future, np.nan_to_num(tails), seed)[0, 1:]
             result[1:] = np.where(np.isnan(tails), np.nan, ends)
         results[at] = np.moveaxis(result, 0, 1)

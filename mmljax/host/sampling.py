@@ -26,7 +26,7 @@ from mmljax.host.data.checks import common_length
 from mmljax.host.data.covariates import side_by_side
 from mmljax.host.data.groupings import groupings_of, with_labels
 from mmljax.host.data.labels import decode
-from mmljax.host.data.readers import reader_of
+from mmljax.host.data.readers import check_outcomes, reader_of
 from mmljax.host.data.schema import Schema, sized_for
 from mmljax.host.data.stacks import one_table
 from mmljax.host.data.support import bound_for, support_for
@@ -74,6 +74,13 @@ def through_readers(models: Sequence[Model], x: object) -> tuple[list[Model], ob
                 f"The models have the different responses {reads[0].reading.response!r} and "
                 f"{read.reading.response!r}, but are all given the values that are drawn. Give them one."
             )
+    # Models that differ only in their `trials` have one name, so each is known by its place too.
+    check_outcomes(
+        {
+            f"{place}: {model.name}": read.outcomes
+            for place, (model, read) in enumerate(zip(models, reads, strict=True))
+        }
+    )
     plain = [read.model or model for read, model in zip(reads, models, strict=True)]
     return plain, side_by_side([read.x for read in reads])
 

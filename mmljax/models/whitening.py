@@ -224,7 +224,5 @@ def full_rank(names: Sequence[Hashable], intercept: bool) -> Requirements:
             f"column {name!r}{again} of `x` is {fault}, to within rounding error. Leave it out; or, if the "
             "columns vary little for their size, centre them"
         )
-        if ":" in str(name):
-            message += ". An interaction needs rows in each of its cells: merge levels, or leave the term out"
         requires.setdefault(message, is_new(place))
     return requires

@@ -62,7 +62,9 @@ def _by_impulses(
     Its variance is the sum of the squared responses to one standard deviation of noise at each earlier step.
     """
 
-    def advance(states: PyTree, row: tuple[Array, Covariates, Array]) -> tuple[PyTree, tuple[Forecast, Array]]:
+    def advance(
+        states: PyTree, row: tuple[Array, Covariates, Array]
+    ) -> tuple[PyTree, tuple[Forecast, Array]]:
         number, x, tail = row
         first, second = jax.random.normal(jax.random.fold_in(key, number), (2, PAIRS))
         noise = jnp.concatenate([jnp.zeros(1), first, second, first + second, jnp.arange(steps) == number])

@@ -1,6 +1,6 @@
 """What the host asks of a model that brings its own reader, and so takes whole tables for `y` and `x`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mmljax.core.dataset import Frame
-from mmljax.core.errors import DataError
+from mmljax.core.errors import DataError, ModelError
 from mmljax.core.model import Model
 
 
@@ -107,6 +107,26 @@ class Reader(Protocol):
 def reader_of(model: object) -> Reader | None:
     """What is not a model is refused when it is sized."""
     return model.reader if isinstance(model, Model) else None
+
+
+def _are_same(one: np.ndarray | pd.Series, other: np.ndarray | pd.Series) -> bool:
+    """A missing value is in a row that has no weight, or in a dataset that fails."""
+    first, second = np.asarray(one), np.asarray(other)
+    known = pd.notna(first) & pd.notna(second)
+    return bool((first[known] == second[known]).all())
+
+
+def check_outcomes(outcomes: Mapping[Hashable, Mapping[str, Outcome]]) -> None:
+    """Refuse models that took different data from one table."""
+    firsts: dict[str, tuple[Hashable, Outcome]] = {}
+    for label, own in outcomes.items():
+        for role, outcome in own.items():
+            first, expected = firsts.setdefault(role, (label, outcome))
+            if outcome is not expected and not _are_same(outcome.values, expected.values):
+                raise ModelError(
+                    f"Models {first!r} and {label!r} differ in their {role}: {expected.name} and "
+                    f"{outcome.name}. Lengths can be compared only for the same data. {outcome.advice}"
+                )
 
 
 def refuse_covariates(**given: object) -> None:

@@ -363,6 +363,40 @@ def test_each_table_of_a_batch_is_read_as_it_would_be_alone(held):
         )
 
 
+@pytest.mark.parametrize(
+    ("right", "is_added"),
+    [
+        ("ns(x, df=4)", True),
+        ("z + bs(x, df=5)", True),
+        ("cc(x, period=2, df=4)", True),
+        ("a + ns(x, df=4)", False),
+        ("ns(x, df=4, center=False)", False),
+    ],
+)
+def test_a_spline_without_an_intercept_can_fit_a_level(right, is_added):
+    found = read(f"y ~ 0 + {right}")
+    assert found.x.columns[-1].endswith("[level]") == is_added
+    assert np.linalg.matrix_rank(found.x.cells) == len(found.x.columns)
+    line = np.linalg.lstsq(found.x.cells, np.full(N, 5.0))[0]
+    np.testing.assert_allclose(found.reading.new_x(TABLE[:9]).cells @ line, 5)
+
+
+@pytest.mark.parametrize("trials", ["k", 3, None])
+def test_a_study_refuses_candidates_with_other_trials(trials):
+    model = regression("y ~ x", "binomial", trials="count")
+    candidates = {"same": model, "other": regression("y ~ x", "binomial", trials=trials)}
+    with pytest.raises(mml.ModelError, match="differ in their trials: 'count' and"):
+        mml.simulate(
+            model, replicates=2, truth={"intercept": 0, "coefficients": [1]}, x=TABLE, candidates=candidates
+        )
+
+
+def test_only_an_interaction_is_said_to_need_rows_in_its_cells():
+    reading = read("y ~ `x:z` + a:x", TABLE.assign(**{"x:z": TABLE.z})).reading
+    assert "interaction" in reading.reworded("column 'a=q:x' of `x` is constant.")
+    assert "interaction" not in reading.reworded("column 'x:z' of `x` is constant.")
+
+
 def test_a_table_that_cannot_be_read_harms_no_other():
     table = TABLE.assign(a=pd.Categorical(TABLE["a"], ["r", "p", "q"]))
     other = TABLE.astype({"a": "category"}).assign(a=lambda t: t.a.cat.rename_categories({"r": "stray"}))

@@ -104,6 +104,7 @@ _WITH_SETTINGS = {
     "ns": TRANSFORMS["cr"],
     **FACTORS,
 }
+_SPLINES = tuple(TRANSFORMS[name] for name in ("bs", "cr", "cc"))
 _FUNCTIONS = {
     **{name: getattr(np, name) for name in _ELEMENTWISE},
     **_WITH_SETTINGS,
@@ -254,6 +255,10 @@ def columns_in(*expressions: Expression) -> list[str]:
 
 def has_users_functions(expression: Expression) -> bool:
     return any(isinstance(part, Call) and not part.is_own for part in parts_of(expression))
+
+
+def is_spline(expression: Expression) -> bool:
+    return isinstance(expression, Call) and expression.function in _SPLINES
 
 
 def _is_stateful(call: Call) -> bool:

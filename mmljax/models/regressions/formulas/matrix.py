@@ -16,8 +16,8 @@ from mmljax.core.errors import DataError
 from mmljax.core.model import MAX_PARAMETERS
 from mmljax.host.data.groupings import LARGEST_CODE
 from mmljax.host.data.stacks import Stack
-from mmljax.models.regressions.formulas.cells import Cells
-from mmljax.models.regressions.formulas.expressions import Expression
+from mmljax.models.regressions.formulas.cells import SPANNED, Cells
+from mmljax.models.regressions.formulas.expressions import Expression, is_spline
 from mmljax.models.regressions.formulas.factors import (
     Factor,
     bare,
@@ -43,7 +43,7 @@ class Piece(NamedTuple):
     contrast: np.ndarray | None = None
 
 
-# A column of the matrix.
+# A column of the matrix. That of no pieces is the constant.
 Product: TypeAlias = tuple[Piece, ...]
 # Each variable's numbers as a matrix, or its codes, by its text.
 Found: TypeAlias = dict[str, np.ndarray]
@@ -174,7 +174,9 @@ def _numbers(expression: Expression, variables: Variables) -> np.ndarray:
     return values[:, None] if values.ndim == 1 else values
 
 
-def _product(pieces: Product, found: Found, rows: slice) -> np.ndarray:
+def _product(pieces: Product, found: Found, rows: slice | np.ndarray) -> np.ndarray | float:
+    if not pieces:
+        return 1.0
     first, *others = (
         found[text][rows, place] if contrast is None else contrast[found[text][rows]]
         for text, _, place, contrast in pieces
@@ -253,6 +255,26 @@ class _Planner:
                 titles[title] = None
         return tuple(titles)
 
+    def with_level(self, titles: tuple[str, ...]) -> tuple[str, ...]:
+        """A spline's columns have mean zero. If no others can give the curve a level, it gets a constant."""
+        fixed = self._formula.fixed
+        numeric = (
+            [self._formula.variables[text] for text in term if text not in self._factors]
+            for term in fixed.terms
+        )
+        splines = [parts[0] for parts in numeric if len(parts) == 1 and is_spline(parts[0])]
+        if fixed.intercept or not splines:
+            return titles
+        rows = np.flatnonzero(self._stack.counted)
+        columns = np.column_stack([_product(self.columns[title], self._found, rows) for title in titles])
+        columns = np.nan_to_num(columns / np.abs(columns).max(0).clip(np.finfo(float).tiny))
+        if np.abs(columns @ np.linalg.lstsq(columns, np.ones(len(rows)))[0] - 1).max() < SPANNED:
+            return titles
+        title = f"{splines[0].text}[level]"
+        if self.columns.setdefault(title, ()):
+            raise _clash(title)
+        return (*titles, title)
+
     def groupings(self) -> Iterator[Grouping]:
         for by, effects, is_correlated in self._formula.random:
             title = _title_of_groups(self._formula, by)
@@ -272,7 +294,7 @@ def learn_matrix(formula: Formula, trials: Expression | None, variables: Variabl
     for part in labelled:
         factors[part.text], found[part.text] = learn_factor(part, variables)
     planner = _Planner(formula, factors, found, variables.stack)
-    fixed = planner.titles(formula.fixed)
+    fixed = planner.with_level(planner.titles(formula.fixed))
     groups = tuple(planner.groupings())
     return Matrix(
         formula, factors, planner.columns, fixed, groups, trials, tuple(planner.incomplete.values())

@@ -119,6 +119,9 @@ class FormulaReading(Picklable):
             "`columns`": "the formula",
             "The interval": f"In {response}, the interval",
         }
+        products = (title for title, pieces in self.matrix.columns.items() if len(pieces) > 1)
+        if any(f"column {title!r} of `x` is" in message for title in products):
+            message += " An interaction needs rows in each of its cells: merge levels, or leave the term out."
         for theirs, ours in terms.items():
             message = message.replace(theirs, ours)
         return message[0].upper() + message[1:]
@@ -152,7 +155,9 @@ class FormulaReading(Picklable):
 
     def read(self, stack: Stack, *, with_y: bool = True) -> Read:
         variables = self._variables(stack)
-        y, outcomes = self.left.read(variables, is_new=True) if with_y else (None, {})
+        y, outcomes = (
+            self.left.read(variables, is_new=True) if with_y else (None, self.left.totals(variables))
+        )
         x = self._x(variables)
         return Read(None, y, x, replace(self, **_rows_of(stack, list(self.kept))), outcomes)
 
@@ -252,9 +257,9 @@ class FormulaReader(Picklable):
     def read(self, stack: Stack, *, with_y: bool = True) -> Read:
         formula = self._formula(stack.header)
         variables = Variables(stack)
-        y, outcomes = self.left.read(variables, is_new=False) if with_y else (None, {})
-        if self.left.trials is not None:
-            checked_trials(self.left.trials, variables)
+        y, outcomes = (
+            self.left.read(variables, is_new=False) if with_y else (None, self.left.totals(variables))
+        )
         matrix, found = learn_matrix(formula, self.left.trials, variables)
         x = matrix.frame(found, variables)
         states: list[State] = [{}]

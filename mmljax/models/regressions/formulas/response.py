@@ -109,8 +109,17 @@ class Response:
             self._refuse_stray_labels(series, variables)
         return series
 
-    def _totals(self, variables: Variables) -> Outcome:
+    def totals(self, variables: Variables) -> dict[str, Outcome]:
+        """A binomial's trials, which say what its response means even where that is still to be drawn."""
         advice = "Give every binomial model the same `trials`."
+        if self.trials is not None:
+            return {
+                "trials": Outcome(repr(title_of(self.trials)), checked_trials(self.trials, variables), advice)
+            }
+        ones = Outcome("one in each row", np.broadcast_to(1.0, len(variables.stack)), advice)
+        return {"trials": ones} if self.family == "binomial" else {}
+
+    def _check_successes(self, variables: Variables) -> None:
         if self.trials is None:
             values = variables.vector(bare(self.expression))
             variables.stack.refuse(
@@ -121,7 +130,7 @@ class Response:
                     "must be 0 or 1. If it counts successes, name the column of their totals with `trials`."
                 ),
             )
-            return Outcome("one in each row", np.broadcast_to(1.0, len(variables.stack)), advice)
+            return
         totals = checked_trials(self.trials, variables)
         name = f"column {self.trials.name!r}" if isinstance(self.trials, Column) else "every row"
         successes = variables.numeric_vector(bare(self.expression))
@@ -134,14 +143,14 @@ class Response:
                 "the successes and the failures together."
             ),
         )
-        return Outcome(repr(title_of(self.trials)), totals, advice)
 
     def read(self, variables: Variables, *, is_new: bool) -> tuple[pd.Series | Intervals, dict[str, Outcome]]:
         """`y`, and what `compare` must find the same. `is_new` if the model has its labels already."""
         values = self._values(variables, is_new=is_new)
         outcomes = {"response": Outcome(repr(self.title), values, ONE_RESPONSE)}
         if self.family == "binomial":
-            outcomes["trials"] = self._totals(variables)
+            self._check_successes(variables)
+        outcomes |= self.totals(variables)
         advice = "Give every model the same `event`."
         if self.event is None:
             return values, outcomes | {
