@@ -269,7 +269,7 @@ class compiled:
                 cache.keep(private if unlisted else shared, self._held, answers)
         return answers[0]
 
-    @property
+    @cached_property
     def _holds_tracers(self) -> bool:
         return any(part.is_traced for part in self._bound) or any(part.is_traced for part in self._constants)
 
