@@ -90,14 +90,15 @@ class Categorical(Model):
     """A model of `k` categories, which takes their names from data that are not numbers."""
 
     k: int
-    symmetric_prior: bool
+    # The parameter of its prior, if that is a symmetric Dirichlet.
+    alpha: float | None
     # In a model that has been `named`, the one that it was made from.
     unnamed: Model | None = None
 
     @property
     def exchangeable(self) -> bool:
         """Whether it treats all the categories alike."""
-        return self.symmetric_prior and bool(self.params)
+        return self.alpha is not None and bool(self.params)
 
     @property
     def labels(self) -> tuple[Hashable, ...]:
@@ -192,7 +193,7 @@ def categorical(k: int | None = None, alpha: Numbers = 1, *, p: PriorLike = None
     )
     assert isinstance(model, Categorical)
     model.k = index(k)
-    model.symmetric_prior = p is None and not np.ptp(alphas)
+    model.alpha = float(alphas[0]) if p is None and not np.ptp(alphas) else None
     return model
 
 

@@ -1,0 +1,127 @@
+"""Subsets under a model with sufficient statistics and a conjugate prior, whose lengths have closed forms."""
+
+from abc import abstractmethod
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+from scipy.special import gammaln
+
+import mmljax.models as models
+from mmljax.core.settings import cached_property, in_float64
+from mmljax.host.data.datasets import Datasets, one_dataset
+from mmljax.host.results import Fit
+from mmljax.searches.subsets.base import TWO_PART, Subsets, Weights
+from mmljax.searches.subsets.fitted import FittedSubsets
+
+
+class Summed(Subsets):
+    """A length is `I0`, which is minus the log of the marginal likelihood, and `TWO_PART` for each parameter.
+
+    The statistics are on the last axis of `totals`, so a search may add and subtract them as it likes.
+
+    Attributes:
+        statistics: Those of each row, whose sums over a subset are its `totals`.
+        parameters: How many the model has.
+    """
+
+    statistics: np.ndarray
+    parameters: int
+
+    @abstractmethod
+    def sizes(self, totals: np.ndarray) -> np.ndarray:
+        """The number of rows."""
+
+    @abstractmethod
+    def evidence(self, totals: np.ndarray) -> np.ndarray:
+        """`I0`."""
+
+    @abstractmethod
+    def dataset(self) -> Datasets:
+        """The rows, read for the ordinary model that has the same likelihood and prior."""
+
+    def of_totals(self, totals: np.ndarray) -> np.ndarray:
+        """The lengths. A few rows do not need every parameter to be stated."""
+        return self.evidence(totals) + TWO_PART * np.minimum(self.parameters, self.sizes(totals))
+
+    def log_predictive(self, totals: np.ndarray, statistics: np.ndarray) -> np.ndarray:
+        """The posterior predictive log-density of rows with these `statistics`."""
+        return self.evidence(totals) - self.evidence(totals + statistics)
+
+    def lengths(self, weights: Weights) -> np.ndarray:
+        return self.of_totals(weights @ self.statistics)
+
+    @cached_property
+    def _fitted(self) -> FittedSubsets:
+        with in_float64():
+            return FittedSubsets(self.dataset())
+
+    def components(self, weights: Weights) -> list[Fit]:
+        return self._fitted.components(weights)
+
+
+def dirichlet_evidence(counts: np.ndarray, alpha: float = 1.0) -> np.ndarray:
+    """`I0` of a sequence of labels, from their `counts` on the last axis, under a Dirichlet prior."""
+    k = counts.shape[-1]
+    each = (gammaln(counts + alpha) - gammaln(alpha)).sum(-1)
+    return gammaln(counts.sum(-1) + k * alpha) - gammaln(k * alpha) - each
+
+
+class Labels(Summed):
+    """`codes` are places among the `labels`. Their probabilities have a Dirichlet prior."""
+
+    def __init__(self, codes: np.ndarray, labels: Sequence[Hashable], alpha: float = 1.0) -> None:
+        self.codes = codes
+        self.labels = labels
+        self.alpha = alpha
+        self.n = len(codes)
+        self.parameters = len(labels) - 1
+        self.statistics = self.statistics_of(codes)
+
+    def statistics_of(self, codes: np.ndarray) -> np.ndarray:
+        return 1.0 * (codes[:, None] == np.arange(len(self.labels)))
+
+    def sizes(self, totals: np.ndarray) -> np.ndarray:
+        return totals.sum(-1)
+
+    def evidence(self, totals: np.ndarray) -> np.ndarray:
+        return dirichlet_evidence(totals, self.alpha)
+
+    def probabilities(self, totals: np.ndarray) -> np.ndarray:
+        """The posterior predictive ones."""
+        return (totals + self.alpha) / (totals + self.alpha).sum(-1, keepdims=True)
+
+    def dataset(self) -> Datasets:
+        y = pd.Categorical.from_codes(self.codes, pd.Index([*self.labels], tupleize_cols=False))
+        return one_dataset(models.categorical(len(self.labels), self.alpha), y)
+
+
+class Counts(Summed):
+    """Poisson counts. As in `models.poisson`, the rate's prior is exponential, with twice the data's mean."""
+
+    parameters = 1
+
+    def __init__(self, y: np.ndarray) -> None:
+        self.y = y
+        self.n = len(y)
+        self.prior_rate = self.n / (2 * y.sum() + 1)
+        self.statistics = self.statistics_of(y)
+
+    def statistics_of(self, y: np.ndarray) -> np.ndarray:
+        return np.column_stack([np.ones(len(y)), y, gammaln(y + 1)])
+
+    def sizes(self, totals: np.ndarray) -> np.ndarray:
+        return totals[..., 0]
+
+    def evidence(self, totals: np.ndarray) -> np.ndarray:
+        rows, total, orders = np.moveaxis(totals, -1, 0)
+        exposure = rows + self.prior_rate
+        return orders - gammaln(total + 1) + (total + 1) * np.log(exposure) - np.log(self.prior_rate)
+
+    def mean(self, totals: np.ndarray) -> np.ndarray:
+        """The posterior mean of the rate."""
+        return (totals[..., 1] + 1) / (totals[..., 0] + self.prior_rate)
+
+    def dataset(self) -> Datasets:
+        return one_dataset(models.poisson(rate=dist.Exponential(self.prior_rate)), self.y)
