@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LEVELS = {"core": 0, "host": 1, "models": 2, "searches": 3, "studies": 3, "adapters": 4}
-OPTIONAL = {"dask", "distributed", "matplotlib", "sklearn", "statsmodels"}
+OPTIONAL = {"dask", "distributed", "matplotlib", "networkx", "sklearn", "statsmodels"}
 
 
 MODULES = {
