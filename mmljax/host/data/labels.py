@@ -136,7 +136,8 @@ def refuse_numbers_as_text(
     """
     is_word = pd.isna(pd.to_numeric(np.array(labels, object), errors="coerce"))
     words = [label for label, word in zip(labels, is_word, strict=True) if word]
-    if labels and 2 * len(words) <= len(labels):
+    # One numeral beside a word, as in "4" and "f", would be a constant if it were meant as a number.
+    if len(labels) - len(words) > 1 and 2 * len(words) <= len(labels):
         beside = f", beside {listed(words)}" if words else ""
         beside += f" (see {where(words[0])})" if words and where else ""
         raise DataError(

@@ -391,6 +391,10 @@ def test_a_study_refuses_candidates_with_other_trials(trials):
         )
 
 
+def test_one_numeral_beside_a_word_is_a_label():
+    assert read("y ~ b", TABLE.replace({"b": {"s": "4"}})).x.columns == ("b=t",)
+
+
 def test_only_an_interaction_is_said_to_need_rows_in_its_cells():
     reading = read("y ~ `x:z` + a:x", TABLE.assign(**{"x:z": TABLE.z})).reading
     assert "interaction" in reading.reworded("column 'a=q:x' of `x` is constant.")
