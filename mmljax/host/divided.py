@@ -200,8 +200,7 @@ class DividedFits(Fits):
         for positions, fits, *_ in self.parts:
             if len(places := np.flatnonzero(positions == position + len(self) * (position < 0))):
                 return fits._one(places[0], is_partial=is_partial)
-        whole = Fits(**{one.name: getattr(self, one.name) for one in fields(Fits)})
-        return whole._one(index, is_partial=is_partial)
+        return self._undivided._one(index, is_partial=is_partial)
 
     @cached_property
     def uncertainty(self) -> Any:
@@ -233,10 +232,14 @@ class DividedFits(Fits):
 
     @property
     def _fitted(self) -> list[Part]:
+        """The parts in which a fit succeeded. If there is none, the whole answers as a batch that failed."""
         parts = [part for part in self.parts if part.fits.ok.any()]
-        if not parts:
-            raise DataError("No fit succeeded, so there is nothing to predict from.")
-        return parts
+        every = _where_found(np.arange(self.estimates.values.shape[1]))
+        return parts or [Part(np.arange(len(self)), self._undivided, every, every)]
+
+    @property
+    def _undivided(self) -> Fits:
+        return Fits(**{one.name: getattr(self, one.name) for one in fields(Fits)})
 
     def _answers(
         self, ask: Callable[[Fits, Any], Any], table: object, *, with_y: bool = False

@@ -46,6 +46,8 @@ Task = tuple[Group, Shape, int, int]
 
 # When this many sound datasets in a row find the same fault in a model, the fault is not in the data.
 MIN_FAILURES = 64
+# Up to this many tables of one design are fitted singly, since single fits of any width share their programs.
+FEW_DATASETS = 16
 # The seconds of work after which a progress bar appears.
 PROGRESS_DELAY = 2.0
 
@@ -149,7 +151,8 @@ def _fit_divided(
         shapes = {name: space.shape for name, space in part.model.params.items()}
         init = {name: value for name, value in options.init.items() if value.shape == shapes.get(name)}
         own = options.with_model(part.model)._replace(init=init)
-        each.append(fit_datasets(own, part, accuracy=accuracy, chunk_size=chunk_size, progress=progress))
+        size = 1 if len(part) <= FEW_DATASETS else chunk_size
+        each.append(fit_datasets(own, part, accuracy=accuracy, chunk_size=size, progress=progress))
     bound = _bound_for_results(options.problem.model, datasets)
     return DividedFits.of(datasets, each, bound, datasets.schema(accuracy))
 

@@ -68,6 +68,7 @@ def test_a_new_row_is_predicted_by_the_fits_that_have_its_level(fits, alone):
             np.testing.assert_allclose(means[place, known], alone[key].predict(NEW[known]), 1e-5)
             np.testing.assert_allclose(logs[place, known], alone[key].log_prob(NEW[known]), 1e-5)
     np.testing.assert_allclose(fits.predict()[2], alone["c"].predict(), 1e-5)
+    assert np.isnan(fits[~fits.ok].predict(NEW)).all()
     with pytest.raises(mml.DataError, match="has the level 'z'"):
         fits.predict(NEW.assign(f=["p", "q", "z"]))
 
