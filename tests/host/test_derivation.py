@@ -1,6 +1,7 @@
 """The intervals of functions that are far from linear where the data leave the parameters."""
 
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 from scipy import stats
 
@@ -45,3 +46,18 @@ def test_coverage_where_the_coefficients_are_near_zero(coefficients):
     for name, truth in functions(theta).items():
         low, high = ends[name]
         assert np.mean((low <= truth) & (truth <= high)) > 0.95 - 3 * np.sqrt(0.95 * 0.05 / COUNT), name
+
+
+@pytest.mark.slow
+def test_a_sampled_posterior_does_not_hide_a_pole():
+    """A variance that ends on its edge has the fit sampled, and quantiles of draws are always finite."""
+    model = mml.Model.from_distributions(
+        {"a": dist.Normal(0, 30), "b": dist.Normal(0, 30), "extra": dist.HalfNormal(3.0)},
+        lambda theta, x: dist.Normal(theta["a"] + theta["b"] * x, (1 + theta["extra"]) ** 0.5),
+    )
+    fit = mml.fit(model, 3 + X[:, 0] + X[:, 1], X[:, 0], method="ml")
+    assert fit.status == "boundary"
+    ends = fit.derive(lambda t: {"weak": t["a"] / t["b"], "firm": t["b"] / t["a"]})
+    low, high = ends.interval()["firm"]
+    assert ends.interval()["weak"] == (-np.inf, np.inf)
+    assert (low, high) == pytest.approx((np.array([-1, 1]) * 2.2 + 1) / 3, abs=0.15)
