@@ -133,7 +133,7 @@ def side_by_side(frames: Sequence[Frame]) -> Frame:
     return Frame(np.column_stack(columns), tuple(found), integer, kinds if any(kinds) else ())
 
 
-def _joined(columns: Mapping[Hashable, Rows]) -> pd.DataFrame:
+def joined(columns: Mapping[Hashable, Rows]) -> pd.DataFrame:
     """A table of columns whose rows are matched by position. pandas would align them by their indexes."""
     common_length(x=columns)
     check_indexes(x=columns)
@@ -146,7 +146,7 @@ def tabled(x: Rows) -> Rows:
     """A column of labels, or a dict of columns with labels among them, as a table. Anything else stays."""
     if isinstance(x, Mapping):
         is_table = any(map(holds_labels, x.values())) and all(np.ndim(part) == 1 for part in x.values())
-        return _joined(x) if is_table else x
+        return joined(x) if is_table else x
     return pd.DataFrame(x) if not isinstance(x, Frame | pd.DataFrame) and holds_labels(x) else x
 
 
@@ -192,7 +192,7 @@ def _as_table(x: Rows, fitted: Frame, name: str) -> pd.DataFrame:
         if scalars := [key for key, part in known.items() if not np.ndim(part)]:
             raise DataError(f"Column {scalars[0]!r} of {name} is a single value. Put it in a list.")
         flat = {key: np.ravel(part) if np.shape(part)[1:] == (1,) else part for key, part in known.items()}
-        return _joined(flat or x)
+        return joined(flat or x)
     if isinstance(x, pd.DataFrame) or (isinstance(x, pd.Series) and isinstance(x.name, str)):
         return pd.DataFrame(x)
     array = as_array(x, name)

@@ -1,0 +1,1 @@
+"""Decision trees, with any model in the leaves."""

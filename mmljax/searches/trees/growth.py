@@ -1,0 +1,168 @@
+"""Growing a tree past its shortest, and pruning it back."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from mmljax.host.data.columns import Column
+from mmljax.host.data.labels import UNKNOWN
+from mmljax.searches.subsets.base import Subsets, Weights, of_rows
+from mmljax.searches.subsets.summed import Labels, Summed
+from mmljax.searches.trees.forks import NODE, Fork
+from mmljax.searches.trees.interactions import interaction
+from mmljax.searches.trees.predictors import Predictors
+from mmljax.searches.trees.splitting import TIED, Split, Splitter
+
+# So many forks in a row may fail to pay before a branch stops growing.
+PATIENCE = 1
+
+
+class Node(NamedTuple):
+    """The rows that reach a node. If it has a `fork`, its `children` are their places among the nodes."""
+
+    rows: np.ndarray
+    fork: Fork | None = None
+    children: tuple[int, ...] = ()
+
+
+class Grown(NamedTuple):
+    """A tree, and the length of the message that names it and gives `y`.
+
+    Attributes:
+        nodes: Each is followed by its left branch, and then by its right one.
+    """
+
+    nodes: list[Node]
+    length: float
+
+    @property
+    def leaves(self) -> list[np.ndarray]:
+        """The rows of each leaf."""
+        return [node.rows for node in self.nodes if node.fork is None]
+
+    @property
+    def naming(self) -> float:
+        """The part of the length that names the tree."""
+        return sum(NODE + (node.fork.cost if node.fork else 0) for node in self.nodes)
+
+    @property
+    def used(self) -> list[int]:
+        """The positions of the columns on which it forks."""
+        return sorted({node.fork.column for node in self.nodes if node.fork})
+
+    def shares(self, columns: Sequence[Column], n: int) -> Weights:
+        """For each leaf, its share of each of `n` new rows.
+
+        A row goes both ways at a fork that never saw its like, in the proportions of the fitted rows.
+        """
+        arriving = {0: (np.arange(n), np.ones(n))}
+        found = []
+        for place, node in enumerate(self.nodes):
+            rows, shares = arriving.pop(place)
+            if node.fork is None:
+                found.append((rows, shares))
+                continue
+            column = columns[node.fork.column]
+            values = column.values[rows]
+            left = node.fork.goes_left(values)
+            is_new = np.isnan(left) | ((values == UNKNOWN) & (column.labels is not None))
+            left[is_new] = len(self.nodes[node.children[0]].rows) / len(node.rows)
+            for child, share in zip(node.children, (left, 1 - left), strict=True):
+                arriving[child] = (rows[share > 0], (shares * share)[share > 0])
+        pattern = of_rows([rows for rows, _ in found], n)
+        values = np.concatenate([shares for _, shares in found])
+        return sparse.csr_array((values, pattern.indices, pattern.indptr), pattern.shape)
+
+
+@dataclass
+class _Bud:
+    """A node that may yet fork: its length as a leaf, and its best single fork."""
+
+    rows: np.ndarray
+    length: float
+    split: Split | None
+
+    @property
+    def gain(self) -> float:
+        return self.length - self.split.length - 2 * NODE if self.split else -math.inf
+
+
+def _buds(splitter: Splitter, parts: list[np.ndarray]) -> list[_Bud]:
+    buds = []
+    for rows, length in zip(parts, splitter.lengths(parts).tolist(), strict=True):
+        subsets = splitter.subsets
+        is_pure = isinstance(subsets, Labels) and not np.ptp(subsets.codes[rows])
+        buds.append(_Bud(rows, length, None if is_pure else splitter.best(rows)))
+    return buds
+
+
+def _branch(splitter: Splitter, bud: _Bud, failures: int) -> tuple[Fork, list[_Bud], int] | None:
+    """A bud's fork, its children, and how many forks in a row have then failed to pay; unless it stops."""
+    if bud.split is None or (bud.gain <= 0 and failures >= PATIENCE):
+        return None
+
+    def children_of(split: Split) -> list[_Bud]:
+        return _buds(splitter, [bud.rows[split.is_left], bud.rows[~split.is_left]])
+
+    children = children_of(bud.split)
+    if joint := interaction(splitter, bud.rows, bud.gain):
+        split, length = joint
+        greedy = bud.gain + sum(max(child.gain, 0) for child in children)
+        if bud.length - length > max(greedy, 0) + TIED:
+            return split.fork, children_of(split), 0
+    return bud.split.fork, children, 0 if bud.gain > 0 else failures + 1
+
+
+def overgrown(subsets: Subsets, predictors: Predictors) -> tuple[list[Node], np.ndarray]:
+    """The nodes of a tree that is too large, each after its parent; and their lengths as leaves."""
+    splitter = Splitter(subsets, predictors)
+    waiting = [(bud, 0) for bud in _buds(splitter, [np.arange(subsets.n)])]
+    nodes = []
+    for bud, failures in waiting:
+        if branch := _branch(splitter, bud, failures):
+            fork, children, failures = branch
+            nodes.append(Node(bud.rows, fork, (len(waiting), len(waiting) + 1)))
+            waiting += [(child, failures) for child in children]
+        else:
+            nodes.append(Node(bud.rows))
+    return nodes, np.array([bud.length for bud, _ in waiting])
+
+
+def pruned(nodes: list[Node], lengths: np.ndarray) -> Grown:
+    """The shortest tree that can be had by making forks into leaves, which would have these `lengths`."""
+    best = (lengths + NODE).tolist()
+    kept = set()
+    for place, (_, fork, children) in reversed(list(enumerate(nodes))):
+        forked = NODE + fork.cost + sum(best[child] for child in children) if fork else math.inf
+        if forked < best[place] - TIED:
+            best[place] = forked
+            kept.add(place)
+    order = {}
+    waiting = [0]
+    while waiting:
+        place = waiting.pop()
+        order[place] = len(order)
+        waiting += nodes[place].children[::-1] if place in kept else ()
+
+    def renumbered(place: int) -> Node:
+        rows, fork, children = nodes[place]
+        return Node(rows, fork, tuple(order[child] for child in children)) if place in kept else Node(rows)
+
+    return Grown(list(map(renumbered, order)), best[0])
+
+
+def scores_of(subsets: Summed) -> np.ndarray:
+    """The statistics that vary. One of two labels says all that the other does."""
+    if isinstance(subsets, Labels):
+        seen = subsets.statistics[:, subsets.statistics.any(0)]
+        return seen[:, :1] if seen.shape[1] == 2 else seen
+    return subsets.statistics[:, 1:]
+
+
+def grow(subsets: Summed, columns: Sequence[Column]) -> Grown:
+    """The shortest tree that is found on these `columns`, under one prior for the leaves."""
+    return pruned(*overgrown(subsets, Predictors(columns, scores_of(subsets))))
