@@ -185,7 +185,7 @@ class Flattened:
             return ends
         deviations = np.nan_to_num(draws - draws.mean(1, keepdims=True))[..., free]
         roots = np.zeros((len(draws), draws.shape[2], len(free)))
-        roots[:, free] = np.linalg.qr(deviations, "r").mT / np.sqrt(draws.shape[1])
+        roots[:, free] = np.linalg.qr(deviations).R.mT / np.sqrt(draws.shape[1])
         return _hull(ends, self._each(_around_draws, (np.median(draws, 1), roots, np.full(len(draws), z))))
 
     def _profiled(self, positions: np.ndarray, z: float) -> np.ndarray:

@@ -193,7 +193,7 @@ class DividedFits(Fits):
             if len(positions):
                 fits = part.fits[np.searchsorted(part.positions, chosen[positions])]
                 parts.append(part._replace(positions=positions, fits=fits))
-        return DividedFits(**self._selected(index) | {"parts": tuple(parts)})
+        return replace(DividedFits(**self._selected(index)), parts=tuple(parts))
 
     def _one(self, index: SupportsIndex, *, is_partial: bool) -> Fit:
         position = operator.index(index)
@@ -250,8 +250,11 @@ class DividedFits(Fits):
             return [(part.positions, None, ask(part.fits, None)) for part in parts]
         readings = [part.fits.schema.reading for part in parts]
         known = [reading.known_rows(table, with_y=with_y) for reading in readings if reading]
-        if not np.any([flags for flags, _ in known], 0).all():
-            # A row that no fit can predict is a mistake, which the largest part will name.
+        is_known = np.any([flags for flags, _ in known], 0)
+        if not is_known.all():
+            # A level that no table has is a mistake, which the whole's reading names.
+            self.schema.of_datasets([0]).designed(table)
+        if not is_known.any():
             ask(parts[0].fits, table)
         return [
             (part.positions, None, ask(part.fits, table))

@@ -180,7 +180,7 @@ def _axis_points(problem: Problem, normals: NormalApproximation) -> Array:
 def _probes(approximations: Approximations) -> dict[int, tuple[np.ndarray, np.ndarray]]:
     """By fit: a centre and some points, and a matrix from a function there to the parts of its error."""
     assessor = approximations.assessor
-    probes = {}
+    probes: dict[int, tuple[np.ndarray, np.ndarray]] = {}
     for positions, each in approximations.parts:
         if isinstance(each, NormalApproximation):
             with in_float64():

@@ -25,6 +25,7 @@ def functions(theta):
     }
 
 
+@pytest.mark.slow
 def test_a_ratio_has_fiellers_interval():
     noise = random.normal(size=ROWS)
     noise -= noise.mean() + X @ (X.T @ noise)

@@ -127,23 +127,34 @@ def _log_bend(function: Function, w: Array) -> Array:
     return jax.lax.map(over, jnp.asarray(BEND_STEPS)).max()
 
 
+class _Correction(NamedTuple):
+    """The `end` over the last ball, and the `radius` of the next."""
+
+    radius: Array
+    end: Array
+    has_pole: Array
+    steps: Array
+    is_done: Array
+
+
 def upper_end(function: Function, size: int, distance: Array, is_needless: Array) -> tuple[Array, Array]:
     """The end that lies at this `distance` if the function is linear; and whether the region holds a pole."""
     first = function(jnp.zeros(size))
 
-    def correct(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        radius, _, _, count, is_done = state
-        top = summit(function, size, radius, is_done)
+    def correct(last: _Correction) -> _Correction:
+        radius = last.radius
+        top = summit(function, size, radius, last.is_done)
         is_inside = jnp.linalg.norm(top.w) < INSIDE * radius
         # The correction only widens, since it fails where several points of a surface are nearly as close.
         wider = distance + jnp.maximum(_log_bend(function, top.w), 0) / (2 * radius)
         is_zero = is_inside & (top.value < 0) & (-top.value < RESOLUTION * (top.value - first))
         end = jnp.where(top.is_cut_short, jnp.nan, jnp.where(is_zero, 0, top.value))
         is_done = is_inside | top.has_pole | top.is_cut_short | ~(wider > radius + SETTLED)
-        return wider, end, top.has_pole, count + 1, is_done
+        return _Correction(wider, end, top.has_pole, last.steps + 1, is_done)
 
-    start = distance, first, jnp.zeros((), bool), jnp.zeros((), int), is_needless
-    return jax.lax.while_loop(lambda state: ~state[4] & (state[3] < MAX_CORRECTIONS), correct, start)[1:3]
+    start = _Correction(distance, first, jnp.zeros((), bool), jnp.zeros((), int), is_needless)
+    last = jax.lax.while_loop(lambda last: ~last.is_done & (last.steps < MAX_CORRECTIONS), correct, start)
+    return last.end, last.has_pole
 
 
 def ball_ends(function: Function, size: int, z: Array, is_needless: Array) -> Array:
