@@ -44,6 +44,10 @@ VARIATES = -math.log(math.log(2)) + np.array([-1.0, 0, 1])
 LEAST_START = -0.3
 # A start goes at most this share of the way to a shape at which the greatest value is impossible.
 MARGIN = 0.9
+# From this shape on, the least value pins the end of the support, and a start must respect that.
+HEAVY = 1.0
+# The distance from that end is refined this many times. Each cuts the error of its log about fourfold.
+REFINEMENTS = 4
 # A Pareto II fit starts at no greater shape. Its likelihood is level beyond, and would show no way back.
 LIGHTEST_START = 10.0
 
@@ -209,15 +213,40 @@ class ExtremeValue(Scalar):
         return jnp.where(shape < 1, self.loc + self.scale * standard, jnp.inf)
 
 
+def _least_variate(tied: ArrayLike) -> Array:
+    """About where the least value is expected, as a Gumbel variate, from its share of the values."""
+    return -jnp.log(1 - jnp.log(tied))
+
+
+def _heavy_start(ordered: Array, cumulative: Array, middle: Array, tied: Array) -> Array:
+    """Under a positive shape, the log of a value's distance from the end of the support is a Gumbel variate.
+
+    Its scale is the shape. It is fitted by L-moments, in turn with the end.
+    """
+    shares = jnp.diff(cumulative, prepend=0) / cumulative[-1]
+    ranks = cumulative / cumulative[-1] - shares / 2
+    above = jnp.where(shares > 0, ordered - ordered[0], 0)
+    least = _least_variate(tied)
+    gap = jnp.where(middle > ordered[0], middle - ordered[0], 1) * jnp.exp(least - VARIATES[1])
+    for _ in range(REFINEMENTS):
+        logs = jnp.log(above + gap)
+        shape = (shares * (2 * ranks - 1)) @ logs / math.log(2)
+        distance = jnp.exp(shares @ logs - np.euler_gamma * shape)
+        gap = distance * jnp.exp(shape * least)
+    return jnp.stack([ordered[0] - gap + distance, shape * distance, shape])
+
+
 def _extreme_scales(y: Array, weights: Array) -> Scales:
     ordered, cumulative = in_order(y, weights)
     places = (cumulative < cumulative[-1] * np.exp(-np.exp(-VARIATES))[:, None]).sum(1)
     is_least = y - ordered[0] <= priors.ROUNDING * jnp.abs(ordered[0])
+    tied = jnp.average(is_least, weights=weights)
     return t_scales(y, weights) | {
         "quantiles": ordered[places],
         "least": ordered[0],
         "greatest": ordered[-1],
-        "tied": jnp.average(is_least, weights=weights),
+        "tied": tied,
+        "heavy_start": _heavy_start(ordered, cumulative, ordered[places[1]], tied),
     }
 
 
@@ -226,7 +255,7 @@ def _greatest_shape(scales: Scales) -> Array:
     return (1 - scales["tied"]) / scales["tied"]
 
 
-def _extreme_start(scales: Scales) -> list[Array]:
+def _from_quantiles(scales: Scales) -> list[Array]:
     """Match three quantiles, as far as the support then holds every value."""
     low, middle, high = scales["quantiles"]
     is_distinct = (low < middle) & (middle < high)
@@ -236,10 +265,17 @@ def _extreme_start(scales: Scales) -> list[Array]:
     slope = (high - low) / (_from_gumbel(1, shape) - _from_gumbel(-1, shape))
     slope = jnp.where(is_distinct, slope, scales["bulk"])
     # The density falls so steeply on the left that the least value must be about where it is expected.
-    lowest = -jnp.log(1 - jnp.log(scales["tied"])) - VARIATES[1]
+    lowest = _least_variate(scales["tied"]) - VARIATES[1]
     slope = jnp.maximum(slope, (scales["least"] - middle) / _from_gumbel(lowest, shape))
     shape = jnp.maximum(shape, -MARGIN * slope / (scales["greatest"] - middle))
     return [middle + slope * _from_gumbel(-VARIATES[1], shape), slope * jnp.exp(-shape * VARIATES[1]), shape]
+
+
+def _extreme_start(scales: Scales) -> list[Array]:
+    """Under a heavy tail, `F` allows only tiny steps of the support's end, so that must start in place."""
+    heavy = jnp.asarray(scales["heavy_start"])
+    is_heavy = (heavy[2] > HEAVY) & (heavy[2] < _greatest_shape(scales) / 2)
+    return list(jnp.where(is_heavy, heavy, jnp.stack(_from_quantiles(scales))))
 
 
 def _log_prior_of_shape(shape: Array, scales: Scales) -> Array:

@@ -1,10 +1,12 @@
 """Pareto II and the generalised extreme value, fitted. Every dataset has one shape, so each compiles once."""
 
+import jax
 import numpy as np
 import pytest
 from scipy import special, stats
 
 import mmljax as mml
+from mmljax.models.extremes import _extreme_scales, _extreme_start
 
 ROWS = 256
 PARETO = mml.models.pareto_ii()
@@ -59,6 +61,23 @@ def test_an_extreme_value_is_near_scipys_in_any_units(shape):
         moved = fitted(EXTREME, factor * (y - 1e4))
         assert moved.length == pytest.approx(fit.length + ROWS * np.log(factor), abs=1e-5)
         assert moved.params["shape"] == pytest.approx(fit.params["shape"], abs=1e-5)
+
+
+def test_a_very_heavy_tail_starts_near_the_likelihoods_peak():
+    shapes = np.repeat([2.0, 3, 5], 10)[:, None]
+    y = stats.genextreme.rvs(-shapes, size=(len(shapes), 1000), random_state=0)
+    starts = jax.jit(jax.vmap(lambda y: _extreme_start(_extreme_scales(y, np.ones(len(y))))))(y)
+    loc, scale, shape = np.array(starts)[..., None]
+    lost = stats.genextreme.logpdf(y, -shapes) - stats.genextreme.logpdf(y, -shape, loc, scale)
+    assert lost.sum(1).max() < 3
+
+
+@pytest.mark.slow
+def test_a_very_heavy_tail_is_fitted_near_the_likelihoods_peak():
+    y = stats.genextreme.rvs(-2.5, size=ROWS, random_state=0)
+    fit = fitted(EXTREME, y)
+    found = stats.genextreme.logpdf(y, -fit.params["shape"], fit.params["loc"], fit.params["scale"]).sum()
+    assert fit.code == "mml87" and found > stats.genextreme.logpdf(y, -2.5).sum() - 0.5
 
 
 @pytest.mark.slow
