@@ -44,6 +44,7 @@ from mmljax.host.sampling import sample
 from mmljax.models.hidden_markov import hidden_markov
 from mmljax.models.mixtures import mixture
 from mmljax.searches.clusters.clustering import Clustering, cluster
+from mmljax.searches.segments.segmentation import Segmentation, segment
 from mmljax.searches.strict.code import StrictMML, smml
 from mmljax.searches.terms.selection import Terms, select_terms
 from mmljax.studies.simulation import simulate
@@ -69,6 +70,7 @@ __all__ = [
     "Packing",
     "Prior",
     "RowModel",
+    "Segmentation",
     "Solution",
     "Space",
     "StrictMML",
@@ -102,6 +104,7 @@ __all__ = [
     "real",
     "sample",
     "scoring",
+    "segment",
     "select_terms",
     "simplex",
     "simulate",

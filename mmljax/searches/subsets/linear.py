@@ -53,6 +53,11 @@ def normal_evidence(
     return (rows * LOG_TAU + log_ratio) / 2 + shape * np.log(posterior) - gammaln(shape) + constant
 
 
+def normal_least(rows: np.ndarray, squares: np.ndarray, step: float = 0.0) -> np.ndarray:
+    """Minus the log of the greatest likelihood, from the least sum of squares. See `normal_evidence`."""
+    return rows * (LOG_TAU + 1 + np.log(np.maximum(squares, 0) / rows + step**2 / 12)) / 2
+
+
 class Whitening(NamedTuple):
     """`(values - means) @ matrix` has uncorrelated columns of mean 0 and variance 1."""
 
@@ -119,12 +124,14 @@ class Linear(Summed):
     def sizes(self, totals: np.ndarray) -> np.ndarray:
         return totals[..., 0]
 
-    def _eliminated(self, totals: np.ndarray) -> list[np.ndarray]:
+    def _eliminated(self, totals: np.ndarray, *, has_prior: bool = True) -> list[np.ndarray]:
         """The rows of the posterior's products after Gaussian elimination, each from its pivot on."""
         rows = np.split(np.moveaxis(totals, -1, 0).astype(float), np.arange(self.k + 2, 1, -1).cumsum())
         for place, row in enumerate(rows[:-1]):
             # The data's part of a pivot is never negative, whatever the rounding.
-            row[0] = np.maximum(row[0], 0) + self.noise**2
+            row[0] = (
+                np.maximum(row[0], 0) + self.noise**2 if has_prior else np.where(row[0] > 0, row[0], np.inf)
+            )
             for ahead in range(1, len(row)):
                 rows[place + ahead] -= row[ahead:] * (row[ahead] / row[0])
         return rows
@@ -134,6 +141,11 @@ class Linear(Summed):
         log_ratio = np.log(np.array(pivots) / self.noise**2).sum(0)
         rows = self.sizes(totals)
         return normal_evidence(rows, squares, log_ratio, self.noise, self.step) + rows * np.log(self.spread)
+
+    def least(self, totals: np.ndarray) -> np.ndarray:
+        rows = self.sizes(totals)
+        squares = self._eliminated(totals, has_prior=False)[-1][0]
+        return normal_least(rows, squares, self.step) + rows * np.log(self.spread)
 
     def mean(self, totals: np.ndarray, columns: np.ndarray | None = None) -> np.ndarray:
         """The posterior mean of `y` for each of the `totals`, at the matching row of the `columns`."""

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
-from scipy.special import gammaln
+from scipy.special import gammaln, xlogy
 
 import mmljax.models as models
 from mmljax.core.settings import cached_property, in_float64
@@ -36,6 +36,10 @@ class Summed(Subsets):
     @abstractmethod
     def evidence(self, totals: np.ndarray) -> np.ndarray:
         """`I0`."""
+
+    def least(self, totals: np.ndarray) -> np.ndarray:
+        """The least that these rows can add to any others' `I0`: minus their greatest log-likelihood."""
+        return np.full(totals.shape[:-1], -np.inf)
 
     @abstractmethod
     def dataset(self) -> Datasets:
@@ -68,6 +72,12 @@ def dirichlet_evidence(counts: np.ndarray, alpha: float = 1.0) -> np.ndarray:
     return gammaln(counts.sum(-1) + k * alpha) - gammaln(k * alpha) - each
 
 
+def entropy_of(counts: np.ndarray) -> np.ndarray:
+    """Minus the greatest log-likelihood of a sequence of labels, from their `counts` on the last axis."""
+    rows = counts.sum(-1)
+    return xlogy(rows, rows) - xlogy(counts, counts).sum(-1)
+
+
 class Labels(Summed):
     """`codes` are places among the `labels`. Their probabilities have a Dirichlet prior."""
 
@@ -87,6 +97,9 @@ class Labels(Summed):
 
     def evidence(self, totals: np.ndarray) -> np.ndarray:
         return dirichlet_evidence(totals, self.alpha)
+
+    def least(self, totals: np.ndarray) -> np.ndarray:
+        return entropy_of(totals)
 
     def probabilities(self, totals: np.ndarray) -> np.ndarray:
         """The posterior predictive ones."""
@@ -118,6 +131,10 @@ class Counts(Summed):
         rows, total, orders = np.moveaxis(totals, -1, 0)
         exposure = rows + self.prior_rate
         return orders - gammaln(total + 1) + (total + 1) * np.log(exposure) - np.log(self.prior_rate)
+
+    def least(self, totals: np.ndarray) -> np.ndarray:
+        rows, total, orders = np.moveaxis(totals, -1, 0)
+        return orders + total - xlogy(total, total / rows)
 
     def mean(self, totals: np.ndarray) -> np.ndarray:
         """The posterior mean of the rate."""

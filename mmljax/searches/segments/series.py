@@ -1,0 +1,174 @@
+"""Reading a series, and choosing the kinds of segment that suit it."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+import mmljax.models as models
+from mmljax.core.binding import up_to_date
+from mmljax.core.errors import DataError, ModelError
+from mmljax.core.model import Model
+from mmljax.core.settings import in_float64
+from mmljax.host.data.checks import check_finite, check_indexes, common_length
+from mmljax.host.data.conversion import Rows, are_whole, as_array, has_index, numbers, to_pandas
+from mmljax.host.data.datasets import one_dataset
+from mmljax.host.data.labels import is_categorical, ranked, refuse_numbers_as_text
+from mmljax.host.data.observations import Observed, names_in
+from mmljax.searches.segments.counts import MAX_TOTAL, count_kinds
+from mmljax.searches.segments.given import given_kind
+from mmljax.searches.segments.kind import Kind
+from mmljax.searches.segments.labels import label_kinds
+from mmljax.searches.segments.normal import Standardised, normal_kinds
+from mmljax.searches.segments.outliers import Outliers, outliers_of
+from mmljax.searches.subsets.choice import subsets_for
+
+# The time grows as n^1.5, and a million rows would take many minutes.
+MAX_ROWS = 500_000
+# Whole numbers from 0 to this may be labels, or counts out of a few trials.
+LARGEST_LABEL = 5
+
+NO_OUTLIERS = Outliers(np.zeros(0, int), 0.0)
+
+
+class Series(NamedTuple):
+    """A series as it was read.
+
+    Attributes:
+        kinds: The kinds of segment that it may have.
+        rows: The position in `y` of each of their rows. The others are missing, or are among the `outliers`.
+        index: The labels of all the rows of `y`, which are their positions if it has none.
+        shown: Its columns of numbers or of labels, for a plot.
+    """
+
+    kinds: Sequence[Kind]
+    rows: np.ndarray
+    outliers: Outliers
+    index: pd.Index
+    shown: pd.DataFrame
+
+
+def _as_table(y: Rows) -> pd.DataFrame:
+    """The columns of `y`, as they are held."""
+    if isinstance(y, pd.DataFrame):
+        return y
+    if isinstance(y, pd.Series):
+        return y.to_frame("y" if y.name is None else y.name)
+    if isinstance(y, Mapping):
+        check_indexes(y=y)
+        common_length(y=y)
+        return pd.DataFrame({name: _as_table(part).iloc[:, 0].array for name, part in y.items()})
+    if is_categorical(y):
+        return pd.DataFrame({"y": y})
+    array = np.array(y, object) if Observed(y).has_names else as_array(y, "`y`")
+    if not array.ndim:
+        raise DataError("`y` is a single value. Pass a series: a row for each time, the oldest first.")
+    if np.ma.isMaskedArray(array):
+        array = numbers(array, "`y`")
+    cells = array.reshape(len(array), int(np.prod(array.shape[1:])))
+    return pd.DataFrame(cells, columns=["y"] if cells.shape[1] == 1 else None)
+
+
+def _taken(part: Rows | None, rows: np.ndarray) -> Rows | None:
+    if isinstance(part, Mapping):
+        return {name: _taken(value, rows) for name, value in part.items()}  # type: ignore[misc]
+    if isinstance(part, pd.Series | pd.DataFrame):
+        return part.iloc[rows]
+    if isinstance(part, list | tuple):
+        return [part[row] for row in rows]
+    return None if part is None else part[rows]  # type: ignore[call-overload, index]
+
+
+def _holds_labels(column: pd.Series) -> bool:
+    return (Observed(column).has_names and column.dtype.kind not in "mMc") or pd.api.types.is_bool_dtype(
+        column
+    )
+
+
+def _refuse_constant(value: object) -> None:
+    raise DataError(
+        f"Every value of `y` is {value!r}. A constant series, or one of a single row, has no change, and no "
+        "spread from which to take a prior."
+    )
+
+
+def _of_labels(column: pd.Series) -> list[Kind]:
+    places, labels = ranked(column, "`y`")
+    if not is_categorical(column) and all(isinstance(label, str) for label in labels):
+        refuse_numbers_as_text(labels, "`y`")
+    seen, codes = np.unique(places, return_inverse=True)
+    if len(seen) < 2:
+        _refuse_constant(labels[seen[0]])
+    return label_kinds(codes, [labels[place] for place in seen])
+
+
+def _of_numbers(y: np.ndarray, rows: np.ndarray) -> tuple[list[Kind], np.ndarray, Outliers]:
+    """The kinds, their rows and the outliers. Whole numbers may be real values that were rounded."""
+    if not np.ptp(y):
+        _refuse_constant(y[0].item())
+    is_whole = are_whole(y)
+    are_counts = is_whole and y.min() >= 0 and y.sum() < MAX_TOTAL
+    are_labels = are_counts and y.max() <= LARGEST_LABEL
+    outliers = NO_OUTLIERS if are_labels else outliers_of(y, are_counts=are_counts)
+    if not np.ptp(np.delete(y, outliers.rows)):
+        outliers = NO_OUTLIERS
+    times = np.delete(rows, outliers.rows)
+    y = np.delete(y, outliers.rows)
+    kinds = label_kinds(y.astype(int), range(int(y.max()) + 1)) if are_labels else []
+    if are_counts:
+        kinds += count_kinds(y, times)
+    if not (are_labels and y.max() == 1):
+        kinds += normal_kinds(Standardised.of(y, times, float(is_whole)))
+    return kinds, times, outliers._replace(rows=rows[outliers.rows])
+
+
+def _default_component(table: pd.DataFrame, y: Rows, x: Rows | None) -> Model:
+    """For a regression, for vectors, or for a table with labels or missing cells."""
+    are_labels = {name: _holds_labels(column) for name, column in table.items()}
+    if x is not None:
+        if table.shape[1] > 1 or any(are_labels.values()):
+            raise ModelError(
+                "With `x`, the default component is a linear regression of one column of numbers. For any "
+                "other `y`, pass a `component`, such as models.logistic_regression()."
+            )
+        return models.linear_regression()
+    if not any(are_labels.values()) and table.notna().all(axis=None):
+        return models.multivariate_normal()
+    keys: Sequence[Hashable] = names_in(y) or range(table.shape[1])
+    columns = (models.categorical() if is_label else models.normal() for is_label in are_labels.values())
+    return models.independent(dict(zip(keys, columns, strict=True)))
+
+
+def read_series(y: object, x: object, component: Model | None) -> Series:
+    """A row of `y` that is wholly missing is left out."""
+    if component is not None and not isinstance(component, Model):
+        raise ModelError(f"`component` must be an mml.Model, not {type(component).__name__}.")
+    held = to_pandas(y, "`y`")
+    held_x = to_pandas(x, "`x`")
+    table = _as_table(held)
+    index = held.index if has_index(held) else pd.RangeIndex(len(table))
+    rows = np.flatnonzero(table.notna().any(axis=1))
+    if not len(rows):
+        raise DataError("`y` is empty, or wholly missing. At least two values are needed.")
+    if len(rows) > MAX_ROWS:
+        raise DataError(f"`y` has {len(rows):,} rows, and the limit is {MAX_ROWS:,}. Divide or thin it.")
+    if component is None and held_x is None and table.shape[1] == 1:
+        column = table.iloc[:, 0]
+        if _holds_labels(column):
+            return Series(_of_labels(column.iloc[rows]), rows, NO_OUTLIERS, index, table.copy())
+        values = np.asarray(numbers(column, "`y`"), float)
+        check_finite("`y`", column, values, ~np.isnan(values))
+        return Series(*_of_numbers(values[rows], rows), index, pd.DataFrame({table.columns[0]: values}))
+    if len(rows) < len(table):
+        check_indexes(y=held, x=held_x)
+        common_length(y=table, x=held_x)
+        held = _taken(held, rows)
+        held_x = _taken(held_x, rows)
+    model = _default_component(table.iloc[rows], held, held_x) if component is None else component
+    with in_float64(), up_to_date(model):
+        whole = one_dataset(model, held, held_x)
+        kind = given_kind(subsets_for(model, whole), whole.model.name or "the component")
+    if whole.reading is not None:
+        table = table.filter([whole.reading.response])
+    return Series([kind], rows, NO_OUTLIERS, index, table.copy())
