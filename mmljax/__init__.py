@@ -44,6 +44,7 @@ from mmljax.host.sampling import sample
 from mmljax.models.hidden_markov import hidden_markov
 from mmljax.models.mixtures import mixture
 from mmljax.searches.clusters.clustering import Clustering, cluster
+from mmljax.searches.networks.network import Network, network
 from mmljax.searches.segments.segmentation import Segmentation, segment
 from mmljax.searches.strict.code import StrictMML, smml
 from mmljax.searches.terms.selection import Terms, select_terms
@@ -67,6 +68,7 @@ __all__ = [
     "Groundwork",
     "Model",
     "ModelError",
+    "Network",
     "Packing",
     "Prior",
     "RowModel",
@@ -98,6 +100,7 @@ __all__ = [
     "message_length",
     "mixture",
     "models",
+    "network",
     "ordered",
     "positive",
     "posterior",

@@ -1,0 +1,1 @@
+"""Bayesian networks over the columns of a table."""
