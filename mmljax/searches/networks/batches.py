@@ -28,7 +28,7 @@ class Tables:
         self.weights = np.tile(1.0 * weights, max(1, min(len(codes), BLOCK // len(weights))))
 
     def _by_combination(self, child: int, parents: Sequence[int], extras: np.ndarray) -> Iterator[np.ndarray]:
-        """For some extras at a time: lengths by prior, by extra parent and by combination of the `parents`."""
+        """For some extras at a time: lengths by prior, extra parent and combination of the `parents`."""
         combinations = Combinations(self.codes[list(parents)], self.levels[list(parents)])
         k = self.levels[child]
         size = combinations.count * k
@@ -50,10 +50,12 @@ class Tables:
             yield np.add.reduceat(lengths.reshape(len(ALPHAS), ends[-1], -1), starts, 1)
 
     def added(self, child: int, parents: Sequence[int], extras: np.ndarray) -> np.ndarray:
-        return np.concatenate([table_length(some.sum(2)) for some in self._by_combination(child, parents, extras)])
+        return np.concatenate(
+            [table_length(some.sum(2)) for some in self._by_combination(child, parents, extras)]
+        )
 
     def local_savings(self, child: int, parents: Sequence[int], extras: np.ndarray) -> np.ndarray:
-        """About what each extra parent would save, if a tree forked on it only in the rows where that pays."""
+        """About what each extra parent would save, if a tree forked on it only where that pays."""
         (whole,) = self._by_combination(child, parents, np.array([-1]))
         prior = whole.sum((1, 2)).argmin()
         forked = np.concatenate([some[prior] for some in self._by_combination(child, parents, extras)])
@@ -95,7 +97,9 @@ class Regressions:
             blocks = self.covariance[places[:, :, None], places[:, None]] - known[places] @ known[places].mT
             variances, directions = np.linalg.eigh(blocks)
             is_new = variances > COLLINEAR
-            gains = ((directions.mT @ crossed[places]) ** 2 / np.where(is_new, variances, np.inf)[..., None]).sum(1)
+            gains = (
+                (directions.mT @ crossed[places]) ** 2 / np.where(is_new, variances, np.inf)[..., None]
+            ).sum(1)
             unexplained = 1 - (explained**2).sum(1) - gains
             ranks = np.repeat(known.shape[1] + is_new.sum(1), unexplained.shape[1])
             each = regression_length(self.rows, ranks, unexplained.ravel(), self.steps[child])

@@ -44,7 +44,7 @@ class Cells(NamedTuple):
 
 
 def whitener(covariance: np.ndarray) -> np.ndarray:
-    """The matrix that makes columns uncorrelated, with variance 1. It has a column for each that is needed."""
+    """The matrix that makes columns uncorrelated, with variance 1, and drops those that are redundant."""
     variances, directions = np.linalg.eigh(covariance)
     is_kept = variances > COLLINEAR
     return directions[:, is_kept] / np.sqrt(variances[is_kept])
@@ -66,7 +66,7 @@ class Design:
 
 
 class Combinations:
-    """The combinations of some columns' codes that occur, numbered from 0. Any other has the number `count`."""
+    """The combinations of some columns' codes that occur, numbered from 0. Any other gets `count`."""
 
     def __init__(self, codes: np.ndarray, levels: Sequence[int] | np.ndarray) -> None:
         self._lookups = []

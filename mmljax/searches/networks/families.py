@@ -86,7 +86,9 @@ class Families:
         if form == REGRESSION:
             return Regression(self.cells, child, columns)
         if form == GROUPS:
-            return Regression(self.cells, child, members(parents & self.reals), members(parents & ~self.reals))
+            return Regression(
+                self.cells, child, members(parents & self.reals), members(parents & ~self.reals)
+            )
         if form == LOGIT:
             size = (levels[child] - 1) * (1 + sum(max(levels[column] - 1, 1) for column in columns))
             return Logit(self.cells, child, columns) if 0 < size <= MAX_COEFFICIENTS else None
@@ -113,7 +115,9 @@ class Families:
 
     def allows(self, child: int, parents: int) -> bool:
         required = self.constraints.required[child]
-        return parents & required == required and not parents & (self.constraints.forbidden[child] | 1 << child)
+        return parents & required == required and not parents & (
+            self.constraints.forbidden[child] | 1 << child
+        )
 
     def _extras(self, child: int, parents: int) -> tuple[int, ...]:
         return members((1 << self.d) - 1 & ~(parents | self.constraints.forbidden[child] | 1 << child))
@@ -181,7 +185,9 @@ class Families:
             savings = self._tables.local_savings(child, members(parents), np.array(extras))
             # The best of many columns saves about the log of their number by chance.
             worthy = np.flatnonzero(savings > math.log(self.d))
-            others += [parents | 1 << extra for extra in _least([extras[i] for i in worthy], -savings[worthy])]
+            others += [
+                parents | 1 << extra for extra in _least([extras[i] for i in worthy], -savings[worthy])
+            ]
         if self.is_tree(child, parents):
             others += self._fewer(child, parents)
             others += [parents | 1 << extra for extra in self._promising(child, parents)]

@@ -68,7 +68,9 @@ def reversible(graph: Graph, constraints: Constraints) -> Graph:
         if into[parent] & ~joined[child] or out_of[parent] & into[child]:
             return True
         shared = members(into[child] & joined[parent])
-        unjoined = (1 << one | 1 << other for one, other in combinations(shared, 2) if not joined[one] >> other & 1)
+        unjoined = (
+            1 << one | 1 << other for one, other in combinations(shared, 2) if not joined[one] >> other & 1
+        )
         if any(pair & ~graph[parent] for pair in unjoined):
             return True
         return any(into[one] & joined[parent] & ~joined[child] for one in shared)

@@ -16,7 +16,15 @@ from mmljax.host.fitting import whole_number
 from mmljax.host.presentation import Presented
 from mmljax.searches.networks.cells import Cells
 from mmljax.searches.networks.families import Families
-from mmljax.searches.networks.graphs import Constraints, Graph, ancestral_order, arcs_of, members, naming, reversible
+from mmljax.searches.networks.graphs import (
+    Constraints,
+    Graph,
+    ancestral_order,
+    arcs_of,
+    members,
+    naming,
+    reversible,
+)
 from mmljax.searches.networks.nodes import Node, lone_node
 from mmljax.searches.networks.search import Search
 from mmljax.searches.networks.variables import Variable, read, read_new
@@ -137,7 +145,8 @@ def _canonical(cells: Cells, columns: list[int], names: list[Hashable]) -> list[
 def _among(graph: Graph, columns: Sequence[int]) -> Graph:
     """The part of the graph on these columns, each of which is known by its place among them."""
     return tuple(
-        sum(1 << place for place, parent in enumerate(columns) if graph[child] >> parent & 1) for child in columns
+        sum(1 << place for place, parent in enumerate(columns) if graph[child] >> parent & 1)
+        for child in columns
     )
 
 

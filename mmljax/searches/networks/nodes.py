@@ -203,7 +203,7 @@ class Logit(LabelNode):
 
 
 def regression_length(rows: int, ranks: np.ndarray, unexplained: np.ndarray, step: float) -> np.ndarray:
-    """That of a `Regression` with no groups, from its design's rank and the share of variance that it leaves."""
+    """That of a `Regression` with no groups, from its rank and the share of variance that it leaves."""
     noises = NOISES[:, None]
     unexplained = np.maximum(unexplained, COLLINEAR)
     squares = rows * (unexplained + (1 - unexplained) * noises**2 / (rows + noises**2))
@@ -256,10 +256,7 @@ class Regression(Node):
         """The degrees of freedom, the centre and the scale of each row's t distribution."""
         places = self.combinations(cells.values[self.groups].astype(int))
         design = self.design(cells)
-        if self.groups:
-            design = np.einsum("ni,nij->nj", design, self.axes[places])
-        else:
-            design = design @ self.axes[0]
+        design = np.einsum("ni,nij->nj", design, self.axes[places]) if self.groups else design @ self.axes[0]
         leverages = (design**2 / self.precisions[places]).sum(1)
         scales = np.sqrt(self.variances[places] * (1 + leverages))
         return self.freedom[places], (design * self.coefficients[places]).sum(1), scales

@@ -8,7 +8,15 @@ from itertools import chain
 import numpy as np
 
 from mmljax.searches.networks.families import Families
-from mmljax.searches.networks.graphs import Graph, ancestral_order, arcs_of, as_matrix, members, naming, reversible
+from mmljax.searches.networks.graphs import (
+    Graph,
+    ancestral_order,
+    arcs_of,
+    as_matrix,
+    members,
+    naming,
+    reversible,
+)
 from mmljax.searches.networks.orders import Orders
 
 # With no more columns than this, every family is scored in every form.
@@ -63,7 +71,9 @@ class Search:
         """Those of a random order that fits the network."""
         keys = self.random.random(self.d).tolist()
         for child in ancestral_order(graph):
-            keys[child] = max([keys[child], *(math.nextafter(keys[parent], 2) for parent in members(graph[child]))])
+            keys[child] = max(
+                [keys[child], *(math.nextafter(keys[parent], 2) for parent in members(graph[child]))]
+            )
         return np.argsort(keys).argsort()
 
     def _turn_arcs(self, *, trees: bool) -> None:

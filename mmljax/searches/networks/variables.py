@@ -108,14 +108,18 @@ def read(table: object) -> tuple[list[Variable], Cells]:
     frame = as_table(table, "`table`")
     rows, d = frame.shape
     if rows < 2 or not d:
-        raise DataError(f"A network needs a column and at least 2 rows, but `table` has the shape {(rows, d)}.")
+        raise DataError(
+            f"A network needs a column and at least 2 rows, but `table` has the shape {(rows, d)}."
+        )
     if d > MAX_COLUMNS:
         raise DataError(f"`table` has {d:,} columns, and the limit is {MAX_COLUMNS}. Choose some of them.")
     columns = read_columns(frame, "`table`")
     _refuse_missing(columns, frame)
     variables = list(map(Variable.of, columns))
     cells = _cells(variables, columns)
-    steps = [0.0 if size else recorded_step(own) for own, size in zip(cells.values, cells.levels, strict=True)]
+    steps = [
+        0.0 if size else recorded_step(own) for own, size in zip(cells.values, cells.levels, strict=True)
+    ]
     return variables, cells._replace(steps=np.array(steps))
 
 
@@ -126,7 +130,9 @@ def read_new(table: object, variables: Sequence[Variable]) -> Cells:
     cells = _cells(variables, columns)
     for one, values in zip(variables, cells.values, strict=True):
         if one.levels and len(rows := np.flatnonzero(values == UNKNOWN)):
-            labels: Sequence[Hashable] = (one.column.labels or ()) if one.numbers is None else one.numbers.tolist()
+            labels: Sequence[Hashable] = (
+                (one.column.labels or ()) if one.numbers is None else one.numbers.tolist()
+            )
             raise DataError(
                 f"Column {one.column.name!r} has a label at {row_name(frame.iloc[:, 0], (rows[0],))} that is "
                 f"not one of the network's: {listed(labels)}. To allow for a label that the fitted data "
