@@ -55,6 +55,7 @@ nav:
       - mixtures.md
       - factors.md
       - terms.md
+      - networks.md
       - simulation.md
       - sklearn.md
       - derivatives.md

@@ -22,6 +22,7 @@ from benchmarks import (
     effects,
     gpu,
     hierarchy,
+    networks,
     regression,
     scale,
     sequences,
@@ -32,7 +33,18 @@ from benchmarks import (
 if __name__ == "__main__":
     cases = {
         case.__name__: case
-        for part in (speed, cold, scale, classes, hierarchy, sequences, effects, regression, studies)
+        for part in (
+            speed,
+            cold,
+            scale,
+            classes,
+            hierarchy,
+            sequences,
+            effects,
+            networks,
+            regression,
+            studies,
+        )
         for case in part.BENCHMARKS
     }
     names = sys.argv[1:] or [*cases, "samples"]
