@@ -48,6 +48,8 @@ from mmljax.searches.networks.network import Network, network
 from mmljax.searches.segments.segmentation import Segmentation, segment
 from mmljax.searches.strict.code import StrictMML, smml
 from mmljax.searches.terms.selection import Terms, select_terms
+from mmljax.searches.trees.result import Tree
+from mmljax.searches.trees.search import tree
 from mmljax.studies.simulation import simulate
 from mmljax.studies.study import Study
 
@@ -79,6 +81,7 @@ __all__ = [
     "Study",
     "Template",
     "Terms",
+    "Tree",
     "between",
     "binary",
     "categories",
@@ -115,4 +118,5 @@ __all__ = [
     "solve",
     "sphere",
     "stationary",
+    "tree",
 ]

@@ -5,5 +5,6 @@ from mmljax.adapters.extras import optional
 optional("sklearn", "sklearn", "mmljax.sklearn")
 
 from mmljax.adapters.estimators import MMLMixture, MMLRegressor  # noqa: E402
+from mmljax.adapters.tree_estimators import MMLTreeClassifier, MMLTreeRegressor  # noqa: E402
 
-__all__ = ["MMLMixture", "MMLRegressor"]
+__all__ = ["MMLMixture", "MMLRegressor", "MMLTreeClassifier", "MMLTreeRegressor"]

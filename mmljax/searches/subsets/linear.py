@@ -155,6 +155,11 @@ class Linear(Summed):
         level = solution[0] if columns is None else (self._design(columns).T * solution).sum(0)
         return self.centre + self.spread * level
 
+    def deviation(self, totals: np.ndarray) -> np.ndarray:
+        """That of the noise, at the posterior mean of its precision."""
+        squares = np.maximum(self._eliminated(totals)[-1][0], 0) + 2 * SHAPE * self.noise**2
+        return self.spread * np.sqrt(squares / (self.sizes(totals) + 2 * SHAPE))
+
     def _priors(self) -> tuple[Prior, Prior, Prior]:
         """Those of the level, the coefficients and the deviation, in the data's units."""
         means, matrix = self.whitening

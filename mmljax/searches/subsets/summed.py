@@ -3,12 +3,15 @@
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
-from scipy.special import gammaln, xlogy
+from jax import Array
+from scipy.special import betaln, gammaln, xlogy
 
 import mmljax.models as models
+from mmljax.core.prior.factors import Prior
 from mmljax.core.settings import cached_property, in_float64
 from mmljax.host.data.datasets import Datasets, one_dataset
 from mmljax.host.results import Fit
@@ -142,3 +145,41 @@ class Counts(Summed):
 
     def dataset(self) -> Datasets:
         return one_dataset(models.poisson(rate=dist.Exponential(self.prior_rate)), self.y)
+
+
+class Overdispersed(Counts):
+    """Negative binomial counts of one known `size`, whose variance is `mean + mean² / size`.
+
+    `mean / size` has the conjugate beta prime prior. It is centred on the data's mean, and is about as wide
+    as an exponential prior, which it becomes as the size grows.
+    """
+
+    def __init__(self, y: np.ndarray, size: float) -> None:
+        self.size = size
+        super().__init__(y)
+        ratio = (y.sum() + 1) / len(y) / size
+        self.shapes = (1 + ratio, 1 + 1 / ratio)
+
+    def statistics_of(self, y: np.ndarray) -> np.ndarray:
+        return np.column_stack([np.ones(len(y)), y, np.log(y + self.size) + betaln(y + 1, self.size)])
+
+    def _posterior(self, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.shapes[0] + totals[..., 1], self.shapes[1] + self.size * totals[..., 0]
+
+    def evidence(self, totals: np.ndarray) -> np.ndarray:
+        return totals[..., 2] + betaln(*self.shapes) - betaln(*self._posterior(totals))
+
+    def mean(self, totals: np.ndarray) -> np.ndarray:
+        """The mean at the posterior's mode in its logarithm. The prior's tail would inflate any average."""
+        first, second = self._posterior(totals)
+        return self.size * first / second
+
+    def dataset(self) -> Datasets:
+        first, second, size, constant = np.array([*self.shapes, self.size, betaln(*self.shapes)])
+
+        def mean(value: Array) -> Array:
+            ratio = value / size
+            return first * jnp.log(ratio) - (first + second) * jnp.log1p(ratio) - jnp.log(value) - constant
+
+        prior = Prior(mean, "beta prime, about the mean of all the data", normalised=True)
+        return one_dataset(models.negative_binomial(mean=prior).fix(size=size), self.y)

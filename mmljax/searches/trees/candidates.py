@@ -137,17 +137,18 @@ class Partitions:
     def __init__(self, predictors: Predictors, rows: np.ndarray) -> None:
         self._predictors = predictors
         codes = predictors.codes[:, rows]
-        self._counts = np.bincount(codes.ravel(), minlength=len(predictors.levels))
+        sizes = predictors.sizes[rows]
+        self._counts = np.bincount(codes.ravel(), np.tile(sizes, len(codes)), len(predictors.levels))
         self._pooled = np.where(
             self._counts == 1, predictors.pools[predictors.owners], np.arange(len(self._counts))
         )
         pooled = self._pooled.astype(codes.dtype)[codes].ravel()
         counts = np.bincount(pooled)
         self._present = np.flatnonzero(counts)
-        self._sizes = counts[self._present]
         members = pooled.argsort(kind="stable") % len(rows)
-        ends = np.append(0, self._sizes.cumsum())
+        ends = np.append(0, counts[self._present].cumsum())
         self._bins = sparse.csr_array((np.ones(len(members)), members, ends), (len(ends) - 1, len(rows)))
+        self._sizes = self._bins @ sizes
         self._owners = predictors.owners[self._present]
         self._levels = np.bincount(self._owners)
         self.available = int((self._levels > 1).sum())

@@ -95,7 +95,7 @@ def _buds(splitter: Splitter, parts: list[np.ndarray]) -> list[_Bud]:
     buds = []
     for rows, length in zip(parts, splitter.lengths(parts).tolist(), strict=True):
         subsets = splitter.subsets
-        is_pure = isinstance(subsets, Labels) and not np.ptp(subsets.codes[rows])
+        is_pure = isinstance(subsets, Labels) and subsets.statistics.take(rows, 0).any(0).sum() == 1
         buds.append(_Bud(rows, length, None if is_pure else splitter.best(rows)))
     return buds
 
@@ -120,7 +120,7 @@ def _branch(splitter: Splitter, bud: _Bud, failures: int) -> tuple[Fork, list[_B
 def overgrown(subsets: Subsets, predictors: Predictors) -> tuple[list[Node], np.ndarray]:
     """The nodes of a tree that is too large, each after its parent; and their lengths as leaves."""
     splitter = Splitter(subsets, predictors)
-    waiting = [(bud, 0) for bud in _buds(splitter, [np.arange(subsets.n)])]
+    waiting = [(bud, 0) for bud in _buds(splitter, [np.arange(len(predictors.sizes))])]
     nodes = []
     for bud, failures in waiting:
         if branch := _branch(splitter, bud, failures):
@@ -165,4 +165,5 @@ def scores_of(subsets: Summed) -> np.ndarray:
 
 def grow(subsets: Summed, columns: Sequence[Column]) -> Grown:
     """The shortest tree that is found on these `columns`, under one prior for the leaves."""
-    return pruned(*overgrown(subsets, Predictors(columns, scores_of(subsets))))
+    predictors = Predictors(columns, scores_of(subsets), subsets.sizes(subsets.statistics))
+    return pruned(*overgrown(subsets, predictors))

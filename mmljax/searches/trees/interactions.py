@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from mmljax.searches.trees.forks import NODE
-from mmljax.searches.trees.predictors import Predictors
+from mmljax.searches.trees.predictors import Predictors, centred
 from mmljax.searches.trees.splitting import Split, Splitter, varying_most
 
 # No interaction of fewer rows than this could pay for its three forks.
@@ -81,8 +81,7 @@ def interaction(splitter: Splitter, rows: np.ndarray, gain: float) -> tuple[Spli
     predictors = splitter.predictors
     if len(rows) < FEWEST_ROWS:
         return None
-    scores = predictors.scores.take(rows, 0)
-    scores = varying_most(scores - scores.mean(0), MOST_SCORES)
+    scores = varying_most(centred(predictors.scores.take(rows, 0), predictors.sizes[rows]), MOST_SCORES)
     allowed = MULTIPLICATIONS / len(predictors.scores) / scores.shape[1]
     features, main = _features(predictors, rows, int(allowed ** (1 / 2)))
     if len(features) < 2:

@@ -14,6 +14,10 @@ from mmljax.host.data.columns import Column
 DECIMALS = 9
 
 
+def centred(scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    return scores - sizes[:, None] * (scores.sum(0) / sizes.sum())
+
+
 def _keys(column: Column) -> tuple[np.ndarray, np.ndarray]:
     """The distinct values, after a NaN that stands for missing cells; and each cell's place among them."""
     is_known = ~np.isnan(column.values)
@@ -38,6 +42,7 @@ class Predictors:
 
     Args:
         scores: Of shape `(n, q)`. They are functions of `y` in whose means the leaves might differ.
+        sizes: How many observations each row sums, if not one. Its scores are then sums too.
 
     Attributes:
         scores: The same, centred, and of about unit size.
@@ -49,16 +54,19 @@ class Predictors:
         owners: For each of the `levels`, its column's place among the unordered ones.
     """
 
-    def __init__(self, columns: Sequence[Column], scores: np.ndarray) -> None:
+    def __init__(
+        self, columns: Sequence[Column], scores: np.ndarray, sizes: np.ndarray | None = None
+    ) -> None:
         self.columns = columns
         n = len(scores)
-        scores = scores - scores.mean(0)
+        self.sizes = np.ones(n) if sizes is None else sizes
+        scores = centred(scores, self.sizes)
         scores = scores / (np.sqrt((scores**2).mean()) or 1)
         distinct = {}
         keys = {}
         for place, column in enumerate(columns):
             values, cells = _keys(column)
-            if np.ptp(cells) and (column.is_ordered or np.bincount(cells).max() > 1):
+            if np.ptp(cells) and (column.is_ordered or np.bincount(cells, self.sizes).max() > 1):
                 distinct[place] = values
                 keys[place] = cells
         measures = {place: _association(keys[place], columns[place].is_ordered, scores) for place in keys}
@@ -79,11 +87,11 @@ class Predictors:
         self.distinct = [distinct[place] for place in self.ordered]
         self.ranks = np.array([keys[place] for place in self.ordered], np.int32).reshape(-1, n)
 
-        sizes = np.array([len(distinct[place]) + 1 for place in self.unordered], int)
-        self.pools = sizes.cumsum() - 1
-        self.owners = np.repeat(np.arange(len(sizes)), sizes)
-        self.levels = np.full(sizes.sum(), np.inf)
-        self.codes = np.zeros((len(sizes), n), np.min_scalar_type(sizes.sum()))
+        widths = np.array([len(distinct[place]) + 1 for place in self.unordered], int)
+        self.pools = widths.cumsum() - 1
+        self.owners = np.repeat(np.arange(len(widths)), widths)
+        self.levels = np.full(widths.sum(), np.inf)
+        self.codes = np.zeros((len(widths), n), np.min_scalar_type(widths.sum()))
         for row, (place, pool) in enumerate(zip(self.unordered, self.pools, strict=True)):
             order = np.argsort(np.bincount(keys[place], marks / n).round(DECIMALS), kind="stable")
             self.levels[pool - len(order) : pool] = distinct[place][order]

@@ -10,7 +10,7 @@ from mmljax.searches.subsets.base import Subsets, Weights, of_rows, of_spans
 from mmljax.searches.subsets.summed import Summed
 from mmljax.searches.trees.candidates import Candidates, Cuts, Partitions
 from mmljax.searches.trees.forks import Fork
-from mmljax.searches.trees.predictors import Predictors
+from mmljax.searches.trees.predictors import Predictors, centred
 
 # About so many cuts of each column are tried at first, and then as many again around the best, until none is
 # left. From sums a cut takes under a microsecond, and by fitting it takes about a millisecond.
@@ -96,12 +96,12 @@ class Splitter:
         return index, float(candidates.costs[index]), float(leaves[index])
 
     def _scores(self, rows: np.ndarray, cells: np.ndarray | None) -> np.ndarray:
-        scores = self.predictors.scores.take(rows, 0)
-        scores = scores - scores.mean(0)
+        sizes = self.predictors.sizes[rows]
+        scores = centred(self.predictors.scores.take(rows, 0), sizes)
         if cells is not None:
             # An interaction shows in the scores once their signs alternate from cell to cell.
             signs = 1.0 - 2 * (np.bitwise_count(cells)[:, None] % 2)
-            scores = np.hstack([scores, scores * signs - (scores * signs).mean(0)])
+            scores = np.hstack([scores, centred(scores * signs, sizes)])
         return varying_most(scores, SUMMED_SCORES if self.is_summed else FITTED_SCORES)
 
     def best(self, rows: np.ndarray, cells: np.ndarray | None = None) -> Split | None:
