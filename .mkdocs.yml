@@ -56,6 +56,7 @@ nav:
       - factors.md
       - terms.md
       - networks.md
+      - trees.md
       - simulation.md
       - sklearn.md
       - derivatives.md

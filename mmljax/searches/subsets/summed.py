@@ -154,6 +154,8 @@ class Overdispersed(Counts):
     as an exponential prior, which it becomes as the size grows.
     """
 
+    least = Summed.least
+
     def __init__(self, y: np.ndarray, size: float) -> None:
         self.size = size
         super().__init__(y)

@@ -51,6 +51,7 @@ class Cuts:
 
     Attributes:
         available: How many of them can fork.
+        is_new: Which of the last candidates had not been tried before.
     """
 
     def __init__(self, predictors: Predictors, rows: np.ndarray) -> None:
@@ -88,6 +89,7 @@ class Cuts:
         cuts = np.union1d(_roundest(distinct, low, high, most), [cut])
         candidates = self._candidates(np.full(len(cuts), place), cuts, cut_costs(cuts, distinct), cuts[:0])
         self._window = (low, high)
+        self.is_new = self._cuts != cut
         return candidates
 
     def _candidates(
@@ -99,6 +101,7 @@ class Cuts:
         self._places = np.concatenate([places, places[twice], alone])
         self._cuts = np.concatenate([cuts, cuts[twice], 0 * alone])
         self._is_missing_left = np.arange(len(self._cuts)) >= len(cuts)
+        self.is_new = np.ones(len(self._cuts), bool)
         has_choice = self._has_missing & (self._distinct > 1)
         costs = np.concatenate([costs, costs[twice], 0 * alone])
         costs += math.log(PLACES_FOR_MISSING) * has_choice[self._places]

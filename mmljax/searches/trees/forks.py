@@ -25,6 +25,7 @@ class Fork(NamedTuple):
         gap: For a cut, the nearest values on its left and on its right. Both are minus infinity if the
             missing cells alone go left.
         levels: For labels without an order, the codes that go left and those that go right.
+        slack: What is saved, if both branches are leaves, by summing over the column's cuts and naming none.
     """
 
     column: int
@@ -32,6 +33,7 @@ class Fork(NamedTuple):
     missing: float
     gap: tuple[float, float] = (-math.inf, -math.inf)
     levels: tuple[np.ndarray, np.ndarray] | None = None
+    slack: float = 0.0
 
     def goes_left(self, values: np.ndarray) -> np.ndarray:
         """1 or 0 for each value, or NaN for one of a kind that the node never saw."""

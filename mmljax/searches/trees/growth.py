@@ -17,7 +17,8 @@ from mmljax.searches.trees.interactions import interaction
 from mmljax.searches.trees.predictors import Predictors
 from mmljax.searches.trees.splitting import TIED, Split, Splitter
 
-# So many forks in a row may fail to pay before a branch stops growing.
+# So many forks in a row may fail to pay before a branch stops growing. More take twice the time each, and
+# seldom find more, since interactions have a search of their own.
 PATIENCE = 1
 
 
@@ -47,7 +48,7 @@ class Grown(NamedTuple):
     @property
     def naming(self) -> float:
         """The part of the length that names the tree."""
-        return sum(NODE + (node.fork.cost if node.fork else 0) for node in self.nodes)
+        return sum(NODE + (node.fork.cost - node.fork.slack if node.fork else 0) for node in self.nodes)
 
     @property
     def used(self) -> list[int]:
@@ -108,13 +109,14 @@ def _branch(splitter: Splitter, bud: _Bud, failures: int) -> tuple[Fork, list[_B
     def children_of(split: Split) -> list[_Bud]:
         return _buds(splitter, [bud.rows[split.is_left], bud.rows[~split.is_left]])
 
-    children = children_of(bud.split)
+    # Fits are too dear to spend on a fork that does not pay.
+    children = children_of(bud.split) if bud.gain > 0 or splitter.is_summed else []
     if joint := interaction(splitter, bud.rows, bud.gain):
         split, length = joint
         greedy = bud.gain + sum(max(child.gain, 0) for child in children)
         if bud.length - length > max(greedy, 0) + TIED:
             return split.fork, children_of(split), 0
-    return bud.split.fork, children, 0 if bud.gain > 0 else failures + 1
+    return (bud.split.fork, children, 0 if bud.gain > 0 else failures + 1) if children else None
 
 
 def overgrown(subsets: Subsets, predictors: Predictors) -> tuple[list[Node], np.ndarray]:
@@ -134,13 +136,22 @@ def overgrown(subsets: Subsets, predictors: Predictors) -> tuple[list[Node], np.
 
 def pruned(nodes: list[Node], lengths: np.ndarray) -> Grown:
     """The shortest tree that can be had by making forks into leaves, which would have these `lengths`."""
-    best = (lengths + NODE).tolist()
-    kept = set()
+    as_leaf = (lengths + NODE).tolist()
+    best = as_leaf.copy()
+    kept: dict[int, Fork] = {}
     for place, (_, fork, children) in reversed(list(enumerate(nodes))):
-        forked = NODE + fork.cost + sum(best[child] for child in children) if fork else math.inf
-        if forked < best[place] - TIED:
+        if fork is None:
+            continue
+        as_last = NODE + fork.cost - fork.slack + sum(as_leaf[child] for child in children)
+        forked = NODE + fork.cost + sum(best[child] for child in children)
+        if forked < min(as_last, best[place]) - TIED:
             best[place] = forked
-            kept.add(place)
+            kept[place] = fork._replace(slack=0.0)
+        elif as_last < best[place] - TIED:
+            best[place] = as_last
+            kept[place] = fork
+            for child in children:
+                kept.pop(child, None)
     order = {}
     waiting = [0]
     while waiting:
@@ -149,8 +160,8 @@ def pruned(nodes: list[Node], lengths: np.ndarray) -> Grown:
         waiting += nodes[place].children[::-1] if place in kept else ()
 
     def renumbered(place: int) -> Node:
-        rows, fork, children = nodes[place]
-        return Node(rows, fork, tuple(order[child] for child in children)) if place in kept else Node(rows)
+        rows, _, children = nodes[place]
+        return Node(rows, kept.get(place), tuple(order[child] for child in children if place in kept))
 
     return Grown(list(map(renumbered, order)), best[0])
 

@@ -15,14 +15,15 @@ from scipy.sparse import coo_array
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.pickling import Picklable
 from mmljax.host.results import Fit
-from mmljax.searches.subsets.base import Subsets, Weights
+from mmljax.searches.subsets.base import Subsets, of_rows
 from mmljax.searches.subsets.linear import Linear
 from mmljax.searches.subsets.summed import Counts, Labels, Summed
+from mmljax.searches.trees.growth import Grown
 from mmljax.searches.trees.inputs import LeafInputs, new_labels, new_numbers
 
 
 class Leaves(Picklable, ABC):
-    """The leaves whose rows are the `weights`. `inputs` is for a leaf that the user gave."""
+    """Each kind is made from the `subsets`, the `grown` tree, and the `inputs` of any `leaf` given."""
 
     # Whether the outcomes are labels, which have no mean.
     are_labels = False
@@ -58,11 +59,11 @@ def _check_rows(values: np.ndarray, shares: coo_array) -> None:
 class _SummedLeaves(Leaves):
     """They predict by the posterior predictive distribution."""
 
-    def __init__(self, subsets: Summed, weights: Weights, inputs: LeafInputs | None) -> None:
+    def __init__(self, subsets: Summed, grown: Grown, inputs: LeafInputs | None) -> None:
         self.summed = subsets
-        self.weights = weights
+        self.weights = of_rows(grown.leaves, subsets.n)
         self.inputs = inputs
-        self.totals = weights @ subsets.statistics
+        self.totals = self.weights @ subsets.statistics
 
     def components(self) -> list[Fit]:
         # The copy takes the caches, which do not pickle.
@@ -70,9 +71,24 @@ class _SummedLeaves(Leaves):
 
 
 class LabelLeaves(_SummedLeaves):
+    """Each branch of a fork is lent one row's worth of the other's labels, which its leaves share by size.
+
+    The fork lies where it suited the fitted rows, and a new row is as likely as any to be the nearest to it.
+    """
+
     summed: Labels
     are_labels = True
     lists_labels = True
+
+    def __init__(self, subsets: Labels, grown: Grown, inputs: LeafInputs | None) -> None:
+        super().__init__(subsets, grown, inputs)
+        counts = of_rows([node.rows for node in grown.nodes], subsets.n) @ subsets.statistics
+        sizes = counts.sum(1)
+        lent = np.zeros(counts.shape)
+        for place, node in enumerate(grown.nodes):
+            for child, other in zip(node.children, node.children[::-1], strict=True):
+                lent[child] = lent[place] * sizes[child] / sizes[place] + counts[other] / sizes[other]
+        self.totals = (counts + lent)[[node.fork is None for node in grown.nodes]]
 
     def estimates(self) -> pd.DataFrame:
         labels = pd.Index([*self.summed.labels], tupleize_cols=False)
@@ -142,8 +158,8 @@ class LinearLeaves(_SummedLeaves):
 class FittedLeaves(Leaves):
     """They predict at their estimates, as any fit does."""
 
-    def __init__(self, subsets: Subsets, weights: Weights, inputs: LeafInputs) -> None:
-        self.fits = subsets.components(weights)
+    def __init__(self, subsets: Subsets, grown: Grown, inputs: LeafInputs) -> None:
+        self.fits = subsets.components(of_rows(grown.leaves, subsets.n))
         self.inputs = inputs
         self.are_labels = inputs.are_labels
 
@@ -190,9 +206,9 @@ class FittedLeaves(Leaves):
         return self._for_entries(shares, of_fit)
 
 
-def leaves_of(subsets: Subsets, weights: Weights, inputs: LeafInputs | None) -> Leaves:
+def leaves_of(subsets: Subsets, grown: Grown, inputs: LeafInputs | None) -> Leaves:
     for kind, leaves in (Labels, LabelLeaves), (Counts, CountLeaves), (Linear, LinearLeaves):
         if isinstance(subsets, kind):
-            return leaves(subsets, weights, inputs)
+            return leaves(subsets, grown, inputs)
     assert inputs is not None
-    return FittedLeaves(subsets, weights, inputs)
+    return FittedLeaves(subsets, grown, inputs)

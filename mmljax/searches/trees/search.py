@@ -20,12 +20,11 @@ from mmljax.searches.trees.leaves import leaves_of
 from mmljax.searches.trees.predictors import Predictors
 from mmljax.searches.trees.readings import Reading, default_readings, reading_for
 from mmljax.searches.trees.result import Tree
-from mmljax.searches.trees.splitting import TIED
 
 # The most cells in `x`. The root holds about 70 bytes for each.
 MAX_CELLS = 50_000_000
-# A tree is grown again if it prefers a prior that is this many times greater or less than any that was grown.
-FAR = 4
+# The choice of prior has nearly always settled after so many trees.
+MOST_GROWTHS = 4
 
 
 class _Found(NamedTuple):
@@ -39,34 +38,26 @@ class _Found(NamedTuple):
     null_length: float
 
 
-def _is_near(one: float, other: float) -> bool:
-    return not (one >= FAR * other or other >= FAR * one) or one == other
-
-
 def _search(reading: Reading, columns: Sequence[Column]) -> _Found:
-    """Each tree that is grown is pruned under every prior."""
+    """A tree is pruned under every prior, and grown again under the best, since its cuts depend on that."""
     predictors = Predictors(columns, reading.scores)
     prior = next(iter(reading.priors))
-    started: list[float] = []
-    best = None
-    length = null_length = math.inf
-    while not any(_is_near(prior, other) for other in started):
-        started.append(prior)
+    found: dict[float, _Found] = {}
+    while prior not in found and len(found) < MOST_GROWTHS:
         subsets = reading.subsets(prior)
         nodes, own = overgrown(subsets, predictors)
         weights = of_rows([node.rows for node in nodes], subsets.n)
-        for other, cost in reading.priors.items():
-            lengths = own if len(reading.priors) == 1 else reading.subsets(other).lengths(weights)
-            null_length = min(null_length, cost + NODE + lengths[0])
-            grown = pruned(nodes, lengths)
-            if best is None or cost + grown.length < length - TIED:
-                length = cost + grown.length
-                best = grown
-                prior = other
-    assert best is not None
-    return _Found(
-        reading, prior, reading.subsets(prior), best, length + reading.cost, null_length + reading.cost
-    )
+        by_prior = {
+            other: own if other == prior else reading.subsets(other).lengths(weights)
+            for other in reading.priors
+        }
+        costs = {other: reading.cost + cost for other, cost in reading.priors.items()}
+        null_length = NODE + min(costs[other] + lengths[0] for other, lengths in by_prior.items())
+        trees = {other: pruned(nodes, lengths) for other, lengths in by_prior.items()}
+        totals = {other: costs[other] + grown.length for other, grown in trees.items()}
+        found[prior] = _Found(reading, prior, subsets, trees[prior], totals[prior], null_length)
+        prior = min(totals, key=totals.__getitem__)
+    return min(found.values(), key=lambda one: one.length)
 
 
 def tree(y: object, x: object, *, leaf: Model | None = None) -> Tree:
@@ -111,7 +102,7 @@ def tree(y: object, x: object, *, leaf: Model | None = None) -> Tree:
         compared = {one.reading.kind: one.length + one.reading.cells + choice for one in tried}
         found = tried[int(np.argmin(list(compared.values())))]
         # If not even one leaf can be fitted, this raises the error of its fit.
-        ends = leaves_of(found.subsets, of_rows(found.grown.leaves, len(table)), inputs)
+        ends = leaves_of(found.subsets, found.grown, inputs)
     return Tree(
         length=found.length + choice,
         naming=found.length + choice - found.grown.length + found.grown.naming,

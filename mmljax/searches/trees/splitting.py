@@ -32,7 +32,7 @@ class Split(NamedTuple):
 
     @property
     def length(self) -> float:
-        return self.fork.cost + self.leaves
+        return self.fork.cost - self.fork.slack + self.leaves
 
 
 def varying_most(scores: np.ndarray, most: int) -> np.ndarray:
@@ -87,13 +87,30 @@ class Splitter:
         tied = np.flatnonzero(lengths <= lengths.min() + TIED)
         return int(tied[self.predictors.priority[columns[tied]].argmin()])
 
-    def _choose(
-        self, candidates: Candidates, rows: np.ndarray, cells: np.ndarray | None
-    ) -> tuple[int, float, float]:
-        """The best candidate's index, its cost and its leaves' length."""
+    def _cut(self, cuts: Cuts, rows: np.ndarray, cells: np.ndarray | None) -> tuple[Fork, float]:
+        """The best cut, with no cost yet for its column; and its leaves' length."""
+        most = SUMMED_CUTS if self.is_summed else FITTED_CUTS
+        candidates: Candidates | None = cuts.first(most, with_ends=self.is_summed)
+        total = -math.inf
+        while candidates:
+            leaves = self._leaves(candidates, rows, cells)
+            lengths = candidates.costs + leaves
+            index = self._shortest(lengths, candidates.columns)
+            is_rival = cuts.is_new & (candidates.columns == candidates.columns[index])
+            total = np.logaddexp.reduce(-lengths[is_rival], initial=total)
+            fork = cuts.fork(index, float(candidates.costs[index]))
+            candidates = cuts.around(index, most)
+        slack = float(lengths[index] + total) if cells is None and total > -math.inf else 0.0
+        return fork._replace(slack=slack), float(leaves[index])
+
+    def _partition(
+        self, partitions: Partitions, rows: np.ndarray, cells: np.ndarray | None
+    ) -> tuple[Fork, float]:
+        """The same for unordered columns."""
+        candidates = partitions.first(self._scores(rows, cells), len(rows) if self.is_summed else FITTED_CUTS)
         leaves = self._leaves(candidates, rows, cells)
         index = self._shortest(candidates.costs + leaves, candidates.columns)
-        return index, float(candidates.costs[index]), float(leaves[index])
+        return partitions.fork(index, float(candidates.costs[index])), float(leaves[index])
 
     def _scores(self, rows: np.ndarray, cells: np.ndarray | None) -> np.ndarray:
         sizes = self.predictors.sizes[rows]
@@ -112,21 +129,11 @@ class Splitter:
         cuts = Cuts(self.predictors, rows) if len(self.predictors.ordered) else None
         partitions = Partitions(self.predictors, rows) if len(self.predictors.unordered) else None
         available = sum(kind.available for kind in (cuts, partitions) if kind)
-        most = SUMMED_CUTS if self.is_summed else FITTED_CUTS
-        found = []
-        if cuts and cuts.available:
-            candidates: Candidates | None = cuts.first(most, with_ends=self.is_summed)
-            while candidates:
-                index, cost, leaves = self._choose(candidates, rows, cells)
-                candidates = cuts.around(index, most)
-            found.append((cuts.fork(index, cost + math.log(available)), leaves))
-        if partitions and partitions.available:
-            candidates = partitions.first(self._scores(rows, cells), len(rows) if self.is_summed else most)
-            index, cost, leaves = self._choose(candidates, rows, cells)
-            found.append((partitions.fork(index, cost + math.log(available)), leaves))
-        found = [(fork, leaves) for fork, leaves in found if leaves < math.inf]
-        if not found:
+        found = [self._cut(cuts, rows, cells)] if cuts and cuts.available else []
+        found += [self._partition(partitions, rows, cells)] if partitions and partitions.available else []
+        lengths = np.array([fork.cost - fork.slack + leaves for fork, leaves in found])
+        if not np.isfinite(lengths).any():
             return None
-        lengths = np.array([fork.cost + leaves for fork, leaves in found])
         fork, leaves = found[self._shortest(lengths, np.array([fork.column for fork, _ in found]))]
+        fork = fork._replace(cost=fork.cost + math.log(available))
         return Split(fork, fork.goes_left(self.predictors.columns[fork.column].values[rows]) == 1, leaves)
