@@ -32,6 +32,8 @@ CASES = {
     "noise": (NOISE, None, None),
     "teeth": (TIMES % 70 / 10 + NOISE, None, None),
     "walk": (NOISE.cumsum() + 9 * (TIMES > 120), None, None),
+    "skewed": (np.exp(NOISE + (TIMES > 80)), None, None),
+    "rain": (np.maximum(NOISE + (TIMES > 80) - 1, 0), None, None),
     "counts": (RANDOM.negative_binomial(3, np.repeat([0.5, 0.2], 100)), None, None),
     "labels": (np.append(RANDOM.choice(list("abc"), 120), RANDOM.choice(list("aab"), 80)), None, None),
     "regression": (X * (TIMES > 90) + NOISE, X, mml.models.linear_regression()),
@@ -57,7 +59,7 @@ def test_the_shortest_and_the_probabilities_are_those_of_an_exhaustive_search(y,
     monkeypatch.setattr(programme, "CONTENDING", 1e9)
     monkeypatch.setattr(programme, "LEAST_BLOCK", 3)
     found = mml.segment(y)
-    kinds = found.series.kinds
+    kinds = found.view.kinds
     hazards = Hazards.of(len(y))
     every = divisions(len(y))
     data = [
@@ -67,7 +69,7 @@ def test_the_shortest_and_the_probabilities_are_those_of_an_exhaustive_search(y,
     naming = np.log(len(kinds)) + hazards.fixed[:, None] + np.outer(hazards.each, [len(e) - 2 for e in every])
     assert np.exp(-naming).sum() * len(kinds) == pytest.approx(1)
     lengths = (np.array(data)[:, None] + naming).reshape(-1, len(every))
-    assert found.length == pytest.approx(lengths.min() + found.series.outliers.cost)
+    assert found.length == pytest.approx(lengths.min() + found.view.cost)
     assert found.changes == every[lengths.min(0).argmin()][1:-1]
     shares = np.exp(-lengths - logsumexp(-lengths)).sum(0)
     is_change = [[row in edges[1:] for row in range(len(y))] for edges in every]
@@ -76,7 +78,7 @@ def test_the_shortest_and_the_probabilities_are_those_of_an_exhaustive_search(y,
 
 @pytest.mark.parametrize("case", CASES)
 def test_skipping_starts_loses_nothing(case):
-    kinds = read_series(*CASES[case]).kinds
+    kinds = read_series(*CASES[case]).views[-1].kinds
     search = Search(kinds)
     hazards = search.hazards
     n = kinds[0].n
@@ -182,6 +184,8 @@ def test_neither_a_steep_trend_nor_a_great_step_hides_a_small_change():
         TIMES * 0.1,
         np.float32(TIMES * 0.1),
         RANDOM.standard_t(2, 200),
+        np.exp(NOISE),
+        np.maximum(NOISE - 0.5, 0),
         RANDOM.negative_binomial(0.5, 0.1, 200),
         RANDOM.poisson(np.linspace(0.5, 8, 200)),
         np.array(list("ab"))[np.cumsum(RANDOM.random(200) < 0.1) % 2],
@@ -248,9 +252,9 @@ def test_a_result_pickles_and_plots():
         (np.zeros(500_001), {}, "limit is 500,000"),
         (NOISE, {"x": X[1:]}, "lengths differ"),
         pytest.param(
-            np.tile(NOISE, 6),
+            np.tile(NOISE, 11),
             {"component": mml.models.laplace()},
-            "limit is 1,000 rows",
+            "limit is 2,000 rows",
             marks=pytest.mark.slow,
         ),
     ],

@@ -63,7 +63,7 @@ def of_segmentation(result: Segmentation) -> Page:
         listed = ", ".join(_labels(series.index, result.outliers[:MAX_OUTLIERS]))
         listed += ", ..." * (len(result.outliers) > MAX_OUTLIERS)
         facts.append(("sent apart", f"{counted(len(result.outliers), 'outlier')}, at {listed}"))
-    if missing := len(series.index) - len(series.rows) - len(result.outliers):
+    if missing := len(series.index) - len(result.view.rows) - len(result.outliers):
         facts.append(("left out", counted(missing, "missing row")))
     parts = {"naming the kind and the changes": result.naming, "data": result.length - result.naming}
     others = [(name, f"{length - result.length:.1f}") for name, length in list(result.kinds.items())[1:4]]

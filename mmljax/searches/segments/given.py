@@ -11,8 +11,8 @@ from mmljax.searches.subsets.base import Subsets, of_spans
 from mmljax.searches.subsets.linear import Linear
 from mmljax.searches.subsets.summed import Counts, Labels, Summed
 
-# A model with no sufficient statistics is fitted to each of the n(n + 1)/2 segments: here half a million.
-MAX_FITTED_ROWS = 1000
+# A model with no sufficient statistics is fitted to each of the n(n + 1)/2 segments: here two million.
+MAX_FITTED_ROWS = 2000
 # The segments that are handed over at a time hold about this many rows in all.
 GATHERED_ROWS = 2**23
 # The running sums hold at most so many numbers, which keeps a search within a gigabyte.

@@ -24,10 +24,12 @@ class Window(NamedTuple):
 
     Attributes:
         sums: A row for each statistic, and a column for each boundary from 0.
+        parts: The windows of a kind that is made of others.
     """
 
     pivot: int
     sums: np.ndarray
+    parts: Sequence["Window"] = ()
 
     @classmethod
     def of(cls, statistics: Sequence[np.ndarray] | np.ndarray, pivot: int) -> "Window":

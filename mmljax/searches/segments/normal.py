@@ -266,7 +266,7 @@ def _eliminate(products: list[list[np.ndarray]], place: int) -> None:
             product -= share * other
 
 
-def normal_kinds(series: Standardised) -> list[Kind]:
+def normal_kinds(series: Standardised) -> list[Normal]:
     return [
         Normal(series, has_line=has_line, has_lag=has_lag, shares_noise=shares_noise)
         for has_line in (False, True)

@@ -8,7 +8,6 @@ from scipy.ndimage import median_filter
 from scipy.special import gammaln
 
 from mmljax.searches.segments.normal import QUARTILE
-from mmljax.searches.subsets.linear import recorded_step
 
 # A value is compared with the median of so many, so a run of one or two can be outliers, but not of three.
 NEIGHBOURS = 5
@@ -60,11 +59,13 @@ def outliers_of(y: np.ndarray, *, are_counts: bool) -> Outliers:
     saved = np.append(0, np.cumsum(distances[order] ** 2 / 2 - _cauchy(distances[order], REACH)))
     counts = np.arange(len(saved))
     count = int(np.argmin(_naming(counts, n) - saved - counts * math.log(2 * math.pi) / 2))
+    if not np.ptp(np.delete(y, order[:count])):
+        count = 0
     rows = np.sort(order[:count])
     kept = np.delete(np.arange(n), rows)
     cost = float(_naming(np.array(count), n))
     if count:
         sizes = np.abs(np.diff(y[kept]))
-        noise = np.median(sizes[sizes > 0]) if sizes.any() else recorded_step(y)
+        noise = np.median(sizes[sizes > 0])
         cost += _cauchy(y[rows] - np.interp(rows, kept, y[kept]), REACH * noise).sum()
     return Outliers(rows, cost)

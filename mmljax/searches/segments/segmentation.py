@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from itertools import pairwise
+from operator import itemgetter
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from mmljax.host.estimated import read_only
 from mmljax.host.presentation import Presented
 from mmljax.host.results import Fit
 from mmljax.searches.segments.programme import Search
-from mmljax.searches.segments.series import Series, read_series
+from mmljax.searches.segments.series import Series, View, read_series
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,13 +37,14 @@ class Segmentation(Presented):
     kinds: dict[str, float]
     outliers: list[int]
     series: Series = field(kw_only=True)
+    view: View = field(kw_only=True)
     _search: Search = field(kw_only=True)
 
     @cached_property
     def probabilities(self) -> np.ndarray:
         """For each position, the probability that a new segment begins there, over all the segmentations."""
         probabilities = np.zeros(len(self.series.index))
-        probabilities[self.series.rows] = self._search.probabilities()
+        probabilities[self.view.rows] = self._search.probabilities()
         return read_only(probabilities)
 
     @cached_property
@@ -56,7 +58,7 @@ class Segmentation(Presented):
         levels = np.full(len(self.series.index), np.nan)
         for start, stop in pairwise(self._search.edges.tolist()):
             if (curve := self._search.kind.curve(start, stop)) is not None:
-                levels[self.series.rows[start:stop]] = curve
+                levels[self.view.rows[start:stop]] = curve
         return read_only(levels)
 
     def to_frame(self) -> pd.DataFrame:
@@ -101,19 +103,23 @@ def segment(y: object, x: object = None, *, component: Model | None = None) -> S
         [40, 80]
     """
     series = read_series(y, x, component)
-    search = Search(series.kinds)
-    lengths = search.lengths.min(1) + series.outliers.cost
-    if not np.isfinite(lengths.min()):
+    searches = [Search(view.kinds) for view in series.views]
+    lengths = {
+        kind.name: float(length + view.cost)
+        for view, search in zip(series.views, searches, strict=True)
+        for kind, length in zip(view.kinds, search.lengths.min(1), strict=True)
+    }
+    view, search = min(zip(series.views, searches, strict=True), key=lambda pair: lengths[pair[1].kind.name])
+    if not np.isfinite(lengths[search.kind.name]):
         raise FitError("Every division of the series has a segment to which the component cannot be fitted.")
     return Segmentation(
-        changes=series.rows[search.edges[1:-1]].tolist(),
+        changes=view.rows[search.edges[1:-1]].tolist(),
         kind=search.kind.name,
-        length=float(lengths.min()),
+        length=lengths[search.kind.name],
         naming=search.naming,
-        kinds={
-            series.kinds[place].name: float(lengths[place]) for place in np.argsort(lengths, kind="stable")
-        },
-        outliers=series.outliers.rows.tolist(),
+        kinds=dict(sorted(lengths.items(), key=itemgetter(1))),
+        outliers=list(view.outliers),
         series=series,
+        view=view,
         _search=search,
     )

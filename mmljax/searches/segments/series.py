@@ -1,7 +1,9 @@
 """Reading a series, and choosing the kinds of segment that suit it."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -22,29 +24,46 @@ from mmljax.searches.segments.kind import Kind
 from mmljax.searches.segments.labels import label_kinds
 from mmljax.searches.segments.normal import Standardised, normal_kinds
 from mmljax.searches.segments.outliers import Outliers, outliers_of
+from mmljax.searches.segments.shapes import recurring_kinds, warp_for, warped_kinds
 from mmljax.searches.subsets.choice import subsets_for
+from mmljax.searches.subsets.linear import recorded_step
 
 # The time grows as n^1.5, and a million rows would take many minutes.
 MAX_ROWS = 500_000
 # Whole numbers from 0 to this may be labels, or counts out of a few trials.
 LARGEST_LABEL = 5
+# Half of the probability is for numbers as they are, and a quarter each for a warp and for a value that recurs.
+PLAIN_VIEW = math.log(2)
+OTHER_VIEW = math.log(4)
 
-NO_OUTLIERS = Outliers(np.zeros(0, int), 0.0)
+# From values and their positions.
+KindsOf: TypeAlias = Callable[[np.ndarray, np.ndarray], list[Kind]]
+
+
+class View(NamedTuple):
+    """One way to send a series.
+
+    Attributes:
+        kinds: The kinds of segment that it may have.
+        rows: The position in `y` of each of their rows. The others are missing, or are `outliers`.
+        cost: That of naming the view, and of its outliers.
+    """
+
+    kinds: Sequence[Kind]
+    rows: np.ndarray
+    outliers: Sequence[int] = ()
+    cost: float = 0.0
 
 
 class Series(NamedTuple):
     """A series as it was read.
 
     Attributes:
-        kinds: The kinds of segment that it may have.
-        rows: The position in `y` of each of their rows. The others are missing, or are among the `outliers`.
         index: The labels of all the rows of `y`, which are their positions if it has none.
         shown: Its columns of numbers or of labels, for a plot.
     """
 
-    kinds: Sequence[Kind]
-    rows: np.ndarray
-    outliers: Outliers
+    views: Sequence[View]
     index: pd.Index
     shown: pd.DataFrame
 
@@ -81,9 +100,8 @@ def _taken(part: Rows | None, rows: np.ndarray) -> Rows | None:
 
 
 def _holds_labels(column: pd.Series) -> bool:
-    return (Observed(column).has_names and column.dtype.kind not in "mMc") or pd.api.types.is_bool_dtype(
-        column
-    )
+    """Dates and complex numbers do not, so that they are refused as they would be elsewhere."""
+    return column.dtype.kind == "b" or (column.dtype.kind not in "mMc" and Observed(column).has_names)
 
 
 def _refuse_constant(value: object) -> None:
@@ -103,24 +121,34 @@ def _of_labels(column: pd.Series) -> list[Kind]:
     return label_kinds(codes, [labels[place] for place in seen])
 
 
-def _of_numbers(y: np.ndarray, rows: np.ndarray) -> tuple[list[Kind], np.ndarray, Outliers]:
-    """The kinds, their rows and the outliers. Whole numbers may be real values that were rounded."""
+def _without(outliers: Outliers, y: np.ndarray, rows: np.ndarray, kinds_of: KindsOf, cost: float) -> View:
+    kept = np.delete(np.arange(len(y)), outliers.rows)
+    return View(kinds_of(y[kept], rows[kept]), rows[kept], rows[outliers.rows].tolist(), cost + outliers.cost)
+
+
+def _of_numbers(y: np.ndarray, rows: np.ndarray) -> list[View]:
+    """Whole numbers may be labels, counts, or real values that were rounded, and the shortest message decides."""
     if not np.ptp(y):
         _refuse_constant(y[0].item())
-    is_whole = are_whole(y)
-    are_counts = is_whole and y.min() >= 0 and y.sum() < MAX_TOTAL
-    are_labels = are_counts and y.max() <= LARGEST_LABEL
-    outliers = NO_OUTLIERS if are_labels else outliers_of(y, are_counts=are_counts)
-    if not np.ptp(np.delete(y, outliers.rows)):
-        outliers = NO_OUTLIERS
-    times = np.delete(rows, outliers.rows)
-    y = np.delete(y, outliers.rows)
-    kinds = label_kinds(y.astype(int), range(int(y.max()) + 1)) if are_labels else []
-    if are_counts:
-        kinds += count_kinds(y, times)
-    if not (are_labels and y.max() == 1):
-        kinds += normal_kinds(Standardised.of(y, times, float(is_whole)))
-    return kinds, times, outliers._replace(rows=rows[outliers.rows])
+    step = max(float(are_whole(y)), recorded_step(y))
+    are_counts = are_whole(y) and y.min() >= 0 and y.sum() < MAX_TOTAL
+
+    def plain_kinds(y: np.ndarray, times: np.ndarray) -> list[Kind]:
+        counted = count_kinds(y, times) if are_counts else []
+        return [*counted, *normal_kinds(Standardised.of(y, times, step))]
+
+    if are_counts and y.max() <= LARGEST_LABEL:
+        labelled = label_kinds(y.astype(int), range(int(y.max()) + 1))
+        return [View(labelled + (count_kinds(y, rows) if y.max() == 1 else plain_kinds(y, rows)), rows)]
+    views = [_without(outliers_of(y, are_counts=are_counts), y, rows, plain_kinds, PLAIN_VIEW)]
+    warp, cost = warp_for(y, step)
+    if warp is not None:
+        outliers = outliers_of(warp(y), are_counts=False)
+        cost += OTHER_VIEW - np.log(warp.slopes(y[outliers.rows])).sum()
+        views.append(_without(outliers, y, rows, partial(warped_kinds, step=step, warp=warp), cost))
+    if kinds := recurring_kinds(y, rows, step):
+        views.append(View(kinds, rows, cost=OTHER_VIEW))
+    return views
 
 
 def _default_component(table: pd.DataFrame, y: Rows, x: Rows | None) -> Model:
@@ -156,10 +184,10 @@ def read_series(y: object, x: object, component: Model | None) -> Series:
     if component is None and held_x is None and table.shape[1] == 1:
         column = table.iloc[:, 0]
         if _holds_labels(column):
-            return Series(_of_labels(column.iloc[rows]), rows, NO_OUTLIERS, index, table.copy())
+            return Series([View(_of_labels(column.iloc[rows]), rows)], index, table.copy())
         values = np.asarray(numbers(column, "`y`"), float)
         check_finite("`y`", column, values, ~np.isnan(values))
-        return Series(*_of_numbers(values[rows], rows), index, pd.DataFrame({table.columns[0]: values}))
+        return Series(_of_numbers(values[rows], rows), index, pd.DataFrame({table.columns[0]: values}))
     if len(rows) < len(table):
         check_indexes(y=held, x=held_x)
         common_length(y=table, x=held_x)
@@ -171,4 +199,4 @@ def read_series(y: object, x: object, component: Model | None) -> Series:
         kind = given_kind(subsets_for(model, whole), whole.model.name or "the component")
     if whole.reading is not None:
         table = table.filter([whole.reading.response])
-    return Series([kind], rows, NO_OUTLIERS, index, table.copy())
+    return Series([View([kind], rows)], index, table.copy())
