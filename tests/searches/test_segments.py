@@ -220,6 +220,16 @@ def test_the_names_of_labels_do_not_matter():
     assert "<b>" not in renamed._repr_html_()
 
 
+def test_vectors_may_be_mixed_in_any_way():
+    # The change is in the difference of two columns that move together, and is faint in each alone.
+    y = np.column_stack([10 * X + NOISE + 4 * (TIMES >= 60), 10 * X])
+    matrix = np.array([[0, 2], [-3, 1]])
+    found, mixed = mml.segment(y), mml.segment(y @ matrix + 7)
+    assert found.changes == mixed.changes == [60]
+    assert mixed.length == pytest.approx(found.length + 200 * np.log(6))
+    assert found.to_frame().loc[0, "mean[1]"] == pytest.approx(10 * X[:60].mean())
+
+
 def test_a_regression_has_each_segments_own_estimates():
     y = np.where(TIMES < 80, 3 * X, 9 - X) + NOISE / 5
     found = mml.segment(y, pd.DataFrame({"dose": X}))
@@ -250,6 +260,7 @@ def test_a_result_pickles_and_plots():
         ([f"id{row}" for row in range(99)], {}, "99 different labels"),
         (pd.date_range("2020", periods=5), {}, "real numbers"),
         (np.zeros(500_001), {}, "limit is 500,000"),
+        (np.column_stack([X, 2 * X]), {}, "follows from the others"),
         (NOISE, {"x": X[1:]}, "lengths differ"),
         pytest.param(
             np.tile(NOISE, 11),

@@ -93,8 +93,8 @@ def segment(y: object, x: object = None, *, component: Model | None = None) -> S
     Args:
         y: The series, oldest first: numbers, labels, vectors or a table. A missing value is left out.
         x: Covariates, for a component that takes them.
-        component: The model of each segment. By default, one column takes the best of a few kinds that suit
-            its values, such as a level or a line, or with `x` a linear regression. Vectors are normal.
+        component: The model of each segment. By default, it is the best of a few kinds that suit the
+            values, such as a level or a line; or with `x`, a linear regression.
 
     Examples:
         >>> import mmljax as mml, numpy as np

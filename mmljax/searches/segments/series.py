@@ -25,6 +25,7 @@ from mmljax.searches.segments.labels import label_kinds
 from mmljax.searches.segments.normal import Standardised, normal_kinds
 from mmljax.searches.segments.outliers import Outliers, outliers_of
 from mmljax.searches.segments.shapes import recurring_kinds, warp_for, warped_kinds
+from mmljax.searches.segments.vectors import vector_kinds
 from mmljax.searches.subsets.choice import subsets_for
 from mmljax.searches.subsets.linear import recorded_step
 
@@ -151,8 +152,26 @@ def _of_numbers(y: np.ndarray, rows: np.ndarray) -> list[View]:
     return views
 
 
+def _by_default(table: pd.DataFrame, rows: np.ndarray, index: pd.Index) -> Series | None:
+    """A column, or vectors with no missing cell. Any other table needs a component."""
+    is_single = table.shape[1] == 1
+    if any(_holds_labels(column) for _, column in table.items()):
+        return (
+            Series([View(_of_labels(table.iloc[rows, 0]), rows)], index, table.copy()) if is_single else None
+        )
+    given = table.iloc[:, 0] if is_single else table
+    values = np.array(numbers(given, "`y`"), float)
+    check_finite("`y`", given, np.where(np.isnan(values), 0, values))
+    shown = pd.DataFrame(values, columns=table.columns)
+    if is_single:
+        return Series(_of_numbers(values[rows], rows), index, shown)
+    if np.isnan(values[rows]).any():
+        return None
+    return Series([View(vector_kinds(shown.iloc[rows], rows), rows)], index, shown)
+
+
 def _default_component(table: pd.DataFrame, y: Rows, x: Rows | None) -> Model:
-    """For a regression, for vectors, or for a table with labels or missing cells."""
+    """For a regression, or for a table with labels or missing cells."""
     are_labels = {name: _holds_labels(column) for name, column in table.items()}
     if x is not None:
         if table.shape[1] > 1 or any(are_labels.values()):
@@ -161,8 +180,6 @@ def _default_component(table: pd.DataFrame, y: Rows, x: Rows | None) -> Model:
                 "other `y`, pass a `component`, such as models.logistic_regression()."
             )
         return models.linear_regression()
-    if not any(are_labels.values()) and table.notna().all(axis=None):
-        return models.multivariate_normal()
     keys: Sequence[Hashable] = names_in(y) or range(table.shape[1])
     columns = (models.categorical() if is_label else models.normal() for is_label in are_labels.values())
     return models.independent(dict(zip(keys, columns, strict=True)))
@@ -181,13 +198,8 @@ def read_series(y: object, x: object, component: Model | None) -> Series:
         raise DataError("`y` is empty, or wholly missing. At least two values are needed.")
     if len(rows) > MAX_ROWS:
         raise DataError(f"`y` has {len(rows):,} rows, and the limit is {MAX_ROWS:,}. Divide or thin it.")
-    if component is None and held_x is None and table.shape[1] == 1:
-        column = table.iloc[:, 0]
-        if _holds_labels(column):
-            return Series([View(_of_labels(column.iloc[rows]), rows)], index, table.copy())
-        values = np.asarray(numbers(column, "`y`"), float)
-        check_finite("`y`", column, values, ~np.isnan(values))
-        return Series(_of_numbers(values[rows], rows), index, pd.DataFrame({table.columns[0]: values}))
+    if component is None and held_x is None and (series := _by_default(table, rows, index)):
+        return series
     if len(rows) < len(table):
         check_indexes(y=held, x=held_x)
         common_length(y=table, x=held_x)
