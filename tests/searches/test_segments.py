@@ -9,6 +9,8 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from scipy import integrate, stats
+from scipy.linalg import toeplitz
+from scipy.signal import lfilter
 from scipy.special import logsumexp
 from statsmodels.datasets import nile
 
@@ -113,7 +115,7 @@ def test_a_normal_segments_length_is_that_of_the_multivariate_t(has_line, has_la
     first = kind.values[45]
     if has_lag:
         previous = kind.values[rows - 1] - first
-        covariance += kind.pace**2 + np.outer(previous, previous)
+        covariance += np.mean(np.diff(kind.values) ** 2) + np.outer(previous, previous)
         alone = TWO_PART - stats.cauchy(0, np.hypot(1, kind.noise)).logpdf(first)
         law = stats.multivariate_t(np.full(len(rows), first), covariance, df=1)
     else:
@@ -128,6 +130,16 @@ def test_a_segment_with_shared_noise_is_multivariate_normal():
     kind = Normal(series, shares_noise=True)
     law = stats.multivariate_normal(np.zeros(12), 1 + kind.noise**2 * np.eye(12))
     assert table_of(kind)[45, 57] == pytest.approx(TWO_PART - law.logpdf(series.values[45:57]))
+
+
+def test_a_segment_with_a_shared_lag_is_a_stationary_autoregression_given_its_first_value():
+    kind = Normal(Standardised.of(lfilter([1], [1, -0.7], NOISE), TIMES), has_lag=True, shares_noise=True)
+    values = kind.values[45:57]
+    # The level is so uncertain that the first value says nothing of the noise.
+    covariance = 1e6 + kind.noise**2 * toeplitz(kind.coefficient ** np.arange(12)) / (1 - kind.coefficient**2)
+    others = stats.multivariate_normal(None, covariance).logpdf(values) - stats.norm(0, 1e3).logpdf(values[0])
+    assert kind.coefficient == pytest.approx(0.7, abs=0.2)
+    assert table_of(kind)[45, 57] - table_of(kind)[45, 46] == pytest.approx(TWO_PART - others, abs=1e-4)
 
 
 def test_the_length_of_counts_is_the_integral():

@@ -41,7 +41,8 @@ class Window(NamedTuple):
 
     def totals(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """Each statistic's sums over the segments, whose `starts` and `stops` are broadcast."""
-        return self.sums[:, stops] - self.sums[:, starts]
+        # Unlike indexing, `take` leaves each statistic contiguous.
+        return self.sums.take(stops, 1) - self.sums.take(starts, 1)
 
 
 class Kind(ABC):

@@ -1,7 +1,7 @@
 """Segments of real values: a level or a line, with normal noise that may follow the previous value."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from mmljax.host.results import Fit
 from mmljax.models.whitening import EPSILON
 from mmljax.searches.segments.kind import Description, Kind, Window, own_or_plain
 from mmljax.searches.subsets.base import TWO_PART
-from mmljax.searches.subsets.linear import Linear, normal_evidence, normal_least, recorded_step
+from mmljax.searches.subsets.linear import SHAPE, Linear, normal_evidence, normal_least, recorded_step
 
 # The median size of a standard normal variable.
 QUARTILE = float(ndtri(0.75))
@@ -22,11 +22,22 @@ QUARTILE = float(ndtri(0.75))
 JUMP = 4.0
 # A value that came from a little arithmetic may be wrong by so many roundings.
 ROUNDINGS = 32
+# The overall line rises or falls by at most √12 times the series' spread.
+RISES = 2 * math.sqrt(12)
+# Those of the kinds' names, by whether they have a lag and whether they share the noise.
+ENDINGS = {
+    (False, True): " with shared noise",
+    (False, False): "",
+    (True, False): " with a lag",
+    (True, True): " with shared noise and lag",
+}
+
+Columns: TypeAlias = np.ndarray | list[np.ndarray]
 
 
-def noise_of(values: np.ndarray) -> float:
-    """The noise's deviation, from the first differences, which neither changes nor a trend disturb."""
-    differences = np.diff(values)
+def noise_of(values: np.ndarray, lag: int = 1) -> float:
+    """The noise's deviation, from differences, which neither changes nor a trend disturb."""
+    differences = values[lag:] - values[:-lag]
     sizes = np.abs(differences - np.median(differences))
     if not sizes.any():
         return 0.0
@@ -84,6 +95,16 @@ def _detrended(series: Standardised) -> tuple[np.ndarray, float]:
     return residuals / share, share
 
 
+def _persistence(values: np.ndarray) -> tuple[float, float]:
+    """The coefficient of one lag and its innovations' deviation, from differences, which few changes disturb."""
+    near = noise_of(values)
+    far = noise_of(values, 2) if len(values) > 2 else near
+    # It is kept from the ends of its range by more than its standard error.
+    limit = 1 - 1 / (1 + math.sqrt(len(values)))
+    coefficient = float(np.clip((far / near) ** 2 - 1, -limit, limit)) if near else 0.0
+    return coefficient, near * math.sqrt(1 + coefficient)
+
+
 class Normal(Kind):
     """Each segment is a regression, under a normal-inverse-gamma prior that expects the series' noise.
 
@@ -93,7 +114,7 @@ class Normal(Kind):
 
     Args:
         has_line, has_lag: Whether the regression is on the time, and on the previous value.
-        shares_noise: Whether the noise is stated once for all the segments.
+        shares_noise: Whether the noise, with any lag's coefficient, is stated once for all the segments.
     """
 
     def __init__(
@@ -108,41 +129,60 @@ class Normal(Kind):
         self.has_line = has_line
         self.has_lag = has_lag
         self.shares_noise = shares_noise
-        self.name = "a line" if has_line else "a level"
-        self.name += " with a lag" * has_lag + " with shared noise" * shares_noise
+        self.name = ("a line" if has_line else "a level") + ENDINGS[has_lag, shares_noise]
         self.n = len(series.values)
-        self.k = has_line + has_lag
+        self._fits_lag = has_lag and not shares_noise
+        self.k = has_line + self._fits_lag
         self.width = (self.k + 1) * (self.k + 4) // 2
         self.values, share = _detrended(series) if has_line else (series.values, 1.0)
+        self.cost = self.n * math.log(series.spread * share)
+        if has_line:
+            # The overall line's level and rise are stated to within the spread that is left.
+            self.cost += math.log(RISES) - 2 * math.log(min(share, 1))
+
         # A level is measured from one of its own values, unless it lies within one block of about √n rows.
         rows = self.n if self.k else math.isqrt(self.n)
         self.step = max(series.step / share, least_step(self.values, rows))
-        self.noise = math.sqrt((series.noise / share) ** 2 + self.step**2 / 12)
-        self.pace = max(math.sqrt(np.mean(np.diff(self.values) ** 2)), self.noise)
-        # The overall line's level and rise are stated to within the spread that is left.
-        self.cost = self.n * math.log(series.spread * share) - 2 * math.log(min(share, 1))
-        if shares_noise:
-            self.cost += self._cost_of_noise()
-        # The values are standardised, so one alone has the noise of their rounding and this ratio.
-        ratio = 1 + 1 / self.noise**2
-        self.alone = TWO_PART + normal_evidence(
-            np.array(1), self.values**2 / ratio, np.log(ratio), self.noise, self.step
+        self.coefficient, noise = (
+            _persistence(self.values) if has_lag and shares_noise else (0.0, series.noise / share)
         )
+        self.noise = math.sqrt(noise**2 + self.step**2 / 12)
+        self._previous = np.append(self.values[0], self.values[:-1])
+        self._responses = self.values - self.coefficient * self._previous
+        # The intercept's prior has this precision, relative to the noise's, and these means for each start.
+        self.precision = self.noise**2
+        self._intercepts = (1 - self.coefficient) * self.values * has_lag
+        if self._fits_lag:
+            self.precision /= max(np.mean(np.diff(self.values) ** 2), self.noise**2)
+        elif has_lag:
+            self.precision = (1 + self.coefficient) / (1 - self.coefficient)
+            # The coefficient is uniform, and is stated to within 1/√n times √12.
+            self.cost += math.log1p(2 * math.sqrt(self.n / 12)) + TWO_PART
+        self._tabulate()
 
-    def _cost_of_noise(self) -> float:
-        """What a single segment pays for its noise, if that is just as the prior expects."""
-        rows = np.array(self.n)
-        known = self.n * (LOG_TAU + 1 + 2 * math.log(self.noise)) / 2
-        return float(normal_evidence(rows, rows * self.noise**2, np.zeros(()), self.noise)) - known + TWO_PART
+    def _tabulate(self) -> None:
+        """Work out what depends only on a segment's first value, or on the number of its rows."""
+        ratio = 1 + 1 / self.noise**2
+        alone = normal_evidence(np.array(1), self.values**2 / ratio, np.log(ratio), self.noise, self.step)
+        self._alone = alone + TWO_PART
+        rows = np.arange(self.n + 1)
+        self._ratios = 1 + rows / self.precision
+        # The length of rows with no residuals, and the squares that their prior and their rounding supply.
+        self._exact = TWO_PART * np.minimum(rows, self.k + 2 - self.shares_noise) + np.log(self._ratios) / 2
+        self._squares = 2 * SHAPE * self.noise**2 + rows * self.step**2 / 12
+        if self.shares_noise:
+            self._exact += self._under_shared_noise(rows, np.zeros(()))
+            # Stating the noise costs what it would in a single segment whose noise was just as expected.
+            squares = np.array(self.n * self.noise**2)
+            own = normal_evidence(rows[-1], squares, np.zeros(()), self.noise)
+            self.cost += float(own - normal_least(rows[-1], squares)) + TWO_PART
+        else:
+            self._exact += normal_evidence(rows, np.zeros(()), np.zeros(()), self.noise, self.step)
 
     def _columns(self, rows: np.ndarray | slice, pivot: int) -> list[np.ndarray]:
-        """The time, the previous value and the value, as the kind has them, measured from the `pivot`."""
-        times = self.series.times
-        columns = [times[rows] - times[pivot]] if self.has_line else []
-        if self.has_lag:
-            previous = self.values[np.maximum(np.arange(self.n)[rows] - 1, 0)]
-            columns.append(previous - self.values[pivot])
-        return [*columns, self.values[rows] - self.values[pivot]]
+        """The time and the previous value, as the kind has them, and the response, less those of the `pivot`."""
+        columns = [self.series.times] * self.has_line + [self._previous] * self._fits_lag + [self._responses]
+        return [column[rows] - column[pivot] for column in columns]
 
     def window(self, pivot: int, stop: int) -> Window:
         columns = self._columns(slice(stop), pivot)
@@ -155,51 +195,38 @@ class Normal(Kind):
         """The rows' number, their columns' means, and the centred products from the diagonal on."""
         rows = np.maximum(stops - starts, 0)
         totals = window.totals(starts, stops)
-        means = totals[: self.k + 1] / np.maximum(rows, 1)
+        means = totals[: self.k + 1] * (1 / np.maximum(rows, 1.0))
         raw = iter(totals[self.k + 1 :])
-        products = [
-            [next(raw) - totals[place] * mean for mean in means[place:]] for place in range(self.k + 1)
-        ]
+        products = [[next(raw) for _ in means[place:]] for place in range(self.k + 1)]
+        _add_outer(products, totals, -means)
         return rows, means, products
 
     def _durations(self, starts: np.ndarray, stops: np.ndarray | int) -> np.ndarray:
-        return self.series.times[stops - 1] - self.series.times[np.minimum(starts, self.n - 1)] + 1
-
-    def _posterior(
-        self, window: Window, starts: np.ndarray, stops: np.ndarray
-    ) -> tuple[np.ndarray, list[list[np.ndarray]], np.ndarray]:
-        """The regression's rows, its eliminated products, and the ratio of its determinants."""
-        rows, means, products = self._moments(window, np.minimum(starts + self.has_lag, stops.max()), stops)
-        firsts = np.minimum(starts, self.n - 1)
-        *origins, first = self._columns(firsts, window.pivot)
-        if self.has_lag:
-            origins[-1] = level = first
-        else:
-            level = first - self.values[firsts]
-        # The intercept is integrated out first, which adds the distance of the means from the prior's.
-        precision = (self.noise / self.pace if self.has_lag else self.noise) ** 2
-        ratio = 1 + rows / precision
-        weight = rows / ratio
-        distances = [mean - origin for mean, origin in zip(means, [*origins, level], strict=True)]
-        for place, row in enumerate(products):
-            weighted = weight * distances[place]
-            for product, distance in zip(row, distances[place:], strict=True):
-                product += weighted * distance
-        penalties = [(self.noise * self._durations(starts, stops)) ** 2] if self.has_line else []
-        for place, penalty in enumerate(penalties + [self.noise**2] * self.has_lag):
-            products[place][0] = np.maximum(products[place][0], 0) + penalty
-            ratio = ratio * (products[place][0] / penalty)
-            _eliminate(products, place)
-        return rows, products, ratio
+        return self.series.times[stops - 1] - (self.series.times[np.minimum(starts, self.n - 1)] - 1)
 
     def lengths(self, window: Window, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        rows, products, ratio = self._posterior(window, starts, stops)
+        firsts = np.minimum(starts, self.n - 1)
+        pivot = window.pivot
+        rows, means, products = self._moments(window, np.minimum(starts + self.has_lag, stops.max()), stops)
+
+        # The intercept is integrated out first, which adds the distance of the means from the prior's.
+        origins = [self.series.times[firsts] - self.series.times[pivot]] if self.has_line else []
+        origins += [self.values[firsts] - self._previous[pivot]] if self._fits_lag else []
+        means -= np.array([*origins, self._intercepts[firsts] - self._responses[pivot]])
+        _add_outer(products, means * (rows / self._ratios.take(rows)), means)
+
+        lengths = self._exact.take(rows)
+        penalties = [(self.noise * self._durations(starts, stops)) ** 2] if self.has_line else []
+        for place, penalty in enumerate(penalties + [self.noise**2] * self._fits_lag):
+            products[place][0] = np.maximum(products[place][0], 0) + penalty
+            lengths += np.log(products[place][0] / penalty) / 2
+            _eliminate(products, place)
+        squares = np.maximum(products[-1][0], 0)
         if self.shares_noise:
-            lengths = self._under_shared_noise(rows, products[-1][0]) + np.log(ratio) / 2
+            lengths += squares / (2 * self.noise**2)
         else:
-            lengths = normal_evidence(rows, products[-1][0], np.log(ratio), self.noise, self.step)
-        lengths += TWO_PART * np.minimum(rows, self.k + 2 - self.shares_noise)
-        return lengths + self.alone[np.minimum(starts, self.n - 1)] if self.has_lag else lengths
+            lengths += (SHAPE + rows / 2) * np.log(1 + squares / self._squares.take(rows))
+        return lengths + self._alone[firsts] if self.has_lag else lengths
 
     def _under_shared_noise(self, rows: np.ndarray, squares: np.ndarray) -> np.ndarray:
         each = LOG_TAU / 2 + math.log(self.noise) + (self.step / self.noise) ** 2 / 24
@@ -247,7 +274,7 @@ class Normal(Kind):
         y = self.series.y[start:stop]
         x = {"time": self.series.times[start:stop] - self.series.times[start]} if self.has_line else {}
         x |= {"previous": np.roll(y, 1)} if self.has_lag else {}
-        if not x or len(y) - self.has_lag < self.k + 2:
+        if not x or len(y) - self.has_lag < len(x) + 2:
             return None
         rows = slice(int(self.has_lag), None)
         return fit(models.linear_regression(), y[rows], pd.DataFrame(x)[rows])
@@ -257,18 +284,24 @@ class Normal(Kind):
         return own_or_plain(self._regression, Linear(self.series.y, noise=noise), edges)
 
 
+def _add_outer(products: list[list[np.ndarray]], ones: Columns, others: Columns) -> None:
+    """Add an outer product to the upper triangle of a symmetric matrix."""
+    for place, row in enumerate(products):
+        for ahead, product in enumerate(row):
+            product += ones[place] * others[place + ahead]
+
+
 def _eliminate(products: list[list[np.ndarray]], place: int) -> None:
-    """One step of Gaussian elimination, in the upper triangle of a symmetric matrix."""
+    """One step of Gaussian elimination."""
     pivot, *row = products[place]
-    for ahead, later in enumerate(products[place + 1 :]):
-        share = row[ahead] / pivot
-        for product, other in zip(later, row[ahead:], strict=True):
-            product -= share * other
+    inverse = -1 / pivot
+    _add_outer(products[place + 1 :], [product * inverse for product in row], row)
 
 
 def normal_kinds(series: Standardised) -> list[Normal]:
     return [
         Normal(series, has_line=has_line, has_lag=has_lag, shares_noise=shares_noise)
         for has_line in (False, True)
-        for has_lag, shares_noise in ((False, True), (False, False), (True, False))
+        for has_lag, shares_noise in ENDINGS
+        if not (has_line and has_lag and shares_noise)
     ]
