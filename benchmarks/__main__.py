@@ -25,6 +25,7 @@ from benchmarks import (
     networks,
     regression,
     scale,
+    segments,
     sequences,
     speed,
     studies,
@@ -42,6 +43,7 @@ if __name__ == "__main__":
             sequences,
             effects,
             networks,
+            segments,
             regression,
             studies,
         )

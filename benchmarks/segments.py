@@ -2,6 +2,7 @@
 
 import resource
 import time
+from functools import partial
 
 import numpy as np
 import ruptures
@@ -10,7 +11,7 @@ from scipy.signal import lfilter
 
 import mmljax as mml
 
-SERIES = 20
+SERIES = 50
 ROWS = 300
 # A change counts as found if one is reported within this many rows.
 MARGIN = 5
@@ -49,11 +50,14 @@ def f1(found, true):
     return 2 * is_near[linear_sum_assignment(is_near, maximize=True)].sum() / (len(found) + len(true))
 
 
-def pelt(y, *, by_noise=False):
-    """Least squares, at its default grid. The penalty is `3 log n` for standardised data, or BIC's for the noise."""
+def pelt(y, *, by_noise=False, jump=5):
+    """Least squares. The penalty is `3 log n` for standardised data, or BIC's for the differences' noise.
+
+    By default it tries every fifth position.
+    """
     noise = np.median(np.abs(np.diff(y))) / 0.954
     scale, factor = (noise, 2) if by_noise else (y.std(), 3)
-    return ruptures.Pelt("l2").fit(y / scale).predict(pen=factor * np.log(len(y)))[:-1]
+    return ruptures.Pelt("l2", jump=jump).fit(y / scale).predict(pen=factor * np.log(len(y)))[:-1]
 
 
 def with_error(values):
@@ -64,11 +68,15 @@ def segment_quality():
     """The peer has whichever of its two penalties does better on each kind of series."""
     random = np.random.default_rng(SEED)
     for shape in "levels", "lines", "autocorrelated", "heavy tails":
-        problems = [series(random, shape) for _ in range(2 * SERIES)]
+        problems = [series(random, shape) for _ in range(SERIES)]
         ours = np.array([f1(mml.segment(y).changes, true) for y, true in problems])
         peers = [[f1(pelt(y, by_noise=by_noise), true) for y, true in problems] for by_noise in (False, True)]
         peer = max(peers, key=np.mean)
-        cells = with_error(ours), f"PELT: {with_error(peer)}", f"gain {with_error(ours - peer)}"
+        cells = (
+            with_error(ours),
+            f"PELT: {'; '.join(map(with_error, peers))}",
+            f"gain {with_error(ours - peer)}",
+        )
         yield (f"F1 of changes, {shape} (n={ROWS})", *cells, "> 0", ours.mean() > np.mean(peer))
     noises = [random.normal(size=random.integers(30, 500)) for _ in range(NOISES)]
     alarms = sum(bool(mml.segment(y).changes) for y in noises)
@@ -85,11 +93,11 @@ def seconds(function, y):
 
 def segment_time():
     random = np.random.default_rng(SEED)
-    for count in 3, 10, 50:
+    for count, jump in (3, 5), (10, 5), (50, 5), (50, 1):
         y, _ = series(random, "levels", 5000, count)
         ours = min(seconds(mml.segment, y) for _ in range(2))
-        peer = seconds(lambda y: pelt(y, by_noise=True), y)
-        cells = f"{ours:.2f} s", f"PELT: {peer:.2f} s", f"{peer / ours:.3g}"
+        peer = seconds(partial(pelt, by_noise=True, jump=jump), y)
+        cells = f"{ours:.2f} s", f"PELT, jump={jump}: {peer:.2f} s", f"{peer / ours:.3g}"
         yield (f"segment, {count} changes (n=5,000)", *cells, "≥ 2", peer >= 2 * ours)
 
 

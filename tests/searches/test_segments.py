@@ -38,6 +38,7 @@ CASES = {
     "rain": (np.maximum(NOISE + (TIMES > 80) - 1, 0), None, None),
     "counts": (RANDOM.negative_binomial(3, np.repeat([0.5, 0.2], 100)), None, None),
     "labels": (np.append(RANDOM.choice(list("abc"), 120), RANDOM.choice(list("aab"), 80)), None, None),
+    "vectors": (np.column_stack([X, X * np.sign(TIMES - 90) + NOISE / 2]), None, None),
     "regression": (X * (TIMES > 90) + NOISE, X, mml.models.linear_regression()),
 }
 
@@ -197,6 +198,7 @@ def test_neither_a_steep_trend_nor_a_great_step_hides_a_small_change():
         np.float32(TIMES * 0.1),
         RANDOM.standard_t(2, 200),
         np.exp(NOISE),
+        np.exp(TIMES / 20 + NOISE / 10),
         np.maximum(NOISE - 0.5, 0),
         RANDOM.negative_binomial(0.5, 0.1, 200),
         RANDOM.poisson(np.linspace(0.5, 8, 200)),
@@ -240,6 +242,24 @@ def test_vectors_may_be_mixed_in_any_way():
     assert found.changes == mixed.changes == [60]
     assert mixed.length == pytest.approx(found.length + 200 * np.log(6))
     assert found.to_frame().loc[0, "mean[1]"] == pytest.approx(10 * X[:60].mean())
+
+
+def test_a_change_of_correlation_alone_is_found_by_the_multivariate_t():
+    found = mml.segment(CASES["vectors"][0])
+    assert np.abs(np.subtract(found.changes, [90])).max() < 5
+    kind = found.view.kinds[-1].parts[0].kind
+    first, second = kind.values[:, :2].T
+    weight = kind.precision + 1
+    alone = stats.multivariate_t([0, 0], kind.noise * weight / kind.precision, df=1)
+    scatter = kind.noise + np.outer(first, first) * kind.precision / weight
+    after = stats.multivariate_t(first / weight, scatter * (weight + 1) / weight / 2, df=2)
+    expected = 4 * TWO_PART - alone.logpdf(first) - after.logpdf(second)
+    assert table_of(kind)[0, 2] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("values", [[0.0, 2.5, 0.0], [0, 1, 0], [10, 11, 12], list("aba")])
+def test_steps_with_no_noise_are_changes(values):
+    assert mml.segment(np.repeat(values, 12)).changes == [12, 24]
 
 
 def test_a_regression_has_each_segments_own_estimates():

@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmljax.searches.segments.kind import Kind, Window
+from mmljax.searches.segments.kind import Coder, Kind, Window
 
 
 class Part(NamedTuple):
     """A kind, and for each boundary of the series the number of the kind's rows that come before it."""
 
-    kind: Kind
+    kind: Coder
     ranks: np.ndarray
 
     @classmethod
-    def of(cls, kind: Kind, is_own: np.ndarray | None = None) -> "Part":
+    def of(cls, kind: Coder, is_own: np.ndarray | None = None) -> "Part":
         """By default it has every row. One that lacks some must have no lag."""
         return cls(kind, np.arange(kind.n + 1) if is_own is None else np.append(0, np.cumsum(is_own)))
 

@@ -45,8 +45,8 @@ class Window(NamedTuple):
         return self.sums.take(stops, 1) - self.sums.take(starts, 1)
 
 
-class Kind(ABC):
-    """A series, and one model for each of its segments. A segment runs from its start up to its stop.
+class Coder(ABC):
+    """A series, and one code for each of its segments. A segment runs from its start up to its stop.
 
     Attributes:
         name: What each segment is, in words.
@@ -78,6 +78,10 @@ class Kind(ABC):
     def allowance(self, starts: np.ndarray, stop: int, later: int) -> np.ndarray | float:
         """What must be taken from `least` if a segment's prior changes as it grows from `stop` to `later`."""
         return 0.0
+
+
+class Kind(Coder):
+    """A code for segments, and the estimates of any that are chosen."""
 
     @abstractmethod
     def components(self, edges: np.ndarray) -> list[Fit]:

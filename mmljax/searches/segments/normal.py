@@ -14,7 +14,7 @@ from mmljax.host.results import Fit
 from mmljax.models.whitening import EPSILON
 from mmljax.searches.segments.kind import Description, Kind, Window, own_or_plain
 from mmljax.searches.subsets.base import TWO_PART
-from mmljax.searches.subsets.linear import SHAPE, Linear, normal_evidence, normal_least, recorded_step
+from mmljax.searches.subsets.linear import SHAPE, Linear, normal_evidence, normal_least
 
 # The median size of a standard normal variable.
 QUARTILE = float(ndtri(0.75))
@@ -78,12 +78,12 @@ class Standardised(NamedTuple):
 
     @classmethod
     def of(cls, y: np.ndarray, times: np.ndarray, step: float = 0.0) -> "Standardised":
-        """The values must vary. `step` is any width to which they are known to be rounded."""
+        """The values must vary. `step` is any width to which they were rounded."""
         size = np.ptp(y)
         shifted = (y - y[0]) / size
         values = (shifted - shifted.mean()) / shifted.std()
         spread = float(size * shifted.std())
-        step = max(step, recorded_step(y), _float_step(y)) / spread
+        step = max(step, _float_step(y)) / spread
         return cls(y, times.astype(float), values, spread, step, noise_of(values))
 
 
@@ -96,7 +96,7 @@ def _detrended(series: Standardised) -> tuple[np.ndarray, float]:
 
 
 def _persistence(values: np.ndarray) -> tuple[float, float]:
-    """The coefficient of one lag and its innovations' deviation, from differences, which few changes disturb."""
+    """One lag's coefficient and its innovations' deviation, from differences, which changes spare."""
     near = noise_of(values)
     far = noise_of(values, 2) if len(values) > 2 else near
     # It is kept from the ends of its range by more than its standard error.
@@ -180,7 +180,7 @@ class Normal(Kind):
             self._exact += normal_evidence(rows, np.zeros(()), np.zeros(()), self.noise, self.step)
 
     def _columns(self, rows: np.ndarray | slice, pivot: int) -> list[np.ndarray]:
-        """The time and the previous value, as the kind has them, and the response, less those of the `pivot`."""
+        """Any time, any previous value, and the response, less those of the `pivot`."""
         columns = [self.series.times] * self.has_line + [self._previous] * self._fits_lag + [self._responses]
         return [column[rows] - column[pivot] for column in columns]
 

@@ -44,7 +44,7 @@ def _noise(values: np.ndarray) -> np.ndarray:
     beside = local[np.clip(middles, 0, len(local) - 1)].max(0)
     whole = np.median(sizes[sizes > 0])
     # So few differences often seem half as large again as they are.
-    return np.maximum(whole, beside / 1.5) / (QUARTILE * math.sqrt(2))
+    return np.maximum(whole, beside - whole / 2) / (QUARTILE * math.sqrt(2))
 
 
 def outliers_of(y: np.ndarray, *, are_counts: bool) -> Outliers:

@@ -22,7 +22,7 @@ from mmljax.searches.segments.counts import MAX_TOTAL, count_kinds
 from mmljax.searches.segments.given import given_kind
 from mmljax.searches.segments.kind import Kind
 from mmljax.searches.segments.labels import label_kinds
-from mmljax.searches.segments.normal import Standardised, normal_kinds
+from mmljax.searches.segments.normal import Normal, Standardised, normal_kinds
 from mmljax.searches.segments.outliers import Outliers, outliers_of
 from mmljax.searches.segments.shapes import recurring_kinds, warp_for, warped_kinds
 from mmljax.searches.segments.vectors import vector_kinds
@@ -33,7 +33,7 @@ from mmljax.searches.subsets.linear import recorded_step
 MAX_ROWS = 500_000
 # Whole numbers from 0 to this may be labels, or counts out of a few trials.
 LARGEST_LABEL = 5
-# Half of the probability is for numbers as they are, and a quarter each for a warp and for a value that recurs.
+# Half of the probability is for numbers as they are, and a quarter each for a warp and a value that recurs.
 PLAIN_VIEW = math.log(2)
 OTHER_VIEW = math.log(4)
 
@@ -112,6 +112,15 @@ def _refuse_constant(value: object) -> None:
     )
 
 
+def _is_exact(values: np.ndarray) -> bool:
+    """Whether each run of equal values has √n rows or more, and at least three.
+
+    Such a series has steps and no noise, and is neither coarsely rounded nor a chain that seldom moves.
+    """
+    ends = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1], [True]]))
+    return bool(np.diff(ends).min() >= max(3, math.sqrt(len(values))))
+
+
 def _of_labels(column: pd.Series) -> list[Kind]:
     places, labels = ranked(column, "`y`")
     if not is_categorical(column) and all(isinstance(label, str) for label in labels):
@@ -119,7 +128,8 @@ def _of_labels(column: pd.Series) -> list[Kind]:
     seen, codes = np.unique(places, return_inverse=True)
     if len(seen) < 2:
         _refuse_constant(labels[seen[0]])
-    return label_kinds(codes, [labels[place] for place in seen])
+    independent, chain = label_kinds(codes, [labels[place] for place in seen])
+    return [independent] if _is_exact(codes) else [independent, chain]
 
 
 def _without(outliers: Outliers, y: np.ndarray, rows: np.ndarray, kinds_of: KindsOf, cost: float) -> View:
@@ -128,9 +138,11 @@ def _without(outliers: Outliers, y: np.ndarray, rows: np.ndarray, kinds_of: Kind
 
 
 def _of_numbers(y: np.ndarray, rows: np.ndarray) -> list[View]:
-    """Whole numbers may be labels, counts, or real values that were rounded, and the shortest message decides."""
+    """Whole numbers may be labels, counts or rounded real values, and the shortest message decides."""
     if not np.ptp(y):
         _refuse_constant(y[0].item())
+    if _is_exact(y):
+        return [View([Normal(Standardised.of(y, rows))], rows)]
     step = max(float(are_whole(y)), recorded_step(y))
     are_counts = are_whole(y) and y.min() >= 0 and y.sum() < MAX_TOTAL
 

@@ -19,12 +19,13 @@ from mmljax.searches.segments.outliers import NEIGHBOURS
 from mmljax.searches.subsets.linear import recorded_step
 from mmljax.searches.subsets.summed import Labels
 
-# The centres and the widths of the warps that draw in both tails, in units of the median distance from the median.
+# The centres and widths of the warps that draw in both tails. The unit is the median absolute deviation.
 CENTRES = (-1, -0.5, 0, 0.5, 1)
 WIDTHS = 2.0 ** np.arange(-2, 3)
 # The number of logarithms that draw in each tail, and the furthest of their origins in those units.
 LOGARITHMS = 10
 FURTHEST = 8.0
+FINER = 2 ** np.linspace(-1, 1, 15)
 # With a width of this share of the distance to the nearest value, a warp is a logarithm.
 NARROW = 1e-3
 # A value recurs if it has this share of the rows, and twice as many as any other.
@@ -32,7 +33,7 @@ RECURRING = 0.05
 
 
 class Warp(NamedTuple):
-    """The scale `asinh((y - centre)/width)`, which is straight near its centre and logarithmic far from it."""
+    """The scale `asinh((y - centre)/width)`: straight near its centre, and logarithmic far from it."""
 
     centre: float
     width: float
@@ -61,21 +62,29 @@ def _warps(y: np.ndarray) -> list[Warp]:
 
 
 def warp_for(y: np.ndarray, step: float) -> tuple[Warp | None, float]:
-    """The warp under which neighbours' differences are most nearly normal, if it repays its cost; and that."""
+    """The warp under which the differences are most nearly normal, if it repays its cost; and that."""
     sizes = np.abs(np.diff(y))
     jumps = np.abs(np.diff(median_filter(y, NEIGHBOURS, mode="mirror")))
     is_noise = jumps <= JUMP * np.median(sizes[sizes > 0]) / QUARTILE
 
     def length(values: np.ndarray, slopes: np.ndarray) -> float:
-        variance = np.mean(np.diff(values)[is_noise] ** 2) / 2 + (step * slopes.max()) ** 2 / 12
+        variance = np.var(np.diff(values)[is_noise]) / 2 + (step * slopes.max()) ** 2 / 12
         return len(y) * math.log(max(variance, np.finfo(float).tiny)) / 2 - np.log(slopes).sum()
+
+    def length_under(warp: Warp) -> float:
+        return length(warp(y), warp.slopes(y))
 
     warps = _warps(y)
     cost = math.log(len(warps))
-    lengths = [length(warp(y), warp.slopes(y)) for warp in warps]
+    best = min(warps, key=length_under)
+    end = np.clip(best.centre, y.min(), y.max())
+    if end != best.centre:
+        # Growth is a line only under the right logarithm, so its origin is stated more finely.
+        best = min((Warp(end + (best.centre - end) * by, best.width * by) for by in FINER), key=length_under)
+        cost += math.log(len(FINER))
     size = np.ptp(y)
-    is_repaid = min(lengths) + cost < length(y / size, np.full(len(y), 1 / size))
-    return (warps[np.argmin(lengths)] if is_repaid else None), cost
+    is_repaid = length_under(best) + cost < length(y / size, np.full(len(y), 1 / size))
+    return (best if is_repaid else None), cost
 
 
 class Reshaped(Joint):
@@ -115,7 +124,7 @@ def warped_kinds(y: np.ndarray, times: np.ndarray, step: float, warp: Warp) -> l
 
 
 def recurring_kinds(y: np.ndarray, times: np.ndarray, step: float) -> list[Kind]:
-    """Each segment has a probability of the value that recurs, and a level for the others. It may be empty."""
+    """If a value recurs, the kind in which a segment has its probability, and a level for the others."""
     values, counts = np.unique(y, return_counts=True)
     if len(values) < 3 or not step or counts.max() < max(RECURRING * len(y), 2 * np.sort(counts)[-2]):
         return []
@@ -126,7 +135,7 @@ def recurring_kinds(y: np.ndarray, times: np.ndarray, step: float) -> list[Kind]
     warp, cost = warp_for(others, own_step)
     level = Normal(Standardised.of(others, times[is_other], own_step))
     kind = level if warp is None else warped_kinds(others, times[is_other], own_step, warp)[1]
-    # The value is named among those of the range. Lengths are of densities, and its own is spread over one step.
+    # The value is named within the range. Lengths are of densities, and its own is spread over one step.
     cost = (
         math.log(2) + cost * (warp is not None) + math.log1p(np.ptp(y) / step) + counts.max() * math.log(step)
     )
