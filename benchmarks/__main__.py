@@ -29,6 +29,7 @@ from benchmarks import (
     sequences,
     speed,
     studies,
+    trees,
 )
 
 if __name__ == "__main__":
@@ -46,6 +47,7 @@ if __name__ == "__main__":
             segments,
             regression,
             studies,
+            trees,
         )
         for case in part.BENCHMARKS
     }

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
@@ -11,12 +12,13 @@ from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, validate_data
 
-import mmljax.models as models
 from mmljax.adapters.estimators import Estimator
 from mmljax.core.model import Model
+from mmljax.host.data.columns import Column
 from mmljax.host.data.conversion import to_pandas
+from mmljax.searches.trees.readings import Reading, default_readings, real_readings
 from mmljax.searches.trees.result import Tree
-from mmljax.searches.trees.search import tree
+from mmljax.searches.trees.search import shortest_tree
 
 
 def _holds_text(X: object) -> bool:
@@ -51,8 +53,8 @@ class _TreeEstimator(Estimator):
         dtype = object if _holds_text(rows) else np.float64
         return self._named(self._validated(rows, reset=reset, dtype=dtype, ensure_all_finite=False))
 
-    def _fit(self, rows: object, y: object, leaf: Model | None) -> Self:
-        self.tree_ = tree(y, rows, leaf=leaf)
+    def _fit(self, rows: object, y: object, read: Callable[[Column], list[Reading]]) -> Self:
+        self.tree_ = shortest_tree(y, rows, self.leaf, read)
         self.n_leaves_ = self.tree_.leaves
         self.length_ = self.tree_.length
         return self
@@ -85,7 +87,7 @@ class MMLTreeClassifier(ClassifierMixin, _TreeEstimator):
         check_consistent_length(rows, values)
         self.classes_, codes = np.unique(values, return_inverse=True)
         labels = pd.Categorical.from_codes(codes, pd.Index(self.classes_.tolist()))
-        return self._fit(rows, pd.Series(labels, name=getattr(y, "name", None)), self.leaf)
+        return self._fit(rows, pd.Series(labels, name=getattr(y, "name", None)), default_readings)
 
     def predict_proba(self, X: object) -> np.ndarray:
         """The probability of each of `classes_`, for each row."""
@@ -107,7 +109,7 @@ class MMLTreeRegressor(RegressorMixin, _TreeEstimator):
     """The regression tree that gives the shortest message, by `tree`. It has no size to tune.
 
     Args:
-        leaf: The model of each leaf, such as `models.linear_regression()`, in place of `models.normal()`.
+        leaf: The model of each leaf, such as `models.linear_regression()`, in place of a level and a spread.
 
     Attributes:
         n_leaves_: The number of leaves.
@@ -125,7 +127,7 @@ class MMLTreeRegressor(RegressorMixin, _TreeEstimator):
         self._constant = float(values[0])
         if np.ptp(values):
             named = pd.Series(values, name=getattr(y, "name", None))
-            return self._fit(rows, named, self.leaf or models.normal())
+            return self._fit(rows, named, lambda column: real_readings(column.values))
         warnings.warn("`y` is constant, so it is predicted as that, and `length_` is NaN.", stacklevel=2)
         self.tree_ = None
         self.n_leaves_ = 1

@@ -148,6 +148,27 @@ def test_noise_and_names_give_one_leaf():
         assert mml.tree(y, named).leaves == 1
 
 
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda random: random.lognormal(0, 1.5, 400),
+        lambda random: random.standard_t(2, 400),
+        lambda random: random.lognormal(size=400) * (random.random(400) < 0.5),
+    ],
+)
+def test_the_shape_of_the_noise_earns_no_forks(noise):
+    x, random = table(400)
+    y = noise(random) * np.where(x["flag"], 10, 1)
+    tree = pickle.loads(pickle.dumps(mml.tree(y, x)))
+    assert tree.rules == ["flag = False", "flag = True"] and "asinh" in str(tree)
+    np.testing.assert_allclose(tree.predict(x), pd.Series(y).groupby(x["flag"]).transform("mean"))
+    grid = np.sinh(np.linspace(-16, 16, 4000)) / 100
+    row = x.iloc[[0] * 4001].to_dict("list")
+    *densities, at_zero = np.exp(tree.log_prob([*grid, 0], row))
+    assert np.trapezoid(densities, grid) + at_zero * (y == 0).any() == pytest.approx(1, abs=1e-3)
+    assert mml.tree(3.5 * y - 7, x).length == pytest.approx(tree.length + np.count_nonzero(y) * math.log(3.5))
+
+
 @pytest.mark.parametrize("kind", ["labels", "real values"])
 def test_nothing_depends_on_orders_names_or_units(kind):
     x, random = table(150)
@@ -278,7 +299,8 @@ def test_the_least_of_data_give_one_leaf(y, x):
         ([0, 1], [1, np.inf], "infinite"),
         ([[0, 1], [1, 0]], [1, 2], "one value for each row"),
         (pd.Series([0, 1], [1, 0]), pd.Series([1, 2]), "indexes"),
-        ([f"a{row}" for row in range(1001)], np.arange(1001), "at most 1,000"),
+        ([f"a{row}" for row in range(1001)] * 2, np.arange(2002), "at most 1,000"),
+        ([f"a{row}" for row in range(50)], np.arange(50), "different label in every row"),
         ([0, 1], pd.DataFrame([[1, 2], [3, 4]], columns=["a", "a"]), "several columns"),
     ],
 )

@@ -75,4 +75,4 @@ def of_tree(result: Tree) -> Page:
         more(len(rules) - MAX_RULES),
         in_nits_and_bits("message", parts),
     ]
-    return Page(verdict, [*blocks, " ".join([_reading(result), *prior])])
+    return Page(verdict, [*blocks, " ".join(filter(None, [_reading(result), result.ends.note, *prior]))])

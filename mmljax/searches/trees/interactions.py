@@ -16,7 +16,8 @@ from mmljax.searches.trees.splitting import Split, Splitter, varying_most
 FEWEST_ROWS = 16
 # The most multiplications in the tests of a whole table, which take about a second. A node has its share.
 MULTIPLICATIONS = 2e9
-# Products of three are tested for no more features than this, however few the rows.
+# Products are tested for no more features than these, however few the rows.
+MOST_IN_PAIRS = 1000
 MOST_IN_TRIPLES = 48
 # Only so many scores are tested, which are those that vary most at the node.
 MOST_SCORES = 3
@@ -83,7 +84,7 @@ def interaction(splitter: Splitter, rows: np.ndarray, gain: float) -> tuple[Spli
         return None
     scores = varying_most(centred(predictors.scores.take(rows, 0), predictors.sizes[rows]), MOST_SCORES)
     allowed = MULTIPLICATIONS / len(predictors.scores) / scores.shape[1]
-    features, main = _features(predictors, rows, int(allowed ** (1 / 2)))
+    features, main = _features(predictors, rows, min(MOST_IN_PAIRS, int(allowed ** (1 / 2))))
     if len(features) < 2:
         return None
     half, chosen = _strongest_pair(features, scores)

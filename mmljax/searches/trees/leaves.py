@@ -20,6 +20,7 @@ from mmljax.searches.subsets.linear import Linear
 from mmljax.searches.subsets.summed import Counts, Labels, Summed
 from mmljax.searches.trees.growth import Grown
 from mmljax.searches.trees.inputs import LeafInputs, new_labels, new_numbers
+from mmljax.searches.trees.reshaped import Reshaped
 
 
 class Leaves(Picklable, ABC):
@@ -29,6 +30,11 @@ class Leaves(Picklable, ABC):
     are_labels = False
     # Whether the estimates are the labels' probabilities.
     lists_labels = False
+
+    @property
+    def note(self) -> str:
+        """Anything that a report must add about their model."""
+        return ""
 
     @abstractmethod
     def components(self) -> list[Fit]:
@@ -155,6 +161,35 @@ class LinearLeaves(_SummedLeaves):
         return exact.log_predictive(totals[shares.row], statistics[shares.col])
 
 
+class ReshapedLeaves(_SummedLeaves):
+    """Their means are those of their rows, since a warped normal's mean hangs on the shape of its tail."""
+
+    summed: Reshaped
+
+    @property
+    def note(self) -> str:
+        warp = self.summed.warp
+        atom = self.summed.atom
+        notes = [f"The value {atom:.6g} has a probability of its own, and no density."] * (not np.isnan(atom))
+        if warp:
+            notes += [f"The leaves are normal in asinh((y {-warp.centre:+.4g}) / {warp.width:.4g})."]
+        return " ".join(notes)
+
+    def estimates(self) -> pd.DataFrame:
+        by_leaf = pd.Series(self.summed.y[self.weights.indices]).groupby(self.weights.tocoo().row)
+        return by_leaf.agg(["mean", "median"]).reset_index(drop=True)
+
+    def means(self, shares: coo_array, x: object) -> np.ndarray:
+        return self.estimates()["mean"].to_numpy()[shares.row]
+
+    def log_probs(self, shares: coo_array, y: object, x: object) -> np.ndarray:
+        values = new_numbers(y)
+        _check_rows(values, shares)
+        return self.summed.log_predictive(
+            self.totals[shares.row], self.summed.statistics_of(values)[shares.col]
+        )
+
+
 class FittedLeaves(Leaves):
     """They predict at their estimates, as any fit does."""
 
@@ -207,7 +242,8 @@ class FittedLeaves(Leaves):
 
 
 def leaves_of(subsets: Subsets, grown: Grown, inputs: LeafInputs | None) -> Leaves:
-    for kind, leaves in (Labels, LabelLeaves), (Counts, CountLeaves), (Linear, LinearLeaves):
+    kinds = {Labels: LabelLeaves, Counts: CountLeaves, Linear: LinearLeaves, Reshaped: ReshapedLeaves}
+    for kind, leaves in kinds.items():
         if isinstance(subsets, kind):
             return leaves(subsets, grown, inputs)
     assert inputs is not None

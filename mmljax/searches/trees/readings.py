@@ -17,11 +17,12 @@ from mmljax.core.model import Model
 from mmljax.host.data.columns import Column
 from mmljax.host.data.conversion import are_whole
 from mmljax.host.data.datasets import Datasets
-from mmljax.searches.subsets.base import Subsets
+from mmljax.searches.subsets.base import Subsets, of_rows
 from mmljax.searches.subsets.choice import subsets_for
 from mmljax.searches.subsets.linear import Linear, recorded_step
 from mmljax.searches.subsets.summed import Counts, Labels, Overdispersed
 from mmljax.searches.trees.growth import scores_of
+from mmljax.searches.trees.reshaped import Reshaped, Warp, atom_of, warps_for
 
 # The priors are a factor of 2 apart, which is as finely as a few dozen leaves can tell them. A search starts
 # from the first of each kind. The Dirichlet's alpha runs from nearly even leaves to nearly pure ones.
@@ -35,7 +36,7 @@ SIZES = tuple(2.0**power for power in range(8, -5, -1))
 MAX_LABELS = 1000
 # Whole numbers may be codes of labels if they have at most so many values, and so many rows for each.
 MOST_CODES = 32
-ROWS_FOR_A_CODE = 3
+ROWS_FOR_A_CODE = 5
 # With more values than this, a thin upper tail shows that they are not codes.
 FEW_CODES = 4
 # Beyond this a count's log-factorial loses the digits that tell forks apart.
@@ -104,6 +105,28 @@ def _as_real(y: np.ndarray, columns: np.ndarray | None = None, names: Sequence[H
     return Reading("real values", subsets, _numeric_scores(y, columns), _evenly(NOISES), "noise")
 
 
+def real_readings(y: np.ndarray, cell: float = 1.0) -> list[Reading]:
+    """Real values as they are, and after the best warp if that shortens the message with one leaf.
+
+    `cell` is the width by which a density becomes a probability.
+    """
+    atom = atom_of(y)
+    others = y[y != atom]
+    plain = _as_real(y)._replace(cells=-len(others) * math.log(cell), cost=math.log(2))
+    step = recorded_step(others)
+
+    def reshaped(warp: Warp | None) -> Reading:
+        return plain._replace(subsets=lambda noise: Reshaped(y, warp, atom, noise=noise, step=step))
+
+    def of_all(reading: Reading) -> float:
+        return reading.cost + float(reading.subsets(1.0).lengths(of_rows([np.arange(len(y))], len(y)))[0])
+
+    plain = plain if math.isnan(atom) else reshaped(None)
+    warps = warps_for(others)
+    warped = min((reshaped(warp)._replace(cost=math.log(2 * len(warps))) for warp in warps), key=of_all)
+    return [plain, warped] if of_all(warped) < of_all(plain) else [plain]
+
+
 def _as_counts(y: np.ndarray) -> Reading:
     def subsets(size: float) -> Counts:
         return Counts(y) if size == math.inf else Overdispersed(y, size)
@@ -125,7 +148,7 @@ def _of_whole_numbers(y: np.ndarray) -> list[Reading]:
     if k <= 2:
         return [_as_labels(codes, [int(value) for value in distinct])]
     step = math.gcd(*(int(gap) for gap in np.unique(np.diff(distinct))))
-    readings = [_as_real(y)._replace(cells=-len(y) * math.log(step))]
+    readings = real_readings(y, step)
     if distinct[0] >= 0 and distinct[-1] <= LARGEST_COUNT and step == 1:
         readings.insert(0, _as_counts(y))
     tails_off = k > FEW_CODES and counts[-2:].sum() < len(y) / k
@@ -138,12 +161,14 @@ def _of_whole_numbers(y: np.ndarray) -> list[Reading]:
 
 
 def default_readings(y: Column) -> list[Reading]:
-    """Labels and real values have one reading. Whole numbers may have several."""
+    """The readings of a `y` for which no leaf was given."""
     if y.labels is not None:
+        if len(np.unique(y.values)) == len(y.values) > MOST_CODES:
+            raise DataError("`y` has a different label in every row, so there is nothing to learn of any.")
         return [_as_labels(y.values, y.labels)]
     # Every float beyond this is whole.
     is_whole = are_whole(y.values) and np.abs(y.values).max() < 2**53
-    return _of_whole_numbers(y.values) if is_whole else [_as_real(y.values)]
+    return _of_whole_numbers(y.values) if is_whole else real_readings(y.values)
 
 
 def reading_for(model: Model, whole: Datasets, *, are_labels: bool) -> Reading:

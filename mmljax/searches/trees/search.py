@@ -1,7 +1,7 @@
 """`tree`: the choice of a reading of `y`, a prior and a tree, by the length of their message."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,7 +52,7 @@ def _search(reading: Reading, columns: Sequence[Column]) -> _Found:
             for other in reading.priors
         }
         costs = {other: reading.cost + cost for other, cost in reading.priors.items()}
-        null_length = NODE + min(costs[other] + lengths[0] for other, lengths in by_prior.items())
+        null_length = NODE + min(costs[other] + float(lengths[0]) for other, lengths in by_prior.items())
         trees = {other: pruned(nodes, lengths) for other, lengths in by_prior.items()}
         totals = {other: costs[other] + grown.length for other, grown in trees.items()}
         found[prior] = _Found(reading, prior, subsets, trees[prior], totals[prior], null_length)
@@ -75,6 +75,11 @@ def tree(y: object, x: object, *, leaf: Model | None = None) -> Tree:
         >>> mml.tree(["ill" if one < 16 else "well" for one in dose], {"dose": dose}).rules
         ['dose <= 15.5', 'dose > 15.5']
     """
+    return shortest_tree(y, x, leaf, default_readings)
+
+
+def shortest_tree(y: object, x: object, leaf: Model | None, read: Callable[[Column], list[Reading]]) -> Tree:
+    """`tree`, with the function that gives the readings of `y` if there is no `leaf`."""
     if not isinstance(leaf, Model | None):
         raise ModelError(f"`leaf` must be a model, such as models.poisson(), or None, not {leaf!r}.")
     if x is None:
@@ -91,24 +96,25 @@ def tree(y: object, x: object, *, leaf: Model | None = None) -> Tree:
             inputs = None
             response = read_response(y)
             common_length(y=response.values, x=table)
-            readings = default_readings(response)
+            readings = read(response)
         else:
             inputs = LeafInputs(leaf, y, list(table.columns))
             readings = [reading_for(leaf, inputs.read(leaf, y, x), are_labels=inputs.are_labels)]
             common_length(y=readings[0].scores, x=table)
 
         tried = [_search(reading, columns) for reading in readings]
-        choice = math.log(len(tried))
-        compared = {one.reading.kind: one.length + one.reading.cells + choice for one in tried}
-        found = tried[int(np.argmin(list(compared.values())))]
+        tried.sort(key=lambda one: one.length + one.reading.cells)
+        found = tried[0]
+        choice = math.log(len({reading.kind for reading in readings}))
+        compared = {one.reading.kind: one.length + one.reading.cells + choice for one in tried[::-1]}
         # If not even one leaf can be fitted, this raises the error of its fit.
         ends = leaves_of(found.subsets, found.grown, inputs)
     return Tree(
         length=found.length + choice,
         naming=found.length + choice - found.grown.length + found.grown.naming,
-        null_length=float(found.null_length + choice),
+        null_length=min(one.null_length for one in tried if one.reading.kind == found.reading.kind) + choice,
         kind=found.reading.kind,
-        readings=compared if len(tried) > 1 else {},
+        readings=compared if len(compared) > 1 else {},
         prior={found.reading.prior_name: found.prior} if len(found.reading.priors) > 1 else {},
         grown=found.grown,
         columns=[column._replace(values=np.zeros(0)) for column in columns],
