@@ -113,6 +113,14 @@ class Families:
             self.serious[child][parents] = length
         return True
 
+    def undominated(self, cost: float) -> list[dict[int, float]]:
+        """The families that could be the best for some order, if each arc has at least this `cost`."""
+        slack = max(-cost, 0)
+        return [
+            {parents: length for parents, length in serious.items() if length <= floors[parents] + slack}
+            for serious, floors in zip(self.serious, self._floors, strict=True)
+        ]
+
     def allows(self, child: int, parents: int) -> bool:
         required = self.constraints.required[child]
         return parents & required == required and not parents & (

@@ -84,6 +84,14 @@ def table_length(by_alpha: np.ndarray) -> np.ndarray:
     return mixed(by_alpha) + math.log(len(ALPHAS))
 
 
+def _counts(cells: Cells, child: int, places: np.ndarray, size: int) -> np.ndarray:
+    """A table of the child's labels with `size` rows, of which each row of the data has one of the `places`."""
+    k = cells.levels[child]
+    return 1.0 * np.bincount(places * k + cells.values[child].astype(int), minlength=size * k).reshape(
+        size, k
+    )
+
+
 def _coded(counts: np.ndarray) -> tuple[float, np.ndarray]:
     """The length of a table of counts, and the posterior mean of its probabilities."""
     by_alpha = row_lengths(counts).sum(1)
@@ -119,9 +127,7 @@ class Table(LabelNode):
         self.child = child
         self.binning = Binning(cells, parents)
         self.combinations = Combinations(self.binning(cells), self.binning.levels)
-        k = int(cells.levels[child])
-        pairs = self.combinations.places * k + cells.values[child].astype(int)
-        counts = np.bincount(pairs, minlength=(self.combinations.count + 1) * k).reshape(-1, k)
+        counts = _counts(cells, child, self.combinations.places, self.combinations.count + 1)
         self.length, self.probabilities = _coded(counts)
 
     def log_probabilities(self, cells: Cells) -> np.ndarray:
@@ -139,10 +145,17 @@ class Tree(LabelNode):
     def __init__(self, cells: Cells, child: int, parents: Sequence[int]) -> None:
         self.child = child
         self.parents = parents
-        codes = cells.values[child].astype(int)
-        k = int(cells.levels[child])
-        self.grown = grow(Labels(codes, range(k), ALPHAS[1]), cells.columns(parents))
-        counts = np.array([np.bincount(codes[rows], minlength=k) for rows in self.grown.leaves])
+        labels = Labels(np.zeros(0, int), range(cells.levels[child]), ALPHAS[1])
+        places = np.arange(cells.values.shape[1])
+        if cells.levels[list(parents)].all():
+            # Rows with the same labels always share a leaf, so they are counted together.
+            places = Combinations(cells.values[list(parents)].astype(int), cells.levels[list(parents)]).places
+        labels.statistics = _counts(cells, child, places, places.max() + 1)
+        examples = np.zeros(len(labels.statistics), int)
+        examples[places] = np.arange(len(places))
+        columns = [one._replace(values=one.values[examples]) for one in cells.columns(parents)]
+        self.grown = grow(labels, columns)
+        counts = np.array([labels.statistics[rows].sum(0) for rows in self.grown.leaves])
         length, self.probabilities = _coded(counts)
         self.length = self.grown.naming + length if len(self.grown.used) == len(parents) else math.inf
 
@@ -251,6 +264,25 @@ class Regression(Node):
         self.coefficients = sums / self.precisions
         self.freedom = 2 * SHAPE + rows
         self.variances = (2 * SHAPE * NOISES[best] ** 2 + squares[best] + rows * step**2 / 12) / self.freedom
+        if groups:
+            self.length += self._heavy_tails(cells, rows)
+
+    def _heavy_tails(self, cells: Cells, rows: np.ndarray) -> float:
+        """The part of the saving from unequal deviations that is given up, since heavy tails would fake it.
+
+        Its size by chance is in proportion to the variance of the squared errors (Box 1953). That is measured
+        over all the groups together, and within them only if they differ even so.
+        """
+        squares = (cells.values[self.child] - self._predictive(cells)[1]) ** 2
+        saving = rows @ np.log(np.average(self.variances, weights=rows) / self.variances) / 2
+
+        def kept(squares: np.ndarray) -> float:
+            return saving / max(np.var(squares / max(squares.mean(), COLLINEAR)) / 2, 1)
+
+        # A group's level and deviation cost about the log of its rows.
+        if kept(squares) > np.log1p(rows).sum():
+            squares /= self.variances[self.combinations.places]
+        return float(saving - kept(squares))
 
     def _predictive(self, cells: Cells) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The degrees of freedom, the centre and the scale of each row's t distribution."""

@@ -15,7 +15,7 @@ def _words(sets: np.ndarray) -> np.ndarray:
     """Booleans on the last axis, as words of 64 bits on the first."""
     packed = np.zeros((*sets.shape[:-1], -(-sets.shape[-1] // 64) * 8), np.uint8)
     packed[..., : -(-sets.shape[-1] // 8)] = np.packbits(sets, -1)
-    return np.ascontiguousarray(np.moveaxis(packed.view(np.uint64), -1, 0))
+    return np.ascontiguousarray(packed.view(np.uint64).transpose(-1, *range(sets.ndim - 1)))
 
 
 def _maxima(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:

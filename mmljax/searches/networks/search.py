@@ -88,9 +88,9 @@ class Search:
 
     def _round(self, starts: Sequence[Graph]) -> list[Graph]:
         """Anneal from each network, and score the neighbours of the families that the chains end with."""
-        orders = Orders(self.families.serious, self.random)
         ranks = np.array([self._ranks(graph) for graph in starts])
         costs = self._costs([self.best] * len(starts))
+        orders = Orders(self.families.undominated(costs[0]), self.random)
         for heat in HEATS:
             ranks = orders.sweep(ranks, costs, heat, summed=False)
             graphs = orders.graphs(ranks, costs, 0)
