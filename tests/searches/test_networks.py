@@ -82,7 +82,7 @@ def check_against_enumeration(table, required=(), forbidden=()):
     variables, cells = read(table)
     families = Families(cells, Constraints((0,) * d, (0,) * d))
     for family in families.small(d):
-        families.fit(*family, trees=True)
+        families.fit(*family, costly=True)
     units = len(table) * sum(math.log(variable.spread) for variable in variables)
 
     def length(graph):
@@ -167,7 +167,9 @@ def test_a_regression_is_a_mixture_of_conjugate_ones():
         (nodes.Regression(cells, 3, [0], [2]), cells.design([0]), np.array([ill, 1 - ill])),
     ):
         each = [Linear(y, columns, noise=noise).lengths(weights).sum() for noise in nodes.NOISES]
-        assert node.length == pytest.approx(-special.logsumexp(-nodes.NOISE_COSTS - each))
+        # The groups have about the same deviation, so next to nothing is given up for heavy tails.
+        expected = -special.logsumexp(-nodes.NOISE_COSTS - each)
+        assert node.length == pytest.approx(expected, abs=0.05 if node.groups else 1e-8)
 
 
 def test_a_logits_length_is_near_the_integral():
@@ -217,6 +219,33 @@ def test_a_threshold_is_a_tree_and_a_changing_slope_has_groups():
     drawn = found.sample(2000)
     assert (drawn["band"] == drawn["x"].between(-0.3, 1)).mean() > 0.97
     assert (drawn["y"] - (2 * drawn["sign"] - 1) * drawn["x"]).std() == pytest.approx(0.5, abs=0.06)
+
+
+def test_many_parents_whose_effects_add_are_a_logit():
+    random = np.random.default_rng(0)
+    causes = random.integers(2, size=(2000, 8))
+    found = mml.network(pd.DataFrame(causes).assign(y=2 * (causes.sum(1) - 4) > random.logistic(size=2000)))
+    assert found.arcs == [(cause, "y") for cause in range(8)] and found.forms["y"] == "logit"
+
+
+def test_an_idle_parent_opens_no_cheaper_form():
+    random = np.random.default_rng(0)
+    causes = random.integers(2, size=(3000, 4))
+    found = mml.network(pd.DataFrame(causes).assign(y=causes[:, :3].sum(1) > random.logistic(1, 1, 3000)))
+    assert found.arcs == [(cause, "y") for cause in range(3)] and found.probabilities[3, "y"] < 0.2
+
+
+def test_heavy_tails_fake_no_arcs_but_unequal_spreads_are_one():
+    random = np.random.default_rng(0)
+    groups = random.integers(3, size=500)
+    table = {
+        "group": groups,
+        "skewed": random.lognormal(size=500),
+        "wild": random.standard_cauchy(500),
+        "mostly 0": random.normal(size=500) * (random.random(500) < 0.15),
+        "spread": random.normal(size=500) * (1 + groups),
+    }
+    assert mml.network(table).arcs == [("group", "spread")]
 
 
 def test_parents_that_act_only_together_are_found_among_many():

@@ -58,7 +58,7 @@ class Families:
         self._explored: set[tuple[int, int]] = set()
         self._branched: set[tuple[int, int]] = set()
         for child, parents in enumerate(constraints.required):
-            self.fit(child, parents, trees=True)
+            self.fit(child, parents, costly=True)
 
     @cached_property
     def _tables(self) -> Tables:
@@ -74,9 +74,10 @@ class Families:
             return (REGRESSION, GROUPS) if parents & ~self.reals else (REGRESSION,)
         if parents & self.reals:
             return TABLE, LOGIT, TREE
+        if parents.bit_count() < 2:
+            return (TABLE,)
         rows = math.prod(self._levels[parent] for parent in members(parents))
-        is_large = parents.bit_count() > 1 and rows * (self._levels[child] - 1) > SMALL_TABLE
-        return (TABLE, TREE) if is_large else (TABLE,)
+        return (TABLE, LOGIT, TREE) if rows * (self._levels[child] - 1) > SMALL_TABLE else (TABLE, LOGIT)
 
     def _node(self, child: int, parents: int, form: int) -> Node | None:
         columns = members(parents)
@@ -96,7 +97,7 @@ class Families:
 
     def node(self, child: int, parents: int) -> Node:
         """The family, fitted in the form that gave its length."""
-        node = self._node(child, parents, self._forms.get((child, parents), self.forms(child, parents)[0]))
+        node = self._node(child, parents, self.form(child, parents))
         assert node is not None
         return node
 
@@ -130,15 +131,26 @@ class Families:
     def _extras(self, child: int, parents: int) -> tuple[int, ...]:
         return members((1 << self.d) - 1 & ~(parents | self.constraints.forbidden[child] | 1 << child))
 
-    def fit(self, child: int, parents: int, *, trees: bool) -> None:
-        """Try each form of one family. Trees are costly, so they may be left until later."""
+    def fit(self, child: int, parents: int, *, costly: bool) -> None:
+        """Try the forms of one family. The `costly` ones are trees, and logits on labels alone."""
         first, *others = self.forms(child, parents)
+        if not costly:
+            others = [form for form in others if form == GROUPS or (form == LOGIT and parents & self.reals)]
         for form in others if parents in self.lengths[child] else [first, *others]:
-            if (trees or form != TREE) and (child, parents, form) not in self._tried:
-                self._tried.add((child, parents, form))
-                node = self._node(child, parents, form)
-                if node and node.length < math.inf and self._record(child, parents, node.length):
-                    self._forms[child, parents] = form
+            self._try(child, parents, form)
+
+    def _try(self, child: int, parents: int, form: int) -> None:
+        if (child, parents, form) in self._tried:
+            return
+        self._tried.add((child, parents, form))
+        node = self._node(child, parents, form)
+        if node and node.length < math.inf and self._record(child, parents, node.length):
+            self._forms[child, parents] = form
+
+    def try_logit(self, child: int, parents: int) -> None:
+        if self.allows(child, parents) and LOGIT in self.forms(child, parents):
+            self.fit(child, parents, costly=False)
+            self._try(child, parents, LOGIT)
 
     def widen(self, child: int, parents: int) -> None:
         """Score the first form of each family that has one more parent."""
@@ -153,41 +165,42 @@ class Families:
             for extra, length in zip(extras, lengths.tolist(), strict=True):
                 self._record(child, parents | 1 << extra, length)
 
-    def _promising(self, child: int, parents: int) -> list[int]:
-        """The extra parents that are worth fitting one at a time."""
+    def _more(self, child: int, parents: int) -> list[int]:
+        """The sets with one more parent that are worth fitting one at a time."""
         extras = self._extras(child, parents)
         found = _least(extras, [self.lengths[child][parents | 1 << extra] for extra in extras])
         if self.reals >> child & 1:
             # A label may change only a spread or a slope, which a plain regression does not see.
             found += [extra for extra in extras if not self.reals >> extra & 1]
-        elif self.reals and extras:
+        elif extras and (self.reals or self.form(child, parents) == LOGIT):
             found += _least(extras, self._regressions.added(child, members(parents), np.array(extras)))
-        return found
+        return [parents | 1 << extra for extra in found]
 
-    def is_tree(self, child: int, parents: int) -> bool:
-        return self._forms.get((child, parents)) == TREE
+    def form(self, child: int, parents: int) -> int:
+        """The one that gave the family its length."""
+        return self._forms.get((child, parents), self.forms(child, parents)[0])
 
     def _fewer(self, child: int, parents: int) -> list[int]:
         return [parents ^ 1 << parent for parent in members(parents & ~self.constraints.required[child])]
 
     def explore(self, child: int, parents: int) -> None:
-        """Score the families that drop, swap or add one parent, in the forms other than trees."""
+        """Score the families that drop, swap or add one parent, in the forms that are not costly."""
         if (child, parents) in self._explored:
             return
         self._explored.add((child, parents))
         for fewer in [*self._fewer(child, parents), parents]:
-            self.fit(child, fewer, trees=False)
+            self.fit(child, fewer, costly=False)
             self.widen(child, fewer)
-        for extra in self._promising(child, parents):
-            self.fit(child, parents | 1 << extra, trees=False)
+        for more in self._more(child, parents):
+            self.fit(child, more, costly=False)
 
     def branch(self, child: int, parents: int) -> None:
-        """Grow the trees of a family, and of those of its neighbours that stand to gain."""
+        """Try the costly forms of a family, and of those of its neighbours that stand to gain."""
         self.explore(child, parents)
         if self.reals >> child & 1 or (child, parents) in self._branched:
             return
         self._branched.add((child, parents))
-        self.fit(child, parents, trees=True)
+        self.fit(child, parents, costly=True)
         others = []
         if extras := self._extras(child, parents):
             savings = self._tables.local_savings(child, members(parents), np.array(extras))
@@ -196,11 +209,14 @@ class Families:
             others += [
                 parents | 1 << extra for extra in _least([extras[i] for i in worthy], -savings[worthy])
             ]
-        if self.is_tree(child, parents):
+        if self.form(child, parents) == TREE:
             others += self._fewer(child, parents)
-            others += [parents | 1 << extra for extra in self._promising(child, parents)]
+            others += self._more(child, parents)
         for other in others:
-            self.fit(child, other, trees=True)
+            self.fit(child, other, costly=True)
+        if self.form(child, parents) == LOGIT:
+            for other in [*self._fewer(child, parents), *self._more(child, parents)]:
+                self.try_logit(child, other)
 
     def small(self, most: int) -> Iterator[tuple[int, int]]:
         """The families with at most so many parents besides those that are required, the smallest first."""

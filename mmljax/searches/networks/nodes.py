@@ -85,11 +85,23 @@ def table_length(by_alpha: np.ndarray) -> np.ndarray:
 
 
 def _counts(cells: Cells, child: int, places: np.ndarray, size: int) -> np.ndarray:
-    """A table of the child's labels with `size` rows, of which each row of the data has one of the `places`."""
+    """A table of the child's labels with `size` rows. `places` gives the one for each row of the data."""
     k = cells.levels[child]
     return 1.0 * np.bincount(places * k + cells.values[child].astype(int), minlength=size * k).reshape(
         size, k
     )
+
+
+def _condensed(cells: Cells, child: int, parents: Sequence[int]) -> tuple[Cells, np.ndarray]:
+    """Rows, and the counts of the child's labels in each. Rows are merged if all parents are labels."""
+    levels = cells.levels[list(parents)]
+    if not levels.all():
+        return cells, cells.design([child])
+    combinations = Combinations(cells.values[list(parents)].astype(int), levels)
+    examples = np.zeros(combinations.count, int)
+    examples[combinations.places] = np.arange(len(combinations.places))
+    counts = _counts(cells, child, combinations.places, combinations.count)
+    return cells._replace(values=cells.values[:, examples]), counts
 
 
 def _coded(counts: np.ndarray) -> tuple[float, np.ndarray]:
@@ -146,15 +158,8 @@ class Tree(LabelNode):
         self.child = child
         self.parents = parents
         labels = Labels(np.zeros(0, int), range(cells.levels[child]), ALPHAS[1])
-        places = np.arange(cells.values.shape[1])
-        if cells.levels[list(parents)].all():
-            # Rows with the same labels always share a leaf, so they are counted together.
-            places = Combinations(cells.values[list(parents)].astype(int), cells.levels[list(parents)]).places
-        labels.statistics = _counts(cells, child, places, places.max() + 1)
-        examples = np.zeros(len(labels.statistics), int)
-        examples[places] = np.arange(len(places))
-        columns = [one._replace(values=one.values[examples]) for one in cells.columns(parents)]
-        self.grown = grow(labels, columns)
+        examples, labels.statistics = _condensed(cells, child, parents)
+        self.grown = grow(labels, examples.columns(parents))
         counts = np.array([labels.statistics[rows].sum(0) for rows in self.grown.leaves])
         length, self.probabilities = _coded(counts)
         self.length = self.grown.naming + length if len(self.grown.used) == len(parents) else math.inf
@@ -174,15 +179,16 @@ class Logit(LabelNode):
         self.design = Design(cells, parents)
         # Each coefficient has a standard normal prior, and no label is a baseline.
         self.contrasts = linalg.helmert(cells.levels[child]) * LOG_ODDS_SD / math.sqrt(2)
-        design = self.design(cells)
-        is_label = cells.design([child])
+        examples, counts = _condensed(cells, child, parents)
+        design = self.design(examples)
+        sizes = counts.sum(1, keepdims=True)
         coefficients = np.zeros((design.shape[1], len(self.contrasts)))
         step = np.zeros_like(coefficients)
         cost = gain = math.inf
         while gain > CONVERGED:
             trial = coefficients + step
             logs = self._logs(design, trial)
-            trial_cost = (trial**2).sum() / 2 - np.vdot(logs, is_label)
+            trial_cost = (trial**2).sum() / 2 - np.vdot(logs, counts)
             if trial_cost > cost + CONVERGED:
                 step /= 2
                 gain /= 2
@@ -190,12 +196,13 @@ class Logit(LabelNode):
             coefficients = trial
             cost = trial_cost
             probabilities = np.exp(logs)
-            slope = design.T @ (is_label - probabilities) @ self.contrasts.T - coefficients
-            information = self._information(design, probabilities)
+            slope = design.T @ (counts - sizes * probabilities) @ self.contrasts.T - coefficients
+            information = self._information(design * sizes**0.5, probabilities)
             step = np.linalg.solve(information, slope.ravel()).reshape(slope.shape)
             gain = np.vdot(step, slope) / 2
         self.coefficients = coefficients + step
-        information = self._information(design, np.exp(self._logs(design, self.coefficients)))
+        probabilities = np.exp(self._logs(design, self.coefficients))
+        information = self._information(design * sizes**0.5, probabilities)
         self.length = float(cost + np.linalg.slogdet(information)[1] / 2 + TWO_PART * coefficients.size)
 
     def _logs(self, design: np.ndarray, coefficients: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from mmljax.searches.networks.families import Families
+from mmljax.searches.networks.families import TREE, Families
 from mmljax.searches.networks.graphs import (
     Graph,
     ancestral_order,
@@ -30,14 +30,13 @@ HEATS = (4.0, 2.0, 1.0, 0.5, 0.1)
 # The search ends after so many rounds in a row that find nothing shorter.
 PATIENCE = 3
 # The sampler's sweeps, and those before them that are thrown away.
-SWEEPS = 32
-BURN_IN = 8
-# It runs as many chains as take this many steps in a sweep, a step being one family in one chain's move.
-STEPS = 2**16
-FEWEST_CHAINS = 8
-MOST_CHAINS = 256
+SWEEPS = 20
+BURN_IN = 4
+# Its chains are few, but for tables so narrow that many cost next to nothing.
+SAMPLING_CHAINS = 8
+NARROW_CHAINS = 256
 # Networks are cheaper to draw than orders, so each sweep draws at least so many.
-DRAWS = 32
+DRAWS = 64
 # The neighbours of a family are scored if it is in this share of a sample.
 FREQUENT = 0.05
 
@@ -76,15 +75,25 @@ class Search:
             )
         return np.argsort(keys).argsort()
 
-    def _turn_arcs(self, *, trees: bool) -> None:
+    def _turn_arcs(self, *, costly: bool) -> None:
         """Score the two families that keep every dependence when an arc of the best network is reversed."""
         families = self.families
         for parent, child in arcs_of(self.best):
             shared = (self.best[parent] | self.best[child]) & ~(1 << parent)
-            is_tree_likely = families.is_tree(child, self.best[child]) or bool(families.reals >> child & 1)
+            is_tree_likely = families.form(child, self.best[child]) == TREE or bool(
+                families.reals >> child & 1
+            )
             for node, parents in (child, shared), (parent, shared | 1 << child):
                 if families.allows(node, parents):
-                    families.fit(node, parents, trees=trees and is_tree_likely)
+                    families.fit(node, parents, costly=costly and is_tree_likely)
+
+    def _branch(self) -> None:
+        """Try the costly forms in the best network."""
+        for node, parents in enumerate(self.best):
+            self.families.branch(node, parents)
+            # A table cannot afford many parents, so some of them may have been taken for children.
+            children = sum(1 << child for child, others in enumerate(self.best) if others >> node & 1)
+            self.families.try_logit(node, parents | children)
 
     def _round(self, starts: Sequence[Graph]) -> list[Graph]:
         """Anneal from each network, and score the neighbours of the families that the chains end with."""
@@ -105,18 +114,17 @@ class Search:
         families = self.families
         for family in families.small(self.d if self.d <= EXHAUSTIVE else int(self.d <= ALL_PAIRS)):
             families.widen(*family)
-            families.fit(*family, trees=self.d <= EXHAUSTIVE)
+            families.fit(*family, costly=self.d <= EXHAUSTIVE)
         graphs = [self.best] * CHAINS
         idle = 0
         while idle < PATIENCE:
             before = self.length(self.best)
             graphs = self._round(graphs)
-            # Trees are costly, so they wait until the network has stopped changing.
+            # The costly forms wait until the network has stopped changing.
             is_steady = self.length(self.best) == before
             if is_steady:
-                for family in enumerate(self.best):
-                    families.branch(*family)
-            self._turn_arcs(trees=is_steady)
+                self._branch()
+            self._turn_arcs(costly=is_steady)
             idle = idle + 1 if is_steady else 0
             # The longer half of the chains start again: one from the best, and the others afresh.
             graphs[CHAINS // 2 :] = [self.best, *[families.constraints.required] * (CHAINS // 2 - 1)]
@@ -129,15 +137,14 @@ class Search:
             arcs = self._arcs(drawn[-len(ranks) :])
             costs = np.log(self.random.gamma(self.pairs - arcs + 1) / self.random.gamma(arcs + 1))
             ranks = orders.sweep(ranks, costs, 1, summed=True)
-            for _ in range(-(-DRAWS // len(ranks))):
-                drawn += orders.graphs(ranks, costs, 1)
+            copies = -(-DRAWS // len(ranks))
+            drawn += orders.graphs(np.tile(ranks, (copies, 1)), np.tile(costs, copies), 1)
         self._consider(dict.fromkeys(drawn))
         return ranks, drawn[len(graphs) :]
 
     def sample(self) -> list[Graph]:
         """Draws from the posterior."""
-        steps = self.d * sum(map(len, self.families.serious))
-        chains = int(np.clip(STEPS // steps, FEWEST_CHAINS, MOST_CHAINS))
+        chains = NARROW_CHAINS if self.d <= EXHAUSTIVE else SAMPLING_CHAINS
         ranks = np.array([self._ranks(self.best) for _ in range(chains)])
         ranks, drawn = self._gibbs(ranks, [self.best] * chains, BURN_IN)
         for family, count in Counter(chain(*map(enumerate, drawn))).items():

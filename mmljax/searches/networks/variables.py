@@ -113,7 +113,8 @@ def read(table: object) -> tuple[list[Variable], Cells]:
         )
     if d > MAX_COLUMNS:
         raise DataError(f"`table` has {d:,} columns, and the limit is {MAX_COLUMNS}. Choose some of them.")
-    columns = read_columns(frame, "`table`")
+    named = zip(read_columns(frame, "`table`"), frame.columns.tolist(), strict=True)
+    columns = [column._replace(name=name) for column, name in named]
     _refuse_missing(columns, frame)
     variables = list(map(Variable.of, columns))
     cells = _cells(variables, columns)
