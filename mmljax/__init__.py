@@ -47,7 +47,8 @@ from mmljax.searches.clusters.clustering import Clustering, cluster
 from mmljax.searches.networks.network import Network, network
 from mmljax.searches.segments.segmentation import Segmentation, segment
 from mmljax.searches.strict.code import StrictMML, smml
-from mmljax.searches.terms.selection import Terms, select_terms
+from mmljax.searches.terms.result import Terms
+from mmljax.searches.terms.selection import select_terms
 from mmljax.searches.trees.result import Tree
 from mmljax.searches.trees.search import tree
 from mmljax.studies.simulation import simulate

@@ -19,12 +19,15 @@ from mmljax.core.errors import DataError
 from mmljax.core.model import Model
 from mmljax.host.data.accuracy import plain_accuracy
 from mmljax.host.data.conversion import to_pandas
+from mmljax.host.data.schema import Inputs, Schema
 from mmljax.host.fitting import whole_number
 from mmljax.models.location_scale import COLLINEAR, multivariate_normal
 from mmljax.models.whitening import EPSILON
 from mmljax.searches.clusters.clustering import Clustering, cluster
-from mmljax.searches.terms.products import ROUNDINGS, products
-from mmljax.searches.terms.selection import Terms, select_terms
+from mmljax.searches.terms.products import ROUNDINGS
+from mmljax.searches.terms.regressions import FamilyLike
+from mmljax.searches.terms.result import Terms
+from mmljax.searches.terms.selection import select_terms
 
 Seed = int | np.random.RandomState | None
 Rows: TypeAlias = np.ndarray | pd.DataFrame
@@ -60,10 +63,11 @@ class Estimator(BaseEstimator):
 
 
 class MMLRegressor(RegressorMixin, Estimator):
-    """Linear regression on the products of columns that give the shortest message, by `select_terms`.
+    """Regression on the products of columns that give the shortest message, by `select_terms`.
 
     Args:
         degree: The most columns in a product, from 1 to 4. With 2 the terms are linear, square and product.
+        family, keep, hierarchy: As for `select_terms`. The family must be one of numbers.
         random_state: For the search's restarts. An integer is the `seed` of `select_terms`.
 
     Attributes:
@@ -71,7 +75,7 @@ class MMLRegressor(RegressorMixin, Estimator):
         term_names_: The same in words, such as `"dose*age"`.
         coef_: A coefficient for each of `terms_`, not for each column.
         intercept_: The intercept, which is always in.
-        sd_: The standard deviation of the noise.
+        sd_: The standard deviation of the noise, or None if the family is not the normal.
         length_: The message length in nits. It is NaN if `y` is constant.
         selection_: The result of `select_terms`, with standard errors. It is None if `y` is constant.
         n_features_in_: The number of columns.
@@ -88,23 +92,39 @@ class MMLRegressor(RegressorMixin, Estimator):
 
     selection_: Terms | None
 
-    def __init__(self, degree: int = 2, *, random_state: Seed = 0) -> None:
+    def __init__(
+        self,
+        degree: int = 2,
+        *,
+        family: FamilyLike = "normal",
+        keep: object = (),
+        hierarchy: bool = False,
+        random_state: Seed = 0,
+    ) -> None:
         self.degree = degree
+        self.family = family
+        self.keep = keep
+        self.hierarchy = hierarchy
         self.random_state = random_state
 
-    def fit(self, X: object, y: object) -> Self:
-        """Choose the terms and estimate their coefficients. `X` has the shape `(n_samples, n_features)`."""
+    def fit(self, X: object, y: object, sample_weight: object = None) -> Self:
+        """Choose the terms and estimate their coefficients. The weights are frequencies."""
+        if self.family in ("ordinal", "multinomial"):
+            raise ValueError(f"The {self.family} family is one of labels. Use `select_terms` itself.")
         y = to_pandas(y, "`y`")
         table, values = self._validated(X, y=y, dtype=np.float64, y_numeric=True, ensure_min_samples=2)
         values = values.astype(np.float64)
         seed = _seed_of(self.random_state)
-        if _varies(values):
-            selection = select_terms(values, self._named(table), degree=self.degree, seed=seed)
+        weights = Schema().read_checked(Inputs.of(values, None, sample_weight)).weights
+        counted = values[weights > 0]
+        if _varies(counted):
+            options = {name: getattr(self, name) for name in ("degree", "family", "keep", "hierarchy")}
+            selection = select_terms(values, self._named(table), weights=weights, seed=seed, **options)
             self.selection_ = selection
             self.terms_ = selection.terms
             self.term_names_ = selection.names
             self.coef_ = selection.coefficients
-            self.intercept_ = selection.intercept
+            self.intercept_ = float(selection.intercept)
             self.sd_ = selection.sd
             self.length_ = selection.length
         else:
@@ -113,7 +133,7 @@ class MMLRegressor(RegressorMixin, Estimator):
             self.terms_ = []
             self.term_names_ = []
             self.coef_ = np.zeros(0)
-            self.intercept_ = float(values[0])
+            self.intercept_ = float(counted[0])
             self.sd_ = 0.0
             self.length_ = math.nan
         return self
@@ -121,7 +141,10 @@ class MMLRegressor(RegressorMixin, Estimator):
     def predict(self, X: object) -> np.ndarray:
         """The mean of `y` for each row."""
         check_is_fitted(self, "terms_")
-        return self.intercept_ + products(self._table(X), self.terms_) @ self.coef_
+        table = self._table(X)
+        if self.selection_ is None:
+            return np.full(len(table), self.intercept_)
+        return np.array(self.selection_.predict(self._named(table)))
 
 
 def _standardised(table: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

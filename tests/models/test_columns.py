@@ -122,8 +122,8 @@ def test_columns_that_cannot_serve_are_refused():
         mml.fit(mml.models.linear_regression(["dose", "age"]), Y, TRIAL)
     with pytest.raises(mml.DataError, match="polynomial needs numbers"):
         mml.fit(mml.models.polynomial(1), Y, TRIAL["site"])
-    with pytest.raises(mml.DataError, match=r"'site' .*get_dummies"):
-        mml.select_terms(Y, TRIAL[["dose", "site"]])
+    with pytest.raises(mml.DataError, match="row 7, column 'age'"):
+        mml.select_terms(Y, TRIAL[["dose", "age"]])
 
 
 def test_each_group_gets_its_own_least_squares(fits):

@@ -10,12 +10,13 @@ from mmljax.adapters.plots import canvas
 from mmljax.adapters.plots.canvas import INK, Style, axes, entry, finish, name_ticks, nothing, short
 from mmljax.adapters.reports.page import counted
 from mmljax.adapters.reports.summaries import setting_text
+from mmljax.adapters.reports.terms import row_names
 from mmljax.core.spaces.layout import element_names
 from mmljax.host.comparison_results import Comparison, Comparisons
 from mmljax.host.evidence import Evidence
 from mmljax.host.presentation import Axes, plot_of
 from mmljax.searches.strict.code import StrictMML
-from mmljax.searches.terms.selection import Terms
+from mmljax.searches.terms.result import Terms
 from mmljax.studies.study import ERRORS, Study
 from mmljax.studies.table import LEVEL
 
@@ -122,8 +123,9 @@ def of_terms(result: Terms, ax: Axes | None) -> Axes:
     if not result.terms:
         return nothing(ax, title, "No term shortens the message.")
     # Terms have units of their own, so only their ratios to their errors can share an axis.
-    ratios = result.coefficients / result.stderr[1:]
-    names = [f"{name}: {value:.3g}" for name, value in zip(result.names, result.coefficients, strict=True)]
+    frame = result.to_frame().query("degree > 0")
+    ratios = (frame["estimate"] / frame["stderr"]).to_numpy()
+    names = [f"{name}: {value:.3g}" for name, value in zip(row_names(frame), frame["estimate"], strict=True)]
     title += canvas.forest(ax, names, ratios, ratios - 2, ratios + 2)
     ax.axvline(0, color=INK, linewidth=0.8)
     return finish(ax, f"{title} The errors ignore the search.", "coefficient, in standard errors (± 2)")

@@ -27,7 +27,6 @@ from mmljax.host.results import Fit, Fits
 from mmljax.searches.clusters.clustering import Clustering
 from mmljax.searches.clusters.search import PER_COMPONENT
 from mmljax.searches.strict.code import StrictMML
-from mmljax.searches.terms.selection import Terms
 from mmljax.studies.study import Study
 from mmljax.studies.table import LEVEL, Setting
 
@@ -220,25 +219,6 @@ def of_clustering(clustering: Clustering) -> Page:
     blocks += [Table(("classes", "length", "difference"), tried), *priors(fit)]
     facts = Table(None, [report.information(fit), *report.resolution_of(fit)])
     return Page(_clustering_verdict(clustering), [*blocks, facts])
-
-
-@page_of.register
-def of_terms(result: Terms) -> Page:
-    chosen = f"{len(result.terms)} of {result.candidates:,} terms"
-    verdict = f"Chose {chosen}, on {result.observations:,} observations."
-    if result.exact:
-        verdict += " They fit exactly, so `sd` and the length reflect only rounding error."
-    rows = [(name, f"{value:.6g}", f"{error:.3g}") for name, _, value, error in result.to_frame().to_numpy()]
-    parts = {
-        "naming the terms": result.naming,
-        "regression": result.length - result.naming,
-        "length": result.length,
-        "with no terms": result.null_length,
-    }
-    estimates = Table(("term", "estimate", "stderr"), [*rows, ("sd", f"{result.sd:.6g}", "")])
-    facts = [("prior", "that of models.linear_regression"), ("Fisher information", "in closed form")]
-    caution = "The standard errors take the terms as given, and ignore the search."
-    return Page(verdict, [estimates, caution, in_nits_and_bits("message", parts), Table(None, facts)])
 
 
 @page_of.register

@@ -1,300 +1,358 @@
-"""The search for the subset of terms with the shortest message.
-
-A descent adds, drops or swaps one term at a time. Correlated terms trap it, since a wrong term can stand in
-for several right ones, and some terms explain nothing until their partners are in. So from each local
-minimum the search overshoots, with several more terms at once, prunes, and descends again.
-"""
+"""Subsets of the terms: their lengths by least squares, and those of their neighbours by updates of it."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from scipy.linalg import solve_triangular
+from scipy import sparse
+from scipy.linalg.lapack import dtrtri
 from scipy.special import gammaln
 
 from mmljax.core.length import LOG_TAU, mml87
 from mmljax.models.priors import LOCATION_RANGE, SCALE_RANGE
 from mmljax.models.whitening import BLURRED, OWN_ROUNDING
-from mmljax.searches.terms.products import ROUNDINGS, Candidates
+from mmljax.searches.terms.products import ROUNDINGS, Candidates, Geometry
+
+# One number, or an array of them.
+Numbers: TypeAlias = Any
+# For each width: some terms, and for each a row of that many columns.
+Blocks: TypeAlias = list[tuple[np.ndarray, np.ndarray]]
 
 # The iteration for the variance gains at least a digit in every few steps, and at once when rows are many.
 TOLERANCE = 1e-12
 MAX_STEPS = 200
-
-# A move must save this many nits, so that equivalent subsets never replace one another.
-GAIN = 1e-6
-# The best pairs and families that are tried, and the terms among which pairs are sought.
-TRIED = 3
-PAIRED = 1000
-# Inner products tell two terms apart only if the squared sine of their angle is above this.
-PARALLEL = 1e-10
-# The terms that are forced in before pruning, beyond half as many as there already are.
-OVERSHOOT = 4
-# The most terms that one move brings in together.
-WHOLESALE = 100
-# The search ends when this many random restarts in a row have found nothing shorter.
-PATIENCE = 24
-# Families are scored this many at a time, to bound the memory.
-BLOCK = 512
+# Blocks are scored with about this many columns at a time, to bound the memory.
+BLOCK = 2048
 
 
-def naming(k: int, count: int) -> float:
+def naming(k: Numbers, count: int) -> Numbers:
     """The nits that state `k`, at a bit for each term and one to stop, and which `k` of `count` terms."""
-    return (k + 1) * math.log(2) + float(gammaln(count + 1) - gammaln(k + 1) - gammaln(count - k + 1))
+    return (k + 1) * math.log(2) + gammaln(count + 1) - gammaln(k + 1) - gammaln(count - k + 1)
 
 
-def variance(n: int, k: int, unexplained: float) -> float:
+def variance(n: float, k: Numbers, unexplained: Numbers) -> Numbers:
     """The MML87 estimate of the noise's variance. The prior shrinks the fit by `n / (n + variance)`."""
-    estimate = 0.0
+    inflation = n / (n - k - 1)
+    estimate = inflation * unexplained
     for _ in range(MAX_STEPS):
-        shrunk = (1 - unexplained) * (estimate / (n + estimate)) ** 2
         last = estimate
-        estimate = n * (unexplained + shrunk) / (n - k - 1)
-        if estimate - last <= TOLERANCE * estimate:
+        estimate = inflation * (unexplained + (1 - unexplained) * (estimate / (n + estimate)) ** 2)
+        if not np.count_nonzero(estimate - last > TOLERANCE * estimate):
             break
     return estimate
 
 
-def regression_length(n: int, k: int, unexplained: float) -> float:
-    """The length of `linear_regression`, with an intercept and `k` terms, for a `y` of unit variance.
+def regression_length(n: float, k: Numbers, unexplained: Numbers) -> Numbers:
+    """The length of `linear_regression`, with an intercept and `k` columns, for a `y` of unit variance.
 
-    Under its prior that depends on the terms only through the share of the variance that they leave
+    Under its prior that depends on the columns only through the share of the variance that they leave
     `unexplained`.
     """
     noise = variance(n, k, unexplained)
+    log_noise = np.log(noise)
     log_ranges = math.log(2 * LOCATION_RANGE * 2 * math.log(SCALE_RANGE))
     # The prior is log-uniform in `sd`, and normal in the coefficients, which it shrinks by this factor.
     shrinkage = n / (n + noise)
     explained = 1 - unexplained
-    log_prior = -log_ranges - (math.log(noise) + k * LOG_TAU + explained * shrinkage**2) / 2
-    fisher = ((k + 2) * math.log(n / noise) + math.log(2)) / 2
+    log_prior = -log_ranges - (log_noise + k * LOG_TAU + explained * shrinkage**2) / 2
+    fisher = ((k + 2) * (math.log(n) - log_noise) + math.log(2)) / 2
     squares = n * (unexplained + explained * (1 - shrinkage) ** 2) / noise
-    log_likelihood = -(n * (LOG_TAU + math.log(noise)) + squares) / 2
+    log_likelihood = -(n * (LOG_TAU + log_noise) + squares) / 2
     return mml87(log_prior, fisher, log_likelihood, k + 2)
 
 
-class Subset:
-    """Least squares on some of the candidates. It leaves out any that those before it already span."""
+def _incidence(lists: Sequence[Sequence[int]]) -> sparse.csr_array:
+    ends = np.cumsum([0, *map(len, lists)])
+    listed = np.array([place for places in lists for place in places], int)
+    return sparse.csr_array((np.ones(len(listed), int), listed, ends), (len(lists), len(lists)))
 
-    def __init__(self, search: "SubsetSearch", places: Iterable[int]) -> None:
-        self.search = search
-        self.pool = search.pool
-        self.places = list(dict.fromkeys(map(int, places)))
-        while True:
-            tried = self.places[: search.most]
-            self.basis, root = np.linalg.qr(self.pool.columns[:, tried])
-            rounding = self.pool.rounding[tried]
-            sound = np.diag(root) ** 2 > (OWN_ROUNDING / BLURRED * rounding) ** 2
-            if sound.all():
-                identity = np.eye(len(root))
-                self.inverse = solve_triangular(root, identity, check_finite=False) if tried else root
-                sound = rounding @ np.abs(self.inverse) < BLURRED
-            if sound.all():
-                break
-            del self.places[sound.argmin()]
-        self.places = tried
-        self.key = frozenset(tried)
-        self.k = len(tried)
-        projection = self.pool.y @ self.basis
-        self.slopes = self.inverse @ projection
-        self.residual = self.pool.y - self.basis @ projection
-        # Below the rounding error of the sum, one exact fit is as good as another.
-        self.floor = (ROUNDINGS * (self.pool.y_rounding + np.abs(self.slopes) @ rounding)) ** 2
-        self.unexplained = min(1.0, max(self.residual @ self.residual, self.floor))
-        self.length = search.length(self.k, self.unexplained)
 
-    def plus(self, places: Iterable[int]) -> "Subset":
-        return Subset(self.search, [*self.places, *places])
+class LeastSquares:
+    """Which subsets of the candidates are allowed, and the length of each.
 
-    def without(self, position: int, *added: int) -> "Subset":
-        return Subset(self.search, [*self.places[:position], *self.places[position + 1 :], *added])
+    Args:
+        cost: A regression's length, from its number of coefficients and the share that it leaves unexplained.
+        n: The number of observations. The intercept and the noise each need one.
+        hierarchy: Whether a term needs its factors.
+
+    Attributes:
+        owners, members: The term of each of the geometry's columns, and the columns of each term.
+        kept, needs: The terms that are always in; and for each term, the others that it brings.
+        margins: For each term, the others that it takes the place of.
+        most: The greatest number of coefficients.
+    """
+
+    def __init__(
+        self,
+        pool: Candidates,
+        geometry: Geometry,
+        cost: Callable[[Numbers, Numbers], Numbers],
+        n: float,
+        hierarchy: bool,
+    ) -> None:
+        self.pool = pool
+        self.geometry = geometry
+        self.cost = cost
+        self.hierarchy = hierarchy
+        self.count = len(pool.terms)
+        predictors = len(geometry.rounding) // max(len(pool.design), 1)
+        self.owners = pool.owners.repeat(predictors)
+        self.members: list[list[int]] = [[] for _ in pool.terms]
+        for column, place in enumerate(self.owners.tolist()):
+            self.members[place].append(column)
+        self.most = max(0, min(*geometry.columns.shape, math.floor(n - 2) * predictors))
+        self.needs = pool.factors if hierarchy else [[]] * self.count
+        self.kept = self._with_factors(pool.kept)
+        kept = set(self.kept)
+        self.margins = [[at for at in some if not hierarchy and at not in kept] for some in pool.margins]
+        self.has_margins = any(self.margins)
+
+    def _with_factors(self, places: Iterable[int]) -> list[int]:
+        return list(dict.fromkeys(one for place in places for one in (*self.needs[place], place)))
+
+    def allowed(self, places: Iterable[int]) -> list[int]:
+        """The kept terms and these, each after any that it needs, and without any that it replaces."""
+        wanted = self._with_factors([*self.kept, *map(int, places)])
+        if not self.has_margins:
+            return wanted
+        replaced = {margin for place in wanted for margin in self.margins[place]}
+        return [place for place in wanted if place not in replaced]
+
+    def free(self, places: Sequence[int]) -> list[int]:
+        """Those of a subset's terms that it may drop."""
+        held = {factor for place in places for factor in self.needs[place]}.union(self.kept)
+        return [place for place in places if place not in held]
+
+    def naming(self, terms: Numbers) -> Numbers:
+        """The receiver knows the terms that are kept."""
+        return naming(terms - len(self.kept), self.count - len(self.kept))
+
+    def length(self, terms: Numbers, k: Numbers, unexplained: Numbers) -> Numbers:
+        return self.cost(k, unexplained) + self.naming(terms)
+
+    def blocks(self, companions: Sequence[Sequence[int]]) -> Blocks:
+        """The columns of each term together with its `companions`."""
+        by_width: dict[int, dict[int, list[int]]] = {}
+        for place, others in enumerate(companions):
+            columns = [column for one in (place, *others) for column in self.members[one]]
+            by_width.setdefault(len(columns), {})[place] = columns
+        blocks = []
+        for width, alike in by_width.items():
+            places = np.array(list(alike))
+            rows = np.array(list(alike.values()))
+            step = max(1, BLOCK // width)
+            blocks += [(places[at : at + step], rows[at : at + step]) for at in range(0, len(places), step)]
+        return blocks
 
     @cached_property
-    def removals(self) -> np.ndarray:
-        """`y` along the direction that each term alone supplies. Dropping the term loses its square."""
-        return self.slopes / np.linalg.norm(self.inverse, axis=1)
+    def entering(self) -> Blocks:
+        return self.blocks(self.needs)
+
+    @cached_property
+    def families(self) -> Blocks:
+        return self.blocks(self.pool.factors)
+
+    @cached_property
+    def relations(self) -> tuple[sparse.csr_array, sparse.csr_array]:
+        return _incidence(self.needs), _incidence(self.margins)
+
+
+class Moves(NamedTuple):
+    """What adding or dropping each term would do. A length is infinite where the move is not allowed.
+
+    Attributes:
+        lengths, unexplained, k: Those of the subset that it leads to.
+        is_single: Whether it changes no other term.
+    """
+
+    lengths: np.ndarray
+    unexplained: np.ndarray
+    k: np.ndarray
+    is_single: np.ndarray
+
+
+def losses(inverse: np.ndarray, slopes: np.ndarray, owners: np.ndarray, places: list[int]) -> np.ndarray:
+    """The share of the variance that is lost with the columns of each of some terms."""
+    count = max(places, default=0) + 1
+    found = np.bincount(owners, slopes**2 / np.einsum("ij,ij->i", inverse, inverse), count)[places]
+    widths = np.bincount(owners, minlength=count)[places]
+    for position in np.flatnonzero(widths > 1):
+        own = owners == places[position]
+        lost = slopes[own] @ dtrtri(np.linalg.qr(inverse[own].T, "r"))[0]
+        found[position] = lost @ lost
+    return found
+
+
+class Subset:
+    """Least squares on some of the candidates. It leaves out any column that those before it already span.
+
+    Attributes:
+        places, columns, k: Its terms, its columns, and the number of those.
+        overlaps: Whether any column was left out.
+    """
+
+    def __init__(self, problem: LeastSquares, places: Iterable[int]) -> None:
+        self.problem = problem
+        self.geometry = geometry = problem.geometry
+        self.places = problem.allowed(places)
+        self.columns = [column for place in self.places for column in problem.members[place]]
+        wanted = len(self.columns)
+        while not self._factorise():
+            pass
+        self.k = len(self.columns)
+        self.owners = problem.owners[self.columns]
+        if self.k < wanted:
+            self.places = problem.allowed(self.owners)
+        self.overlaps = self.k < sum(len(problem.members[place]) for place in self.places)
+        self.key = frozenset(self.places)
+        projection = geometry.y @ self.basis
+        self.slopes = self.inverse @ projection
+        self.residual = geometry.y - self.basis @ projection
+        # Below the rounding error of the sum, one exact fit is as good as another.
+        rounding = geometry.y_rounding + np.abs(self.slopes) @ geometry.rounding[self.columns]
+        self.floor = float(ROUNDINGS * rounding) ** 2
+        self.unexplained = min(1.0, max(float(self.residual @ self.residual), self.floor))
+        self.is_exact = bool(self.k and self.unexplained <= self.floor)
+
+    def _factorise(self) -> bool:
+        """Factorise the columns; or else remove one that is not new, or the terms that have no room."""
+        most = self.problem.most
+        tried = self.columns[:most]
+        self.basis, root = np.linalg.qr(self.geometry.columns[:, tried])
+        rounding = self.geometry.rounding[tried]
+        sound = root.diagonal() ** 2 > (OWN_ROUNDING / BLURRED * rounding) ** 2
+        if sound.all():
+            self.inverse = dtrtri(root)[0] if tried else root
+            sound = rounding @ np.abs(self.inverse) < BLURRED
+        if not sound.all():
+            del self.columns[sound.argmin()]
+            return False
+        if len(self.columns) > most:
+            owners = self.problem.owners
+            self.columns = [column for column in tried if owners[column] != owners[self.columns[most]]]
+        return len(self.columns) == len(tried)
+
+    @cached_property
+    def length(self) -> float:
+        return float(self.problem.length(len(self.places), self.k, self.unexplained))
+
+    def plus(self, places: Iterable[int]) -> "Subset":
+        return Subset(self.problem, [*self.places, *places])
+
+    def replacing(self, dropped: int, *added: int) -> list[int]:
+        return [*(place for place in self.places if place != dropped), *added]
+
+    def moved(self, place: int) -> list[int]:
+        """The terms, once this one is added or dropped."""
+        return self.replacing(place) if place in self.key else self.problem.allowed([*self.places, place])
 
     @cached_property
     def projections(self) -> np.ndarray:
-        return self.basis.T @ self.pool.columns
+        return self.basis.T @ self.geometry.columns
 
     @cached_property
     def rest(self) -> np.ndarray:
-        """What each candidate has that the subset lacks. Subtracting squared lengths would lose it."""
-        return self.pool.columns - (self.projections.T @ self.basis.T).T
+        """What each column has that the subset lacks. Subtracting squared lengths would lose it."""
+        return self.geometry.columns - (self.projections.T @ self.basis.T).T
 
     @cached_property
     def novelty(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Of each `rest`: its squared length, the least that is above rounding, and its product with `y`."""
-        inherited = self.pool.rounding[self.places] @ np.abs(self.inverse @ self.projections)
-        least = (np.maximum(self.pool.rounding + inherited, OWN_ROUNDING * self.pool.rounding) / BLURRED) ** 2
+        rounding = self.geometry.rounding
+        inherited = rounding[self.columns] @ np.abs(self.inverse @ self.projections)
+        least = (np.maximum(rounding + inherited, OWN_ROUNDING * rounding) / BLURRED) ** 2
         return np.einsum("ij,ij->j", self.rest, self.rest), least, self.residual @ self.rest
 
     @cached_property
-    def gains(self) -> np.ndarray:
-        """The share of the variance that each candidate would add, or -1 if it has nothing new."""
+    def column_gains(self) -> np.ndarray:
+        """The share of the variance that each column would add, or -1 if it has nothing new."""
         squares, least, products = self.novelty
         return np.where(squares > least, products**2 / np.maximum(squares, least), -1)
 
-    def neighbours(self) -> Iterator["Subset"]:
-        """The best subsets with one term fewer, one more, and one changed."""
-        if self.k:
-            yield self.without(int(np.abs(self.removals).argmin()))
-        if self.unexplained <= self.floor and self.k:
-            return
-        if self.k < self.search.most and self.gains.max() > 0:
-            yield self.plus([int(self.gains.argmax())])
-        if self.k:
-            squares, least, products = self.novelty
-            shares = self.inverse @ self.projections / np.linalg.norm(self.inverse, axis=1)[:, None]
-            lost = self.removals[:, None]
-            squares = squares + shares**2
-            gains = np.where(squares > least, (products + shares * lost) ** 2 / (squares + least), 0)
-            changes = gains - lost**2
-            changes[:, self.places] = -np.inf
-            position, place = divmod(int(changes.argmax()), changes.shape[1])
-            if changes[position, place] > 0:
-                yield self.without(position, place)
-
-    def best_pairs(self) -> list[np.ndarray]:
-        """Pairs that explain the most together, as two terms that are nearly alike may by differing."""
-        among = np.argsort(-self.gains, kind="stable")[: min(PAIRED, int((self.gains >= 0).sum()))]
-        squares, _, _ = self.novelty
-        units = self.rest[:, among] / np.sqrt(squares[among])
-        cosines = units.T @ units
-        singly = self.residual @ units
-        sines = 1 - cosines**2
-        second = np.where(sines > PARALLEL, (singly - cosines * singly[:, None]) ** 2, 0)
-        gains = np.triu(singly[:, None] ** 2 + second / np.maximum(sines, PARALLEL), 1)
-        rows = np.argsort(-gains.max(1, initial=0), kind="stable")[:TRIED]
-        return [among[[row, gains[row].argmax()]] for row in rows]
-
-    def best_families(self) -> list[np.ndarray]:
-        """Terms that explain the most together with their factors, as in a product of centred columns."""
-        families = self.pool.families
+    def block_gains(self, blocks: Blocks) -> tuple[np.ndarray, np.ndarray]:
+        """For each term, the share of the variance that its block would add, and how many new columns."""
         _, least, _ = self.novelty
-        gains = np.zeros(len(self.pool.terms))
-        for start in range(0, len(families), BLOCK):
-            units: list[np.ndarray] = []
-            for members in families[start : start + BLOCK].T:
-                new = self.rest[:, members]
-                for unit in units:
-                    new -= unit * np.einsum("ij,ij->j", unit, new)
-                squares = np.einsum("ij,ij->j", new, new)
-                counts = (members >= 0) & (squares > least[members])
-                units.append(new / np.sqrt(np.where(counts, squares, np.inf)))
-                gains[start : start + BLOCK] += (self.residual @ units[-1]) ** 2
-        return [family[family >= 0] for family in families[np.argsort(-gains, kind="stable")[:TRIED]]]
+        gains = np.zeros(self.problem.count)
+        counts = np.zeros(self.problem.count, int)
+        for places, members in blocks:
+            if members.shape[1] == 1:
+                single = self.column_gains[members[:, 0]]
+                gains[places] = np.maximum(single, 0)
+                counts[places] = single >= 0
+                continue
+            # This is Gram-Schmidt, for all the blocks of a width at once.
+            rest = self.rest.T[members.T]
+            for position, new in enumerate(rest):
+                squares = np.einsum("ij,ij->i", new, new)
+                is_new = squares > least[members[:, position]]
+                new /= np.sqrt(np.where(is_new, squares, np.inf))[:, None]
+                later = rest[position + 1 :]
+                later -= np.einsum("kij,ij->ki", later, new)[..., None] * new
+                gains[places] += (new @ self.residual) ** 2
+                counts[places] += is_new
+        return gains, counts
 
+    @cached_property
+    def additions(self) -> tuple[np.ndarray, np.ndarray]:
+        """The `block_gains` of adding each term. One that cannot be added has no new columns."""
+        gains, counts = self.block_gains(self.problem.entering)
+        counts[(self.k + counts > self.problem.most) | self.is_exact] = 0
+        counts[self.places] = 0
+        return np.where(counts > 0, gains, 0), counts
 
-class SubsetSearch:
-    """The search among the candidates of one dataset of `n` rows."""
+    @cached_property
+    def moves(self) -> Moves:
+        problem = self.problem
+        gains, counts = self.additions
+        squares = self.residual @ self.residual - gains
+        k = self.k + counts
+        is_allowed = counts > 0
+        others = np.zeros(problem.count, int)
+        if problem.hierarchy or problem.has_margins:
+            is_in = np.isin(np.arange(problem.count), self.places)
+            needs, margins = problem.relations
+            others = (needs @ ~is_in - margins @ is_in) * is_allowed
+        terms = len(self.places) + is_allowed + others
+        free = problem.free(self.places)
+        is_allowed[free] = True
+        terms[free] -= 1
+        squares[free] += losses(self.inverse, self.slopes, self.owners, free)
+        k[free] -= np.bincount(self.owners, minlength=problem.count)[free]
+        # Without a term, a column of another that it had spanned comes back.
+        for place in free if self.overlaps else ():
+            smaller = Subset(problem, self.replacing(place))
+            squares[place] = smaller.unexplained
+            k[place] = smaller.k
+        unexplained = squares.clip(max(self.floor, np.finfo(float).tiny), 1)
+        lengths = np.where(is_allowed, problem.length(terms, k, unexplained), np.inf)
+        return Moves(lengths, unexplained, k, others == 0)
 
-    def __init__(self, pool: Candidates, n: int) -> None:
-        self.pool = pool
-        self.n = n
-        self.count = len(pool.terms)
-        # The intercept and `sd` each need a row.
-        self.most = min(self.count, n - 2)
-        # For each subset that a descent has passed through, the local minimum at which it ended.
-        self.minima: dict[frozenset[int], frozenset[int]] = {}
-        self.polished: set[frozenset[int]] = set()
-
-    def length(self, k: int, unexplained: float) -> float:
-        return regression_length(self.n, k, unexplained) + naming(k, self.count)
-
-    def descend(self, subset: Subset) -> Subset:
-        """The local minimum that steepest descent reaches."""
-        passed = []
-        while subset.key not in self.minima:
-            passed.append(subset.key)
-            best = min(subset.neighbours(), key=lambda other: other.length, default=subset)
-            if best.length < subset.length - GAIN:
-                subset = best
-            else:
-                self.minima[subset.key] = subset.key
-        end = self.minima[subset.key]
-        self.minima |= dict.fromkeys(passed, end)
-        return Subset(self, sorted(end))
-
-    def prune(self, subset: Subset) -> Subset:
-        """The shortest subset on the path that drops the least useful term, again and again."""
-        places = list(subset.places)
-        inverse = subset.inverse
-        slopes = subset.slopes
-        unexplained = subset.unexplained
-        best = (subset.length, list(places))
-        while places:
-            norms = np.linalg.norm(inverse, axis=1)
-            position = int(np.abs(slopes / norms).argmin())
-            lost = slopes[position] / norms[position]
-            direction = inverse[position] / norms[position]
-            shares = inverse @ direction
-            slopes = np.delete(slopes - shares * lost, position)
-            inverse = np.delete(inverse - np.outer(shares, direction), position, 0)
-            del places[position]
-            unexplained = min(1.0, unexplained + lost**2)
-            best = min(best, (self.length(len(places), unexplained), list(places)))
-        return Subset(self, best[1])
-
-    def grow(self, subset: Subset, barred: Iterable[int] = ()) -> Subset:
-        """The subset with several more terms, each the best at its turn, whether or not they pay."""
-        barred = list(barred)
-        for _ in range(min(OVERSHOOT + subset.k // 2, WHOLESALE, self.most - subset.k)):
-            gains = subset.gains.copy()
-            gains[barred] = -1
-            if gains.max() <= 0 or subset.unexplained <= subset.floor:
-                break
-            subset = subset.plus([int(gains.argmax())])
-        return subset
-
-    def _among(self, variables: set[int], degree: float) -> list[int]:
-        terms = enumerate(self.pool.terms)
-        return [place for place, term in terms if len(term) <= degree and variables.issuperset(term)]
-
-    def overshoots(self, subset: Subset) -> Iterator[Subset]:
-        yield self.grow(subset)
-        yield from map(subset.plus, subset.best_families())
-        yield from map(subset.plus, subset.best_pairs())
-        used = {column for place in subset.places for column in self.pool.terms[place]}
-        yield subset.plus(self._among(used, np.inf)[:WHOLESALE])
-        # With the linear terms in, a product is judged only by its curvature, whatever its factors' means.
-        every = {term[0] for term in self.pool.terms}
-        for variables in (used, every):
-            linear = self._among(variables, 1)[: min(WHOLESALE, self.most // 2)]
-            yield self.grow(Subset(self, linear))
-            yield self.grow(subset.plus(linear))
-        if self.count <= min(WHOLESALE, self.most):
-            yield Subset(self, range(self.count))
-
-    def polish(self, subset: Subset) -> Subset:
-        """Overshoot, prune and descend, until no overshoot leads to a shorter message."""
-        while subset.key not in self.polished:
-            self.polished.add(subset.key)
-            tries = (self.descend(self.prune(other)) for other in self.overshoots(subset))
-            subset = next((other for other in tries if other.length < subset.length - GAIN), subset)
-        return subset
-
-    def restart(self, best: Subset, random: np.random.Generator) -> Subset:
-        """A descent from the best subset with a random part of it replaced, and barred for a while."""
-        stays = random.random(best.k) < random.random()
-        places = np.array(best.places, int)
-        added = random.integers(self.count, size=random.integers(OVERSHOOT))
-        grown = self.grow(Subset(self, [*places[stays], *added]), places[~stays])
-        return self.descend(self.prune(grown))
-
-    def run(self, seed: int) -> Subset:
-        best = Subset(self, [])
-        random = np.random.default_rng(seed)
-        if not self.most:
-            return best
-        best = self.polish(self.descend(best))
-        failures = 0
-        while failures < PATIENCE:
-            other = self.restart(best, random)
-            failures += 1
-            if other.length < best.length - GAIN:
-                best = self.polish(other)
-                failures = 0
-        return best
+    def swaps(self, count: int) -> Iterator[list[int]]:
+        """The terms after each of the few swaps that look best, judged by one column for another."""
+        problem = self.problem
+        free = problem.free(self.places)
+        if self.is_exact or not free:
+            return
+        squares, least, products = self.novelty
+        norms = np.linalg.norm(self.inverse, axis=1)[:, None]
+        shares = self.inverse @ self.projections / norms
+        lost = self.slopes[:, None] / norms
+        squares = squares + shares**2
+        changes = np.where(squares > least, (products + shares * lost) ** 2 / (squares + least), -1) - lost**2
+        is_out = np.ones(problem.count, bool)
+        is_out[self.places] = False
+        changes[:, ~is_out[problem.owners]] = -np.inf
+        if len(free) < len(self.places):
+            changes[~np.isin(self.owners, free)] = -np.inf
+        for _ in range(count):
+            position, column = divmod(int(changes.argmax()), changes.shape[1])
+            if changes[position, column] > -np.inf:
+                yield self.replacing(int(self.owners[position]), int(problem.owners[column]))
+            changes[position, column] = -np.inf
+        for place in (place for place in free if problem.margins[place]):
+            margins = problem.margins[place]
+            yield from (self.replacing(place, margin) for margin in margins)
+            if len(margins) > 1:
+                yield self.replacing(place, *margins)
