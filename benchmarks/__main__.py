@@ -29,6 +29,7 @@ from benchmarks import (
     sequences,
     speed,
     studies,
+    terms,
     trees,
 )
 
@@ -48,6 +49,7 @@ if __name__ == "__main__":
             regression,
             studies,
             trees,
+            terms,
         )
         for case in part.BENCHMARKS
     }

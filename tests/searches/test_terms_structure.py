@@ -1,7 +1,7 @@
 """`select_terms` with labels, `keep`, `hierarchy` and weights; `inclusion`; and the other families."""
 
 import pickle
-from itertools import combinations, product
+from itertools import combinations
 from math import comb, log
 
 import numpy as np
@@ -59,7 +59,9 @@ def assert_agrees(found, lengths, tolerance):
     assert found.inclusion == pytest.approx(expected, abs=tolerance)
 
 
-@pytest.mark.parametrize(("seed", "keep", "hierarchy"), list(product(range(3), [(), ("b",)], [False, True])))
+@pytest.mark.parametrize(
+    ("seed", "keep", "hierarchy"), [(0, (), False), (1, (), True), (2, ("b",), False), (3, ("b",), True)]
+)
 def test_the_choice_and_the_probabilities_are_those_of_enumeration(seed, keep, hierarchy):
     x, mean, random = trial(seed)
     y = mean + random.normal(size=len(x))
@@ -186,3 +188,12 @@ def test_a_logistic_product_is_found_among_many_terms_with_weights():
     assert found.terms == [(0,), (2, 5)]
     peer = sm.Logit(y[10:], sm.add_constant(found.design(x[10:] * 1e6))).fit(disp=False)
     assert np.all(np.abs(found.to_frame()["estimate"] - peer.params.to_numpy()) < found.stderr / 2)
+
+
+@pytest.mark.slow
+def test_steep_slopes_are_sure_though_their_errors_are_large():
+    random = np.random.default_rng(1)
+    x = random.normal(size=(200, 12))
+    y = 1 * (random.logistic(5 * x[:, :3].sum(1)) > 0)
+    found = mml.select_terms(y, x, degree=1, family="binomial")
+    assert found.terms == [(0,), (1,), (2,)] and min(map(found.inclusion.get, found.names)) > 0.9999

@@ -123,7 +123,7 @@ def of_terms(result: Terms, ax: Axes | None) -> Axes:
     if not result.terms:
         return nothing(ax, title, "No term shortens the message.")
     # Terms have units of their own, so only their ratios to their errors can share an axis.
-    frame = result.to_frame().query("degree > 0")
+    frame = result.to_frame().loc[lambda rows: rows["degree"] > 0]
     ratios = (frame["estimate"] / frame["stderr"]).to_numpy()
     names = [f"{name}: {value:.3g}" for name, value in zip(row_names(frame), frame["estimate"], strict=True)]
     title += canvas.forest(ax, names, ratios, ratios - 2, ratios + 2)

@@ -236,6 +236,13 @@ def _twin(engine: Engine, options: Options) -> _Twin | None:
     return _twin_on(Data(y, padding.covariates(x, y.shape[:1]), weights), padding, options)
 
 
+def length_by_twin(engine: Engine, options: Options) -> float | None:
+    """The length of one dataset, if its model's twin finds a clean fit. Only the twin is compiled."""
+    twin = _twin(engine, options)
+    fitted = twin and twin.fit(options.problem)
+    return float(fitted.estimates.length[0]) if fitted and fitted.findings.succeeded[0] else None
+
+
 def _condensed_fit(engine: Engine, options: Options) -> Fitted | None:
     """A clean fit of many rows by the twin, on a few that have the same likelihood, if there are such."""
     padding = _padding(engine, options)

@@ -8,12 +8,16 @@ term that is in none of those that are.
 import heapq
 import math
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy.special import expit, softmax
 
+from mmljax.models.whitening import EPSILON
 from mmljax.searches.terms.subsets import LeastSquares, Subset
+
+# From a subset, and whether it matters, to its true length; or to None, if it does not.
+Judge: TypeAlias = Callable[[frozenset[int], bool], float | None]
 
 # The most subsets that are visited, and the fewest. Between those, the visits read this many numbers in all.
 MOST_VISITS = 1024
@@ -21,6 +25,10 @@ FEWEST_VISITS = 64
 WORK = 10**8
 # Where least squares is only an approximation, this many of the first visits are fitted.
 FITTED = 64
+# A fit is worth a compilation if its subset may have a tenth of the probability of the shortest.
+MATTERS = math.log(10)
+# An error in a drop of more than this many nits is the likelihood's, since the prior's is less.
+UNDERSTATED = 1.0
 # A subset that is this many nits longer than the shortest has a millionth of its probability.
 NEGLIGIBLE = 14.0
 # The additions or drops, and the swaps, that are followed from one subset.
@@ -34,7 +42,7 @@ class Visit(NamedTuple):
     Attributes:
         length, approximate: Its length, if that is known; and its length by least squares.
         k: The number of its coefficients.
-        rises, widths: For each term, what adding or dropping it alone adds to `approximate` and to `k`.
+        rises, widths: For each term, what adding or dropping it alone adds to the length and to `k`.
     """
 
     length: float | None
@@ -44,40 +52,98 @@ class Visit(NamedTuple):
     widths: np.ndarray
 
 
-def _visits(
-    problem: LeastSquares, starts: Iterable[Iterable[int]], judge: Callable[[frozenset[int]], float] | None
-) -> tuple[dict[frozenset[int], Visit], dict[frozenset[int], float]]:
-    """The subsets; and each one's length, or else an estimate from that of the neighbour that led to it."""
-    limit = np.clip(WORK // problem.geometry.columns.size, FEWEST_VISITS, MOST_VISITS)
-    visits: dict[frozenset[int], Visit] = {}
-    lengths: dict[frozenset[int], float] = {}
-    # An entry has an estimate of the length, the part of it that corrects least squares, and the terms.
-    queue = [(Subset(problem, places).length, 0.0, sorted(places)) for places in map(list, starts)]
-    heapq.heapify(queue)
-    shortest = math.inf
-    origin = None
-    while queue and len(visits) < limit and queue[0][0] < shortest + NEGLIGIBLE:
-        _, correction, places = heapq.heappop(queue)
-        if frozenset(places) in visits or (subset := Subset(problem, places)).key in visits:
-            continue
-        known = subset.length if judge is None else None
-        if judge is not None and len(visits) < FITTED:
-            origin = judge(subset.key) - subset.length if origin is None else origin
-            known = judge(subset.key) - origin
-            correction = known - subset.length
+class Entry(NamedTuple):
+    """A subset that is to be visited.
+
+    Attributes:
+        estimate, correction: Its length as yet, and the part of that which is not from least squares.
+        is_far: Whether it is more than one term from where that correction was measured.
+    """
+
+    estimate: float
+    correction: float
+    places: list[int]
+    is_far: bool = False
+
+
+class Exploration:
+    """The visits to the shortest subsets.
+
+    Attributes:
+        lengths: That of each one, or else an estimate from the neighbour that led to it.
+        origin: What the `judge` adds to the length of the best subset.
+        factors: For each term, how many times the approximation understates what is lost without it. That
+            is large where the outcomes are nearly separated, as Hauck and Donner found of Wald's test.
+    """
+
+    def __init__(self, problem: LeastSquares, judge: Judge | None) -> None:
+        self.problem = problem
+        self.judge = judge
+        self.visits: dict[frozenset[int], Visit] = {}
+        self.lengths: dict[frozenset[int], float] = {}
+        self.queue: list[Entry] = []
+        self.shortest = math.inf
+        self.origin = 0.0
+        self.factors = np.full(problem.count, np.nan)
+
+    def _known(self, subset: Subset, estimate: float) -> float | None:
+        if self.judge is None:
+            return subset.length
+        matters = estimate < self.shortest + MATTERS
+        length = self.judge(subset.key, matters) if len(self.visits) < FITTED else None
+        if length is not None and not self.visits:
+            self.origin = length - subset.length
+        return None if length is None else length - self.origin
+
+    def _understated(self, subset: Subset, length: float) -> np.ndarray:
+        """What the approximation misses of the cost of dropping each term."""
         moves = subset.moves
-        rises = np.where(moves.is_single, moves.lengths - subset.length, np.inf)
-        visits[subset.key] = Visit(known, subset.length, subset.k, rises, moves.k - subset.k)
-        lengths[subset.key] = subset.length + correction
-        shortest = min(shortest, lengths[subset.key])
-        reach = shortest + NEGLIGIBLE - correction
-        for place in np.argsort(moves.lengths, kind="stable")[:MOVES].tolist():
-            if moves.lengths[place] < reach:
-                heapq.heappush(queue, (moves.lengths[place] + correction, correction, subset.moved(place)))
-        for swapped in subset.swaps(SWAPS) if len(visits) <= FEWEST_VISITS and reach > -math.inf else ():
-            other = Subset(problem, swapped)
-            heapq.heappush(queue, (other.length + correction, correction, other.places))
-    return visits, lengths
+        missed = np.zeros(self.problem.count)
+        if self.judge is None:
+            return missed
+        for place in self.problem.free(subset.places):
+            lost = subset.geometry.total * max(moves.unexplained[place] - subset.unexplained, EPSILON) / 2
+            rise = moves.lengths[place] - subset.length
+            if np.isnan(self.factors[place]) and length < self.shortest + MATTERS and rise < NEGLIGIBLE:
+                smaller = self.judge(subset.key - {place}, not self.visits)
+                error = 0 if smaller is None else smaller - self.origin - length - rise
+                self.factors[place] = 1 + error / lost if error > UNDERSTATED else 1
+            missed[place] = (self.factors[place] - 1) * lost if self.factors[place] > 1 else 0
+        return missed
+
+    def _visit(self, subset: Subset, entry: Entry) -> None:
+        known = self._known(subset, entry.estimate)
+        if known is None and entry.is_far:
+            return
+        length = subset.length + entry.correction if known is None else known
+        self.shortest = min(self.shortest, length)
+        moves = subset.moves
+        corrections = length - subset.length + self._understated(subset, length)
+        estimates = moves.lengths + corrections
+        rises = np.where(moves.is_single, estimates - length, np.inf) if length < math.inf else estimates
+        self.visits[subset.key] = Visit(known, subset.length, subset.k, rises, moves.k - subset.k)
+        self.lengths[subset.key] = length
+        for place in np.argsort(estimates, kind="stable")[:MOVES].tolist():
+            if estimates[place] < self.shortest + NEGLIGIBLE:
+                heapq.heappush(self.queue, Entry(estimates[place], corrections[place], subset.moved(place)))
+        is_early = len(self.visits) <= FEWEST_VISITS
+        if is_early and (self.judge is None or length < self.shortest + MATTERS):
+            for other in (Subset(self.problem, places) for places in subset.swaps(SWAPS)):
+                correction = length - subset.length
+                heapq.heappush(self.queue, Entry(other.length + correction, correction, other.places, True))
+
+    def run(self, starts: Iterable[Iterable[int]]) -> None:
+        problem = self.problem
+        limit = np.clip(WORK // problem.geometry.columns.size, FEWEST_VISITS, MOST_VISITS)
+        best, *others = (Subset(problem, sorted(places)) for places in starts)
+        self.queue = sorted(Entry(other.length, 0.0, other.places, True) for other in others)
+        self._visit(best, Entry(best.length, 0.0, best.places))
+        while self.queue and len(self.visits) < limit and self.queue[0].estimate < self.shortest + NEGLIGIBLE:
+            entry = heapq.heappop(self.queue)
+            if frozenset(entry.places) not in self.visits:
+                subset = Subset(problem, entry.places)
+                if subset.key not in self.visits:
+                    self._visit(subset, entry)
 
 
 def _error_per_coefficient(visits: dict[frozenset[int], Visit]) -> float:
@@ -95,17 +161,20 @@ def _error_per_coefficient(visits: dict[frozenset[int], Visit]) -> float:
 def inclusion(
     problem: LeastSquares,
     starts: Iterable[Iterable[int]],
-    judge: Callable[[frozenset[int]], float] | None = None,
+    judge: Judge | None = None,
 ) -> np.ndarray:
     """Each term's probability.
 
     Args:
-        starts: Subsets from which to set out, such as the local minima of a search.
-        judge: The true length of a subset, if that of the `problem` is an approximation.
+        starts: Subsets from which to set out: the best, and then others such as local minima.
+        judge: It is needed if the lengths of the `problem` are approximations.
     """
     if not problem.most:
         return np.zeros(problem.count)
-    visits, lengths = _visits(problem, starts, judge)
+    exploration = Exploration(problem, judge)
+    exploration.run(starts)
+    visits = exploration.visits
+    lengths = exploration.lengths
     error = _error_per_coefficient(visits)
     rises = {key: visit.rises + error * visit.widths for key, visit in visits.items()}
     for key in visits:

@@ -7,6 +7,7 @@ that proposes subsets, and real fits judge them.
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -27,8 +28,8 @@ from mmljax.core.optimise.objective import Problem
 from mmljax.core.settings import in_float64
 from mmljax.host.data.conversion import Rows
 from mmljax.host.data.datasets import one_dataset
-from mmljax.host.fitters.pipeline import ONLY_ROW
-from mmljax.host.fitting import fit
+from mmljax.host.fitters.pipeline import ONLY_ROW, length_by_twin
+from mmljax.host.fitting import fit, options_for
 from mmljax.host.results import Fit
 from mmljax.host.runtime.engine import Engine
 from mmljax.host.runtime.shapes import SINGLE
@@ -90,6 +91,15 @@ class Sample:
     def fit(self, x: Rows, width: int) -> Fit:
         model = regression_of(self.family, width > 0)
         return fit(model, self.y, x, weights=self.given_weights, seed=self.seed)
+
+    def length_if_cheap(self, design: list[Column]) -> float | None:
+        """The length of `fit` on these columns, unless that needs programs of its own."""
+        model = regression_of(self.family, bool(design))
+        with in_float64(), up_to_date(model), suppress(DataError):
+            (group,) = one_dataset(model, self.y, self.values(design), self.given_weights).groups
+            engine = Engine(group.chunk(0, 1), SINGLE, self.seed)
+            return length_by_twin(engine, options_for(group.model, "mml", seed=self.seed))
+        return None
 
 
 def _row_derivatives(problem: Problem, data: Data, key: Array, values: Array) -> tuple[Array, Array]:
@@ -231,6 +241,13 @@ class FittedSearch:
                 self.failures[key] = error
         naming = float(self.regressions.plain.naming(len(key)))
         return self.fits[key].length + naming if key in self.fits else math.inf
+
+    def judge(self, key: frozenset[int], matters: bool) -> float | None:
+        """The `length` of a subset. If it would be slow to find and hardly `matters`, it is None."""
+        if matters or key in self.fits:
+            return self.length(key)
+        length = self.sample.length_if_cheap(self.regressions.design(key))
+        return None if length is None else length + float(self.regressions.plain.naming(len(key)))
 
     def about(self, key: frozenset[int], *, dispersed: bool = False) -> LeastSquares:
         """The least-squares problem that approximates the lengths near a subset that has been fitted."""

@@ -79,7 +79,7 @@ class Terms(Presented):
         regressions = self._regressions
         if self.sd is None:
             search = FittedSearch(regressions, Linearisation(regressions.sample))
-            found = inclusion(search.about(self._minima[0]), self._minima, search.length)
+            found = inclusion(search.about(self._minima[0]), self._minima, search.judge)
         else:
             found = inclusion(regressions.plain, self._minima)
         names = regressions.names
