@@ -43,6 +43,7 @@ from mmljax.host.results import Fit, Fits
 from mmljax.host.sampling import sample
 from mmljax.models.hidden_markov import hidden_markov
 from mmljax.models.mixtures import mixture
+from mmljax.searches.automata.grammar import Automaton, automaton
 from mmljax.searches.clusters.clustering import Clustering, cluster
 from mmljax.searches.networks.network import Network, network
 from mmljax.searches.segments.segmentation import Segmentation, segment
@@ -55,6 +56,7 @@ from mmljax.studies.simulation import simulate
 from mmljax.studies.study import Study
 
 __all__ = [
+    "Automaton",
     "Autoregression",
     "Clustering",
     "Code",
@@ -83,6 +85,7 @@ __all__ = [
     "Template",
     "Terms",
     "Tree",
+    "automaton",
     "between",
     "binary",
     "categories",

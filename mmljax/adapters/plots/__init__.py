@@ -1,3 +1,3 @@
 """Plots of results. Importing this registers them, and does not import matplotlib."""
 
-from mmljax.adapters.plots import fits, networks, segments, summaries, trees  # noqa: F401
+from mmljax.adapters.plots import automata, fits, networks, segments, summaries, trees  # noqa: F401

@@ -1,0 +1,1 @@
+"""Probabilistic finite-state grammars, from example sequences."""
