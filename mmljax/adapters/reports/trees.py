@@ -2,7 +2,7 @@
 
 import math
 
-from mmljax.adapters.reports.page import Page, Table, counted, in_nits_and_bits, more, number
+from mmljax.adapters.reports.page import Block, Page, Table, counted, in_nits_and_bits, more, number
 from mmljax.host.presentation import page_of
 from mmljax.searches.trees.result import Tree
 from mmljax.searches.trees.rules import rules_of
@@ -70,7 +70,7 @@ def of_tree(result: Tree) -> Page:
         for name, value in result.prior.items()
         if value < math.inf
     ]
-    blocks = [
+    blocks: list[Block] = [
         Table(None, rules[:MAX_RULES]),
         more(len(rules) - MAX_RULES),
         in_nits_and_bits("message", parts),

@@ -54,6 +54,11 @@ class Cuts:
         is_new: Which of the last candidates had not been tried before.
     """
 
+    # For each of the last candidates, its column's place and its cut; and the cuts between which they lie.
+    _places: np.ndarray
+    _cuts: np.ndarray
+    _window: tuple[int, int]
+
     def __init__(self, predictors: Predictors, rows: np.ndarray) -> None:
         self._predictors = predictors
         self._n = len(rows)

@@ -152,7 +152,7 @@ def pruned(nodes: list[Node], lengths: np.ndarray) -> Grown:
             kept[place] = fork
             for child in children:
                 kept.pop(child, None)
-    order = {}
+    order: dict[int, int] = {}
     waiting = [0]
     while waiting:
         place = waiting.pop()

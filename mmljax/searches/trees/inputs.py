@@ -122,5 +122,6 @@ class LeafInputs:
 
     def design(self, x: object, n: int) -> np.ndarray:
         """The columns of a regression at `n` new rows, and after them any padding."""
+        assert self._design is not None
         with in_float64():
             return np.asarray(self._design(self._schema.new_covariates(self.covariates(x)), (n,)))
