@@ -55,6 +55,7 @@ nav:
       - mixtures.md
       - factors.md
       - terms.md
+      - segments.md
       - networks.md
       - trees.md
       - simulation.md

@@ -3,11 +3,18 @@
 import numpy as np
 import pandas as pd
 
+import mmljax.models as models
 from mmljax.core.errors import DataError, FitError
+from mmljax.core.model import Model
+from mmljax.core.series.stationary import Stationary
+from mmljax.host.data.datasets import Datasets, one_dataset
+from mmljax.host.fitting import fit
 from mmljax.host.results import Fit
-from mmljax.searches.segments.kind import Description, Kind, Window
+from mmljax.searches.segments.kind import Description, Kind, Window, own_or_plain
 from mmljax.searches.segments.normal import least_step, noise_of
 from mmljax.searches.subsets.base import Subsets, of_spans
+from mmljax.searches.subsets.choice import is_usual, subsets_for
+from mmljax.searches.subsets.fitted import FittedSubsets
 from mmljax.searches.subsets.linear import Linear
 from mmljax.searches.subsets.summed import Counts, Labels, Summed
 
@@ -91,6 +98,14 @@ class Fitted(Kind):
     """Every segment is fitted, once. Nothing is skipped, since such a model gives no bound."""
 
     def __init__(self, subsets: Subsets, name: str) -> None:
+        if subsets.n > MAX_FITTED_ROWS:
+            raise DataError(
+                "The component has no closed form, so it would be fitted to each of the "
+                f"{subsets.n * (subsets.n + 1) // 2:,} segments of {subsets.n:,} rows. The limit is "
+                f"{MAX_FITTED_ROWS:,} rows. Divide or thin the series, or take a component that has one: the "
+                "default for a single column, or normal, poisson, categorical or linear_regression with its "
+                "default priors."
+            )
         self.subsets = subsets
         self.name = name
         self.n = subsets.n
@@ -116,21 +131,42 @@ class Fitted(Kind):
     def least(self, window: Window, start: np.ndarray, stops: np.ndarray) -> np.ndarray:
         return np.full(len(stops), np.nan)
 
+    def _fitted(self, edges: np.ndarray) -> list[Fit]:
+        return self.subsets.components(of_spans(edges[:-1], edges[1:], self.n))
+
     def components(self, edges: np.ndarray) -> list[Fit]:
         if edges.tobytes() not in self._fits:
-            self._fits[edges.tobytes()] = self.subsets.components(of_spans(edges[:-1], edges[1:], self.n))
+            self._fits[edges.tobytes()] = self._fitted(edges)
         return self._fits[edges.tobytes()]
 
     def describe(self, start: int, stop: int) -> Description:
-        (fit,) = self.components(np.array([start, stop]))
-        return _estimates(fit)
+        return _estimates(self.components(np.array([start, stop]))[0])
 
     def table(self, edges: np.ndarray) -> pd.DataFrame:
         return pd.DataFrame(map(_estimates, self.components(edges)))
 
 
-def _estimates(fit: Fit) -> Description:
-    return dict(zip(fit.names, fit._values[0], strict=True))
+class Autoregressive(Fitted):
+    """`models.autoregressive` takes no padding, so the segments are compared under the same ARIMA."""
+
+    def __init__(self, model: Model, y: np.ndarray) -> None:
+        twin = models.arima(model.params["coefficients"].size)
+        subsets = FittedSubsets(one_dataset(twin, y))
+        super().__init__(subsets, model.name)
+        self.model = model
+        self.y = y
+
+    @staticmethod
+    def suits(model: Model) -> bool:
+        space = vars(model).get("params", {}).get("coefficients")
+        return isinstance(space, Stationary) and is_usual(model, models.autoregressive(space.size))
+
+    def _fitted(self, edges: np.ndarray) -> list[Fit]:
+        return own_or_plain(lambda start, stop: fit(self.model, self.y[start:stop]), self.subsets, edges)
+
+
+def _estimates(component: Fit) -> Description:
+    return dict(zip(component.names, component._values[0], strict=True))
 
 
 def _for_series(linear: Linear) -> Linear:
@@ -143,16 +179,13 @@ def _for_series(linear: Linear) -> Linear:
     return Linear(linear.y, linear.columns, linear.names, noise=noise, step=step * linear.spread)
 
 
-def given_kind(subsets: Subsets, name: str) -> Kind:
+def given_kind(model: Model, whole: Datasets) -> Kind:
+    """`whole` has been read for the `model`."""
+    if Autoregressive.suits(model):
+        return Autoregressive(model, whole.groups[0].example.y)
+    subsets = subsets_for(model, whole)
+    name = whole.model.name or "the component"
     if isinstance(subsets, Summed):
         refuse_wide(*subsets.statistics.shape, "so many labels or columns")
         return Sufficient(_for_series(subsets) if isinstance(subsets, Linear) else subsets, name)
-    if subsets.n > MAX_FITTED_ROWS:
-        raise DataError(
-            f"The model {name} has no closed form, so it would be fitted to each of the "
-            f"{subsets.n * (subsets.n + 1) // 2:,} segments of {subsets.n:,} rows. The limit is "
-            f"{MAX_FITTED_ROWS:,} rows. Divide or thin the series, or take a component that has one: the "
-            "default for a single column, or normal, poisson, categorical or linear_regression with its "
-            "default priors."
-        )
     return Fitted(subsets, name)

@@ -26,7 +26,6 @@ from mmljax.searches.segments.normal import Normal, Standardised, normal_kinds
 from mmljax.searches.segments.outliers import Outliers, outliers_of
 from mmljax.searches.segments.shapes import recurring_kinds, warp_for, warped_kinds
 from mmljax.searches.segments.vectors import vector_kinds
-from mmljax.searches.subsets.choice import subsets_for
 from mmljax.searches.subsets.linear import recorded_step
 
 # The time grows as n^1.5, and a million rows would take many minutes.
@@ -220,7 +219,7 @@ def read_series(y: object, x: object, component: Model | None) -> Series:
     model = _default_component(table.iloc[rows], held, held_x) if component is None else component
     with in_float64(), up_to_date(model):
         whole = one_dataset(model, held, held_x)
-        kind = given_kind(subsets_for(model, whole), whole.model.name or "the component")
+        kind = given_kind(model, whole)
     if whole.reading is not None:
         table = table.filter([whole.reading.response])
     return Series([View([kind], rows)], index, table.copy())

@@ -79,7 +79,9 @@ class Vectors(Joint):
 
     def components(self, edges: np.ndarray) -> list[Fit]:
         with in_float64():
-            subsets = FittedSubsets(one_dataset(models.multivariate_normal(), self.columns))
+            subsets = FittedSubsets(
+                one_dataset(models.multivariate_normal(self.columns.shape[1]), self.columns)
+            )
         return subsets.components(of_spans(edges[:-1], edges[1:], self.n))
 
     def describe(self, start: int, stop: int) -> Description:

@@ -13,7 +13,7 @@ from mmljax.searches.subsets.linear import Linear, recorded_step
 from mmljax.searches.subsets.summed import Counts, Labels
 
 
-def _is(model: Model, usual: Model) -> bool:
+def is_usual(model: Model, usual: Model) -> bool:
     """The models that the catalogue builds from the same arguments share their functions."""
     return all(vars(model).get(name) is vars(usual)[name] for name in ("log_prior", "log_likelihood"))
 
@@ -28,9 +28,9 @@ def subsets_for(model: Model, whole: Datasets, *, noise: float = 1.0) -> Subsets
     built = whole.model
     if built.uncensored is not None:
         return FittedSubsets(whole)
-    if _is(model, models.poisson()):
+    if is_usual(model, models.poisson()):
         return Counts(y)
-    if _is(model, models.normal()):
+    if is_usual(model, models.normal()):
         return Linear(y, noise=noise, step=recorded_step(y))
     if isinstance(built, Categorical) and built.alpha is not None and built.params:
         return Labels(y.astype(int), built.labels, built.alpha)
