@@ -284,6 +284,11 @@ def test_nothing_depends_on_order_units_or_the_names_of_labels():
     assert second.log_prob(other) == pytest.approx(first.log_prob(table) - math.log(1e6), abs=1e-4)
 
 
+def test_a_call_repeats_exactly(found):
+    again = mml.network(TABLE)
+    assert (again.length, again.probabilities) == (found.length, found.probabilities)
+
+
 def test_data_as_users_hold_them(found):
     table = pl.from_pandas(TABLE.assign(ill=1 * TABLE["ill"]).astype({"dose": "float32"}))
     other = mml.network(table)
