@@ -329,3 +329,12 @@ def test_users_text_stays_text():
     ax = tree.plot(Figure().subplots())
     ax.figure.draw_without_rendering()
     assert {text.get_text() for text in ax.texts} == {"<i>$_$ = p", "<i>$_$ = q"}
+
+
+@pytest.mark.slow
+def test_a_leaf_may_be_a_formula_of_any_family():
+    x, random = table(100)
+    y = random.poisson(np.exp(1.5 + np.where(x["flag"], 0.5, -0.5) * x["u"]))
+    tree = mml.tree(y, x[["u", "flag"]], leaf=mml.models.regression("y ~ u", "poisson"))
+    assert tree.rules == ["flag = False", "flag = True"]
+    np.testing.assert_allclose(tree.log_prob(y, x), stats.poisson.logpmf(y, tree.predict(x)))

@@ -68,6 +68,9 @@ class Reading(Protocol):
     def reworded(self, message: str) -> str:
         """An error of the ordinary model, in terms of the table."""
 
+    def of_subsets(self, rows: np.ndarray, ends: np.ndarray) -> "Reading":
+        """The reading of a batch that is taken from one table. Its datasets are `rows`, parted at `ends`."""
+
     def of_datasets(self, index: Any) -> "Reading":
         """The reading of some of a batch's datasets."""
 

@@ -82,7 +82,9 @@ class FittedSubsets(Subsets):
         places = np.where(is_own, places, places[:, :1])
         y, x, given = map_in_order(lambda leaf: leaf[weights.indices[places]], self._data._asdict()).values()
         data = Data(y, x, given * weights.data[places] * is_own)
-        return replace(self._whole, groups=[Group(self._model, data)], observations=data.weights.sum(1))
+        reading = self._whole.reading and self._whole.reading.of_subsets(weights.indices, weights.indptr)
+        groups = [Group(self._model, data)]
+        return replace(self._whole, groups=groups, observations=data.weights.sum(1), reading=reading)
 
     def _batches(self, weights: Weights) -> Iterator[tuple[np.ndarray, Fits]]:
         """The positions of some of the subsets that have rows, and their fits."""

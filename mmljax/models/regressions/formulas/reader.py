@@ -126,6 +126,10 @@ class FormulaReading(Picklable):
             message = message.replace(theirs, ours)
         return message[0].upper() + message[1:]
 
+    def of_subsets(self, rows: np.ndarray, ends: np.ndarray) -> "FormulaReading":
+        kept = {name: cells[rows] for name, cells in self.kept.items()}
+        return replace(self, kept=kept, index=self.index[rows], spans=np.column_stack([ends[:-1], ends[1:]]))
+
     def of_datasets(self, index: Any) -> "FormulaReading":
         positions = np.arange(len(self.spans))[index]
         states = self.states if self.is_shared else [self.states[position] for position in positions]
