@@ -39,6 +39,7 @@ CASES = {
     "counts": (RANDOM.negative_binomial(3, np.repeat([0.5, 0.2], 100)), None, None),
     "labels": (np.append(RANDOM.choice(list("abc"), 120), RANDOM.choice(list("aab"), 80)), None, None),
     "vectors": (np.column_stack([X, X * np.sign(TIMES - 90) + NOISE / 2]), None, None),
+    "lags": (NOISE.cumsum() * (TIMES > 90) + X, None, mml.models.autoregressive(2)),
     "regression": (X * (TIMES > 90) + NOISE, X, mml.models.linear_regression()),
 }
 
@@ -260,6 +261,15 @@ def test_a_change_of_correlation_alone_is_found_by_the_multivariate_t():
 @pytest.mark.parametrize("values", [[0.0, 2.5, 0.0], [0, 1, 0], [10, 11, 12], list("aba")])
 def test_steps_with_no_noise_are_changes(values):
     assert mml.segment(np.repeat(values, 12)).changes == [12, 24]
+
+
+def test_an_autoregression_finds_a_change_of_sign_and_a_jump():
+    y = np.append(lfilter([1], [1, -0.9], NOISE[:100]), lfilter([1], [1, 0.9], NOISE[100:]) + 50)
+    found = mml.segment(y, component=mml.models.autoregressive(1))
+    assert found.changes == [100]
+    assert found.to_frame().loc[1, "coefficients[0]"] == pytest.approx(
+        stats.linregress(y[100:-1], y[101:]).slope
+    )
 
 
 def test_a_regression_has_each_segments_own_estimates():

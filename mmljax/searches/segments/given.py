@@ -3,18 +3,14 @@
 import numpy as np
 import pandas as pd
 
-import mmljax.models as models
 from mmljax.core.errors import DataError, FitError
 from mmljax.core.model import Model
-from mmljax.core.series.stationary import Stationary
-from mmljax.host.data.datasets import Datasets, one_dataset
-from mmljax.host.fitting import fit
+from mmljax.host.data.datasets import Datasets
 from mmljax.host.results import Fit
-from mmljax.searches.segments.kind import Description, Kind, Window, own_or_plain
+from mmljax.searches.segments.kind import Description, Kind, Window
 from mmljax.searches.segments.normal import least_step, noise_of
 from mmljax.searches.subsets.base import Subsets, of_spans
-from mmljax.searches.subsets.choice import is_usual, subsets_for
-from mmljax.searches.subsets.fitted import FittedSubsets
+from mmljax.searches.subsets.choice import subsets_for
 from mmljax.searches.subsets.linear import Linear
 from mmljax.searches.subsets.summed import Counts, Labels, Summed
 
@@ -72,10 +68,10 @@ class Sufficient(Kind):
         y = summed.y[start:stop]
         if isinstance(summed, Counts):
             return {"rate": y.mean()}
-        return _least_squares(summed, start, stop)
+        return least_squares(summed, start, stop)
 
 
-def _least_squares(linear: Linear, start: int, stop: int) -> Description:
+def least_squares(linear: Linear, start: int, stop: int) -> Description:
     """A segment's own estimates. Coefficients that its rows do not determine are NaN."""
     y = linear.y[start:stop]
     columns = linear.columns[start:stop]
@@ -90,7 +86,7 @@ def _least_squares(linear: Linear, start: int, stop: int) -> Description:
         return {"mean": y.mean(), "sd": sd}
     coefficients = linear.spread * linear.whitening.matrix @ slopes * (1 if rank == linear.k else np.nan)
     names = (f"coefficients[{name}]" for name in linear.names or range(linear.k))
-    named = dict(zip(names, coefficients, strict=True))
+    named: Description = dict(zip(names, coefficients, strict=True))
     return {"intercept": y.mean() - means @ coefficients, **named, "sd": sd}
 
 
@@ -103,8 +99,8 @@ class Fitted(Kind):
                 "The component has no closed form, so it would be fitted to each of the "
                 f"{subsets.n * (subsets.n + 1) // 2:,} segments of {subsets.n:,} rows. The limit is "
                 f"{MAX_FITTED_ROWS:,} rows. Divide or thin the series, or take a component that has one: the "
-                "default for a single column, or normal, poisson, categorical or linear_regression with its "
-                "default priors."
+                "default for a single column, or normal, poisson, categorical, linear_regression or "
+                "autoregressive with its default priors."
             )
         self.subsets = subsets
         self.name = name
@@ -131,12 +127,9 @@ class Fitted(Kind):
     def least(self, window: Window, start: np.ndarray, stops: np.ndarray) -> np.ndarray:
         return np.full(len(stops), np.nan)
 
-    def _fitted(self, edges: np.ndarray) -> list[Fit]:
-        return self.subsets.components(of_spans(edges[:-1], edges[1:], self.n))
-
     def components(self, edges: np.ndarray) -> list[Fit]:
         if edges.tobytes() not in self._fits:
-            self._fits[edges.tobytes()] = self._fitted(edges)
+            self._fits[edges.tobytes()] = self.subsets.components(of_spans(edges[:-1], edges[1:], self.n))
         return self._fits[edges.tobytes()]
 
     def describe(self, start: int, stop: int) -> Description:
@@ -146,30 +139,11 @@ class Fitted(Kind):
         return pd.DataFrame(map(_estimates, self.components(edges)))
 
 
-class Autoregressive(Fitted):
-    """`models.autoregressive` takes no padding, so the segments are compared under the same ARIMA."""
-
-    def __init__(self, model: Model, y: np.ndarray) -> None:
-        twin = models.arima(model.params["coefficients"].size)
-        subsets = FittedSubsets(one_dataset(twin, y))
-        super().__init__(subsets, model.name)
-        self.model = model
-        self.y = y
-
-    @staticmethod
-    def suits(model: Model) -> bool:
-        space = vars(model).get("params", {}).get("coefficients")
-        return isinstance(space, Stationary) and is_usual(model, models.autoregressive(space.size))
-
-    def _fitted(self, edges: np.ndarray) -> list[Fit]:
-        return own_or_plain(lambda start, stop: fit(self.model, self.y[start:stop]), self.subsets, edges)
-
-
 def _estimates(component: Fit) -> Description:
     return dict(zip(component.names, component._values[0], strict=True))
 
 
-def _for_series(linear: Linear) -> Linear:
+def for_series(linear: Linear) -> Linear:
     """The regression, with a prior that expects the noise of the differences of its residuals."""
     residuals = (
         linear.y - linear.mean(linear.statistics.sum(0, keepdims=True), linear.columns)
@@ -181,11 +155,9 @@ def _for_series(linear: Linear) -> Linear:
 
 def given_kind(model: Model, whole: Datasets) -> Kind:
     """`whole` has been read for the `model`."""
-    if Autoregressive.suits(model):
-        return Autoregressive(model, whole.groups[0].example.y)
     subsets = subsets_for(model, whole)
     name = whole.model.name or "the component"
     if isinstance(subsets, Summed):
-        refuse_wide(*subsets.statistics.shape, "so many labels or columns")
-        return Sufficient(_for_series(subsets) if isinstance(subsets, Linear) else subsets, name)
+        refuse_wide(subsets.n, subsets.statistics.shape[1], "so many labels or columns")
+        return Sufficient(for_series(subsets) if isinstance(subsets, Linear) else subsets, name)
     return Fitted(subsets, name)

@@ -235,7 +235,7 @@ class Search:
             is_far = n <= SHORT_SERIES or np.abs(self.edges[1:] - stops.mean()).min() <= len(stops)
             margins.append(np.maximum((FAR if is_far else NEAR) - behind, 0))
         with np.errstate(all="ignore"):
-            sweep = Sweep([self.kinds[place] for place in places], each, pooled, margins)
+            sweep = Sweep([self.kinds[place] for place in places.tolist()], each, pooled, margins)
             fixed = self._fixed[places]
             total = pooled((sweep.totals + fixed).ravel())
             probabilities = np.zeros(n + 1)

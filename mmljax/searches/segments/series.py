@@ -18,6 +18,7 @@ from mmljax.host.data.conversion import Rows, are_whole, as_array, has_index, nu
 from mmljax.host.data.datasets import one_dataset
 from mmljax.host.data.labels import is_categorical, ranked, refuse_numbers_as_text
 from mmljax.host.data.observations import Observed, names_in
+from mmljax.searches.segments.autoregressive import Autoregressive, is_autoregression
 from mmljax.searches.segments.counts import MAX_TOTAL, count_kinds
 from mmljax.searches.segments.given import given_kind
 from mmljax.searches.segments.kind import Kind
@@ -219,7 +220,8 @@ def read_series(y: object, x: object, component: Model | None) -> Series:
     model = _default_component(table.iloc[rows], held, held_x) if component is None else component
     with in_float64(), up_to_date(model):
         whole = one_dataset(model, held, held_x)
-        kind = given_kind(model, whole)
+        values = whole.groups[0].example.y
+        kind = Autoregressive(model, values) if is_autoregression(model) else given_kind(model, whole)
     if whole.reading is not None:
         table = table.filter([whole.reading.response])
     return Series([View([kind], rows)], index, table.copy())
