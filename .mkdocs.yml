@@ -58,6 +58,7 @@ nav:
       - segments.md
       - networks.md
       - trees.md
+      - automata.md
       - simulation.md
       - sklearn.md
       - derivatives.md

@@ -16,6 +16,7 @@ os.environ["MMLJAX_CACHE"] = "off"
 import jax
 
 from benchmarks import (
+    automata,
     breadth,
     classes,
     cold,
@@ -44,6 +45,7 @@ if __name__ == "__main__":
             hierarchy,
             sequences,
             effects,
+            automata,
             networks,
             segments,
             regression,
