@@ -41,6 +41,8 @@ ROWS_FOR_A_CODE = 5
 FEW_CODES = 4
 # Beyond this a count's log-factorial loses the digits that tell forks apart.
 LARGEST_COUNT = 1e6
+# A warp that saves less than this for each row, in nits, hardly changes a tree and would double the time.
+WARP_GAIN = 0.01
 # The slopes on at most so many of a leaf's columns guide the search for partitions and interactions.
 MOST_SLOPES = 8
 
@@ -124,7 +126,7 @@ def real_readings(y: np.ndarray, cell: float = 1.0) -> list[Reading]:
     plain = plain if math.isnan(atom) else reshaped(None)
     warps = warps_for(others)
     warped = min((reshaped(warp)._replace(cost=math.log(2 * len(warps))) for warp in warps), key=of_all)
-    return [plain, warped] if of_all(warped) < of_all(plain) else [plain]
+    return [plain, warped] if of_all(warped) < of_all(plain) - WARP_GAIN * len(y) else [plain]
 
 
 def _as_counts(y: np.ndarray) -> Reading:

@@ -25,6 +25,8 @@ from mmljax.searches.trees.result import Tree
 MAX_CELLS = 50_000_000
 # The choice of prior has nearly always settled after so many trees.
 MOST_GROWTHS = 4
+# With more rows than this a tree takes seconds, and is not grown again for a mere factor of 2 in its prior.
+MANY_ROWS = 20_000
 
 
 class _Found(NamedTuple):
@@ -56,7 +58,9 @@ def _search(reading: Reading, columns: Sequence[Column]) -> _Found:
         trees = {other: pruned(nodes, lengths) for other, lengths in by_prior.items()}
         totals = {other: costs[other] + grown.length for other, grown in trees.items()}
         found[prior] = _Found(reading, prior, subsets, trees[prior], totals[prior], null_length)
-        prior = min(totals, key=totals.__getitem__)
+        best = min(totals, key=totals.__getitem__)
+        if subsets.n <= MANY_ROWS or not prior / 2 <= best <= 2 * prior:
+            prior = best
     return min(found.values(), key=lambda one: one.length)
 
 
