@@ -32,7 +32,7 @@ def state_lengths(counts: np.ndarray) -> np.ndarray:
     lengths = np.zeros(len(rows))
     states = np.bincount(arities, minlength=1)
     first = states[0]
-    for arcs in np.flatnonzero(states[1:]) + 1:
+    for arcs in (np.flatnonzero(states[1:]) + 1).tolist():
         own, taken = np.split(taken, [states[arcs] * arcs])
         stated = symbols_length(arcs, width) + TWO_PART * (arcs - 1)
         lengths[order[first : first + states[arcs]]] = stated + dirichlet_evidence(own.reshape(-1, arcs))

@@ -35,7 +35,7 @@ class _Folded:
 
     def savings(self, node: int, states: list[int]) -> np.ndarray:
         """What merging saves at each continuation of a node (the rows), for each of the states."""
-        own = []
+        own: list[int] = []
         partners = []
         waiting = [(0.0, node, np.array(states))]
         while waiting and len(own) < CONTINUATIONS:

@@ -30,7 +30,7 @@ class Machine(NamedTuple):
 
     @classmethod
     def of(cls, targets: np.ndarray, counts: np.ndarray, length: float) -> "Machine":
-        is_arc = (counts > 0) & counts.any(1)[targets]
+        is_arc = (counts > 0) & (counts.sum(1)[targets] > 0)
         is_arc[:, END] = False
         order = [int(targets[0, END])]
         numbers = {order[0]: 0}
@@ -100,7 +100,7 @@ def _bundles(machine: Machine, cells: np.ndarray, profiles: np.ndarray) -> list[
     """Places among the `cells`: each alone; and into each state all, those of a symbol, and two halves."""
     targets = machine.targets.take(cells)
     codes = cells % machine.targets.shape[1]
-    bundles = {(place,) for place in range(len(cells))}
+    bundles: set[tuple[int, ...]] = {(place,) for place in range(len(cells))}
     for state in np.unique(targets):
         into = np.flatnonzero(targets == state)
         bundles.add(tuple(into.tolist()))

@@ -99,7 +99,7 @@ class PrefixTree(NamedTuple):
             return np.concatenate(list(self._by_levels(targets[None])))[:, 0]
         rows = (targets * self.width).ravel().tolist()
         cells = [END]
-        for parent, code in zip(memoryview(self.parents + 1), memoryview(self.codes), strict=True):
+        for parent, code in zip((self.parents + 1).data, self.codes.data, strict=True):
             cells.append(rows[cells[parent]] + code)
         return np.array(cells[1:])
 

@@ -23,6 +23,10 @@ FEWEST_MOVES, MOST_MOVES = 24, 300
 MOVES_WORK = 1_000_000
 # The work of the calls in trying moves on a machine, however small.
 OVERHEAD = 300_000
+# The work of one cell of a table in finding a length.
+CELL_WORK = 5
+# The moves that gain are tried together in so many combinations: the best two, and so on up to all.
+COMBINATIONS = 6
 # A stage ends after this much work with no gain, about a second; or after this much in all.
 PATIENCE = 100_000_000
 MAX_WORK = 2_000_000_000
@@ -49,7 +53,7 @@ class Beam:
         lengths = message_lengths(counts)
         states = sizes(counts).tolist()
         keys = lengths.round(DECIMALS).tolist()
-        self.work += self.tree.work(len(targets)) + 5 * targets.size
+        self.work += self.tree.work(len(targets)) + CELL_WORK * targets.size
         for place in np.argsort(keys, kind="stable").tolist():
             kept = self.kept[states[place]]
             is_room = len(kept) < BEAM or keys[place] < max(kept)
@@ -79,7 +83,7 @@ class Beam:
                 taken.update(moves[place].cells.tolist())
                 gainful.append(moves[place])
         if len(gainful) > 1:
-            counts = np.unique(np.geomspace(2, len(gainful), 6).round().astype(int))
+            counts = np.unique(np.geomspace(2, len(gainful), COMBINATIONS).round().astype(int))
             self._try(machine, [gainful[:count] for count in counts])
 
     def descend(self, patience: int) -> bool:
