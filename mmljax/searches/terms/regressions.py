@@ -5,6 +5,7 @@ quadratic approximation about the best fit so far, which is a weighted least-squ
 that proposes subsets, and real fits judge them.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -54,7 +55,9 @@ CURVATURE_ERROR = 0.25
 # Besides the drops, this many of the additions and of the swaps that are in doubt are fitted.
 DOUBTS = 4
 # Among few terms the overshoots and the doubts cover most rivals, so the restarts are in proportion to them.
-TERMS_PER_RESTART = 10
+TERMS_PER_RESTART = 20
+# A sum of squares is more than chance would leave if it is this many standard deviations above its mean.
+DISPERSED = 3
 
 
 @lru_cache(KEPT_MODELS)
@@ -175,18 +178,20 @@ class Quadratic(NamedTuple):
     Attributes:
         total: The sum of squares with no terms.
         ratio: That of a coefficient's prior variance to its sampling variance.
-        expected: A sum of squares beyond this is put down to a dispersion greater than the family's.
+        expected: The sum of squares that the right terms would leave.
+        is_dispersed: Whether any more than that is put down to a dispersion greater than the family's.
     """
 
     total: float
     ratio: float
-    expected: float = math.inf
+    expected: float
+    is_dispersed: bool = False
 
     def __call__(self, k: Numbers, unexplained: Numbers) -> Numbers:
         squares = self.total * unexplained
         power = (k + DF) / 2
         pull = power * np.log1p((self.total - squares) / (DF * self.ratio))
-        if self.expected < self.total:
+        if self.is_dispersed:
             excess = np.maximum(squares / self.expected, 1)
             squares = np.minimum(squares, self.expected) + self.expected * np.log(excess)
         return squares / 2 + k / 2 * math.log(self.ratio * DF / 2) - gammaln(power) + pull
@@ -249,7 +254,7 @@ class FittedSearch:
         length = self.sample.length_if_cheap(self.regressions.design(key))
         return None if length is None else length + float(self.regressions.plain.naming(len(key)))
 
-    def about(self, key: frozenset[int], *, dispersed: bool = False) -> LeastSquares:
+    def about(self, key: frozenset[int]) -> LeastSquares:
         """The least-squares problem that approximates the lengths near a subset that has been fitted."""
         if math.isinf(self.length(key)):
             raise self.failures[key]
@@ -261,8 +266,7 @@ class FittedSearch:
         reduced = geometry(table, regressions.pool.design, equations, size)
         information = (equations.predictors**2).sum((0, 1)).mean()
         ratio = 1 + information * (EFFECT * float(found.scales["unit"])) ** 2
-        expected = regressions.n * equations.target.shape[1] if dispersed else math.inf
-        cost = Quadratic(reduced.total, ratio, expected)
+        cost = Quadratic(reduced.total, ratio, regressions.n * equations.target.shape[1])
         return LeastSquares(regressions.pool, reduced, cost, regressions.n, regressions.plain.hierarchy)
 
     def _doubts(self, here: Subset) -> Iterator[list[int]]:
@@ -286,18 +290,24 @@ class FittedSearch:
 
     def _proposals(self, key: frozenset[int], search: SubsetSearch) -> Iterator[Iterable[int]]:
         """Subsets that may be shorter, from the cheapest to find."""
+        # Until the strong terms are in, their effects pass for noise that every other term seems to explain.
+        here = search.subset(key)
+        cost = search.problem.cost
+        assert isinstance(cost, Quadratic)
+        if cost.total * here.unexplained > cost.expected + DISPERSED * math.sqrt(2 * cost.expected):
+            dispersed = copy.copy(search.problem)
+            dispersed.cost = cost._replace(is_dispersed=True)
+            if not (cautious := SubsetSearch(dispersed).descend(key)) <= key:
+                yield cautious
         yield search.descend(key)
-        yield from self._doubts(search.subset(key))
+        yield from self._doubts(here)
         yield search.run(key, self.sample.seed, min(PATIENCE, search.problem.count // TERMS_PER_RESTART))
-        reach = search.subset(key).length + 2 * PRIOR_ERROR
+        reach = here.length + 2 * PRIOR_ERROR
         minima = sorted(search.lengths, key=search.lengths.__getitem__)[:DOUBTS]
         yield from (other for other in minima if search.lengths[other] < reach)
 
     def run(self) -> frozenset[int]:
         best = self.regressions.subset(()).key
-        # Far from the right terms, their effects pass for noise that every other term seems to explain.
-        first = SubsetSearch(self.about(best, dispersed=True)).descend(best)
-        best = min(best, self.regressions.subset(first).key, key=self.length)
         while True:
             search = SubsetSearch(self.about(best))
             keys = (self.regressions.subset(places).key for places in self._proposals(best, search))
