@@ -107,7 +107,7 @@ class Variables(NamedTuple):
 
     def _position(self, column: object) -> int:
         """A name comes before a position, as it does in pandas."""
-        written = [self._factor(position) for position in range(len(self.names))]
+        written: list[Hashable] = [self._factor(position) for position in range(len(self.names))]
         for names in (self.names, written):
             if names.count(column) > 1:
                 raise DataError(f"`x` has several columns named {column!r}. Rename them.")
