@@ -22,7 +22,7 @@ from mmljax.core.spaces import Box
 from mmljax.core.spaces.layout import Theta, element_names, jvp_columns
 from mmljax.core.typing import PyTree, UserFunction
 from mmljax.core.uncertainty.extremes import ball_ends
-from mmljax.core.uncertainty.functions import is_one_combination, range_over, traced
+from mmljax.core.uncertainty.functions import FAR, is_one_combination, range_over, traced
 from mmljax.core.uncertainty.normal import NormalApproximation
 from mmljax.core.uncertainty.prediction import SIDES
 from mmljax.core.user_code import call
@@ -281,18 +281,32 @@ def holding(ends: np.ndarray, estimates: np.ndarray, angles: np.ndarray | bool =
     return np.where(is_beyond & ~np.expand_dims(angles, -1), estimates[..., None], ends)
 
 
+def _as_numbers(results: PyTree) -> PyTree:
+    try:
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, float), results)
+    except (TypeError, ValueError) as error:
+        raise ModelError("`function` must return numbers: a scalar, an array, or a dict of them.") from error
+
+
+def _unless_unknown(function: Callable[[Array], PyTree], values: Array, places: np.ndarray) -> PyTree:
+    """`function(values[places])`, with NaN for each result that reads an unknown value, whose place is -1.
+
+    A comparison hides a NaN, so the unknown values are also tried far out on either side.
+    """
+    known = values[places]
+    if (places >= 0).all():
+        return function(known)
+    far = FAR * (1 + np.arange(len(places)))
+    tried = [_as_numbers(function(jnp.where(places < 0, fill, known))) for fill in (np.nan, -far, far)]
+    return jax.tree.map(lambda one, low, high: jnp.where((one == low) & (one == high), one, jnp.nan), *tried)
+
+
 def recorded(model: Model, function: Callable[[Theta], PyTree]) -> tuple[Recording, PyTree]:
     """A function of the flat `theta` as one from flattened values to a vector; and its results' shapes."""
     shapes = []
 
     def flat(values: Array) -> Array:
-        results = function(model.layout.unflatten(values))
-        try:
-            results = jax.tree.map(lambda leaf: jnp.asarray(leaf, float), results)
-        except (TypeError, ValueError) as error:
-            raise ModelError(
-                "`function` must return numbers: a scalar, an array, or a dict of them."
-            ) from error
+        results = _as_numbers(function(model.layout.unflatten(values)))
         shapes.append(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, float), results))
         leaves = jax.tree.leaves(results)
         if not sum(leaf.size for leaf in leaves):
@@ -328,12 +342,17 @@ class Derivation:
             )
         model = approximations.assessor.model
 
-        def as_user_sees(theta: Theta) -> PyTree:
-            if seen_as is not None:
-                values = jnp.append(model.layout.flatten(theta), jnp.nan)
-                theta = seen_as[0].layout.unflatten(values[seen_as[1]])
+        def with_fixed(theta: Theta) -> PyTree:
             whole = {**model.fixed_values, **theta}
             return call("function", function, nested(whole, whole))
+
+        def as_user_sees(theta: Theta) -> PyTree:
+            if seen_as is None:
+                return with_fixed(theta)
+            seen, places = seen_as
+            return _unless_unknown(
+                lambda values: with_fixed(seen.layout.unflatten(values)), model.layout.flatten(theta), places
+            )
 
         recording, shapes = recorded(model, as_user_sees)
         return cls(Flattened(recording, approximations), shapes, is_single)

@@ -58,6 +58,14 @@ def test_a_coefficient_is_shown_only_where_it_means_the_same(fits, alone):
     np.testing.assert_allclose(slope.stderr, fits.stderr["coefficients"][:, 2:])
 
 
+@pytest.mark.slow
+def test_a_comparison_of_a_coefficient_that_a_table_lacks_is_unknown(fits):
+    _, q, r, x = fits.params["coefficients"].T
+    derived = fits.derive(lambda theta: theta["coefficients"][1:3] > theta["coefficients"][2:])
+    expected = np.where(np.isnan([q - r, r - x]), np.nan, [q > r, r > x])
+    np.testing.assert_array_equal(derived.estimate, expected.T)
+
+
 def test_a_new_row_is_predicted_by_the_fits_that_have_its_level(fits, alone):
     means = fits.predict(NEW)
     logs = fits.log_prob(NEW)
