@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
 
 import jax
@@ -170,10 +171,15 @@ class Predicting(Estimated[Number, Whole, Flag, Text]):
             of: "observation", or "mean" for the mean of such values. With random effects that is the mean
                 of the row's own group, whether the fit has seen that group or not.
         """
-        ends = self._predictor.interval(x, level, of)
-        if of == "mean":
+
+        @cache
+        def means() -> np.ndarray:
             with warnings.catch_warnings(action="ignore"):
-                ends = holding(ends, self.predict(x).reshape(ends.shape[:-1]), self._predictor.angles)
+                return self.predict(x)
+
+        ends = self._predictor.interval(x, level, of, means)
+        if of == "mean":
+            ends = holding(ends, means().reshape(ends.shape[:-1]), self._predictor.angles)
         return self._masked(ends[..., 0]), self._masked(ends[..., 1])
 
     @fit_by_fit

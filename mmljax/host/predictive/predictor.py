@@ -1,7 +1,7 @@
 """Which rows are to be predicted, under which approximation, and the checks of what comes back."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
@@ -31,7 +31,7 @@ from mmljax.host.predictive.blocks import Rows, batches, common_rows, spread_ove
 from mmljax.host.predictive.intervals import Question, dependent_rows, ends_of_rows
 from mmljax.host.predictive.residuals import conditions_of
 from mmljax.host.sources import Sources
-from mmljax.host.uncertainty.approximations import Approximations
+from mmljax.host.uncertainty.approximations import Approximated, Approximations
 from mmljax.host.uncertainty.intervals import normal_quantile
 
 TARGETS = ("observation", "mean")
@@ -130,10 +130,10 @@ class Predictor:
     def _question(self, model: Model, of_mean: bool) -> Question:
         return Question(Problem(model, self.approximations.method), self._shape, of_mean)
 
-    def _ends(self, x: object, of_mean: bool, level: Level) -> np.ndarray:
+    def _ends(self, x: object, of_mean: bool, level: Level, fits: Sequence[Approximated]) -> np.ndarray:
         new = self._new(x) if self.model.independent else None
         parts = []
-        for positions, each in self.approximations.parts:
+        for positions, each in fits:
             if not self.model.independent:
                 for place, position in enumerate(positions):
                     ends = self._dependent_ends(
@@ -149,6 +149,22 @@ class Predictor:
         positions, ends = map(np.concatenate, zip(*parts, strict=True))
         ends = spread_over(positions, ends, len(self._values))
         return ends if self._has_rows(x) else ends[:, 0]
+
+    def _mean_ends(self, x: object, level: Level, means: Callable[[], np.ndarray]) -> np.ndarray:
+        """Where the normal reaches parameters that give no mean, as a t's `df` below 1, draws stand in."""
+        approximations = self.approximations
+        ends = self._ends(x, True, level, approximations.parts)
+        is_lost = np.isnan(ends).any(-1)
+        if not is_lost[approximations.succeeded].any() or approximations.method == "ml":
+            return ends
+        is_lost &= np.isfinite(means()).reshape(is_lost.shape)
+        if self._has_rows(x):
+            is_lost[:, : self.model.unrounded.lead] = False
+        positions = np.flatnonzero(is_lost.reshape(len(ends), -1).any(1) & ~approximations.is_drawn)
+        if len(positions):
+            drawn = Approximated(positions, approximations.draws(positions))
+            ends[is_lost] = self._ends(x, True, level, [drawn])[is_lost]
+        return ends
 
     @property
     def angles(self) -> np.ndarray:
@@ -198,8 +214,8 @@ class Predictor:
             )
         return np.asarray(has_one)
 
-    def interval(self, x: object, level: float, of: str) -> np.ndarray:
-        """The ends, on a last axis."""
+    def interval(self, x: object, level: float, of: str, means: Callable[[], np.ndarray]) -> np.ndarray:
+        """The ends, on a last axis. `means` gives the predictions at the estimates."""
         z = normal_quantile(level)
         if not isinstance(of, str) or of not in TARGETS:
             raise ValueError(f'`of` must be "observation" or "mean", not {of!r}.')
@@ -208,11 +224,12 @@ class Predictor:
             return np.full((len(succeeded), *[self._length(x)] * self._has_rows(x), *self._shape, 2), np.nan)
         of_mean = of == "mean"
         has_one = self._refuse_labels(of_mean)
-        ends = (
-            self._one_mean_ends(level)
-            if of_mean and self._has_one_mean(x)
-            else self._ends(x, of_mean, Level.of(z))
-        )
+        if not of_mean:
+            ends = self._ends(x, False, Level.of(z), self.approximations.parts)
+        elif self._has_one_mean(x):
+            ends = self._one_mean_ends(level)
+        else:
+            ends = self._mean_ends(x, Level.of(z), means)
         ends = np.where(has_one[..., None], ends if of_mean else self._as_labels(ends), np.nan)
         unknown = (np.isnan(ends).any(-1) & has_one)[succeeded]
         if count := unknown[:, self.model.unrounded.lead :].sum() if self._has_rows(x) else unknown.sum():
