@@ -169,6 +169,54 @@ def test_the_shape_of_the_noise_earns_no_forks(noise):
     assert mml.tree(3.5 * y - 7, x).length == pytest.approx(tree.length + np.count_nonzero(y) * math.log(3.5))
 
 
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda random: 10 * random.integers(2, size=300) + random.normal(size=300),
+        lambda random: 20 * random.integers(3, size=300) + random.normal(size=300),
+        lambda random: random.normal(size=300).clip(-0.7, 0.7),
+        lambda random: random.choice([0.99, 1.49, 4.99, 9.99], 300),
+        lambda random: np.where(np.arange(300) % 70, random.normal(size=300), 999),
+    ],
+)
+def test_modes_earn_no_forks_even_of_levels_with_two_rows(noise):
+    x, random = table(300)
+    assert mml.tree(noise(random), x.assign(pair=pd.Categorical(np.arange(300) // 2))).leaves == 1
+
+
+def test_leaves_with_modes_and_atoms_have_a_distribution():
+    x, random = table(400)
+    y = (12 * (random.random(400) < np.where(x["flag"], 0.8, 0.3)) + random.normal(size=400)).clip(-0.5, 12.5)
+    tree = mml.tree(y, x)
+    assert tree.rules == ["flag = False", "flag = True"] and "mixtures of" in " ".join(str(tree).split())
+    grid = np.linspace(-30, 40, 3000)
+    *densities, floor, ceiling = np.exp(
+        tree.log_prob([*grid, -0.5, 12.5], x.iloc[[0] * 3002].to_dict("list"))
+    )
+    assert np.trapezoid(densities, grid) + floor + ceiling == pytest.approx(1, abs=1e-3)
+    others = np.isin(y, [-0.5, 12.5], invert=True).sum()
+    assert mml.tree(1 - 3 * y, x).length == pytest.approx(tree.length + others * math.log(3))
+
+
+def test_probabilities_are_averaged_over_the_places_of_a_cut():
+    random = np.random.default_rng(0)
+    u = np.arange(200.0)
+    y = random.random(200) < np.where(u < 100, 0.2, 0.8)
+    tree = mml.tree(y, u)
+    left, right = tree.to_frame()[True]
+    logs = np.array([stats.bernoulli.logpmf(y, np.where(u < cut, left, right)).sum() for cut in u[1:]])
+    weights = np.exp(logs / 2 - logsumexp(logs / 2))
+    expected = np.where(u[:, None] < u[1:], left, right) @ weights
+    np.testing.assert_allclose(tree.probabilities(u)[True], expected, atol=1e-3)
+    np.testing.assert_allclose(tree.log_prob(y, u), stats.bernoulli.logpmf(y, expected), atol=5e-3)
+
+
+def test_a_column_that_was_all_missing_may_hold_anything_later():
+    tree = mml.tree(["a", "b"] * 9, {"g": ["p", "q"] * 9, "note": [None] * 18})
+    for note in "text", 1.5, None:
+        assert tree.predict([{"g": "q", "note": note}]) == ["b"]
+
+
 @pytest.mark.parametrize("kind", ["labels", "real values"])
 def test_nothing_depends_on_orders_names_or_units(kind):
     x, random = table(150)
@@ -219,6 +267,17 @@ def test_whole_numbers_are_read_soundly(draw, kind):
     assert f"read as {kind}" in str(tree) and "To say otherwise" in " ".join(str(tree).split())
     values = np.arange(1500) if kind != "labels" else tree.probabilities(x).columns
     assert np.exp(tree.log_prob(values, x.iloc[[0] * len(values)].to_dict("list"))).sum() == pytest.approx(1)
+
+
+def test_whole_numbers_that_are_read_as_real_have_probabilities():
+    x, random = table(300)
+    spread = random.normal(160, 9, 300).round()
+    for y in np.where(x["flag"], 200, spread), np.where(random.random(300) < 0.3, x["flag"] + 40, spread):
+        tree = mml.tree(y, x)
+        assert tree.kind == "real values"
+        for flag in False, True:
+            rows = x.iloc[[0] * 900].assign(flag=flag).to_dict("list")
+            assert 0.99 < np.exp(tree.log_prob(np.arange(-300, 600), rows)).sum() < 1 + 1e-4
 
 
 def test_missing_cells_and_new_levels():
@@ -275,7 +334,13 @@ def test_data_as_users_hold_them():
     y = np.where((x["u"] > 0) | (x["g"] == "a"), "yes", "no")
     tree = mml.tree(y, x)
     columns = x.astype(object).where(x.notna(), None).to_dict("list")
-    for held in columns, pl.DataFrame(columns), x.to_numpy().tolist(), x.convert_dtypes():
+    for held in (
+        columns,
+        pl.DataFrame(columns),
+        x.to_numpy().tolist(),
+        x.to_dict("records"),
+        x.convert_dtypes(),
+    ):
         other = mml.tree(list(y), held)
         assert other.length == pytest.approx(tree.length)
         np.testing.assert_allclose(other.probabilities(held), tree.probabilities(x))

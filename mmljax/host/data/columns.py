@@ -38,6 +38,8 @@ def as_table(table: object, name: str) -> pd.DataFrame:
         if others := [key for key, column in rows.items() if np.ndim(column) != 1]:
             raise DataError(f"Column {others[0]!r} of {name} must hold one value for each row, in a list.")
         return joined(rows)
+    if isinstance(rows, list) and rows and all(isinstance(row, Mapping) for row in rows):
+        return pd.DataFrame(rows).rename_axis(NO_INDEX)
     if isinstance(rows, pd.DataFrame | pd.Series):
         return pd.DataFrame(rows)
     if not is_categorical(rows):

@@ -26,6 +26,7 @@ class Fork(NamedTuple):
             missing cells alone go left.
         levels: For labels without an order, the codes that go left and those that go right.
         slack: What is saved, if both branches are leaves, by summing over the column's cuts and naming none.
+        blur: Rising values, and for each the probability that the cut lies above it, if that was worked out.
     """
 
     column: int
@@ -34,6 +35,7 @@ class Fork(NamedTuple):
     gap: tuple[float, float] = (-math.inf, -math.inf)
     levels: tuple[np.ndarray, np.ndarray] | None = None
     slack: float = 0.0
+    blur: tuple[np.ndarray, np.ndarray] | None = None
 
     def goes_left(self, values: np.ndarray) -> np.ndarray:
         """1 or 0 for each value, or NaN for one of a kind that the node never saw."""
@@ -44,6 +46,12 @@ class Fork(NamedTuple):
             left, right = (np.isin(values, codes) for codes in self.levels)
             sides = np.where(left | right, left, np.nan)
         return np.where(np.isnan(values), self.missing, sides)
+
+    def left_shares(self, values: np.ndarray) -> np.ndarray:
+        """As `goes_left`, but a value within the `blur` goes partly each way."""
+        if self.blur is None:
+            return self.goes_left(values)
+        return np.where(np.isnan(values), self.missing, np.interp(values, *self.blur))
 
 
 def roundness(cuts: np.ndarray, distinct: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Growing a tree past its shortest, and pruning it back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -55,27 +55,33 @@ class Grown(NamedTuple):
         """The positions of the columns on which it forks."""
         return sorted({node.fork.column for node in self.nodes if node.fork})
 
-    def shares(self, columns: Sequence[Column], n: int) -> Weights:
-        """For each leaf, its share of each of `n` new rows.
+    def descend(
+        self, columns: Sequence[Column], rows: np.ndarray, start: int = 0
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """For each leaf under the node `start`: its place, the `rows` that reach it, and its share of each.
 
         A row goes both ways at a fork that never saw its like, in the proportions of the fitted rows.
         """
-        arriving = {0: (np.arange(n), np.ones(n))}
-        found = []
-        for place, node in enumerate(self.nodes):
-            rows, shares = arriving.pop(place)
+        waiting = [(start, rows, np.ones(len(rows)))]
+        while waiting:
+            place, rows, shares = waiting.pop()
+            node = self.nodes[place]
             if node.fork is None:
-                found.append((rows, shares))
+                yield place, rows, shares
                 continue
             column = columns[node.fork.column]
             values = column.values[rows]
-            left = node.fork.goes_left(values)
+            left = node.fork.left_shares(values)
             is_new = np.isnan(left) | ((values == UNKNOWN) & (column.labels is not None))
             left[is_new] = len(self.nodes[node.children[0]].rows) / len(node.rows)
-            for child, share in zip(node.children, (left, 1 - left), strict=True):
-                arriving[child] = (rows[share > 0], (shares * share)[share > 0])
-        pattern = of_rows([rows for rows, _ in found], n)
-        values = np.concatenate([shares for _, shares in found])
+            for child, share in zip(node.children[::-1], (1 - left, left), strict=True):
+                waiting.append((child, rows[share > 0], (shares * share)[share > 0]))
+
+    def shares(self, columns: Sequence[Column], n: int) -> Weights:
+        """For each leaf, its share of each of `n` new rows."""
+        _, rows, shares = zip(*self.descend(columns, np.arange(n)), strict=True)
+        pattern = of_rows(rows, n)
+        values = np.concatenate(shares)
         return sparse.csr_array((values, pattern.indices, pattern.indptr), pattern.shape)
 
 

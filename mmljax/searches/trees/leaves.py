@@ -7,10 +7,12 @@ each entry, and the tree mixes those of a row.
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from functools import partial
 
 import numpy as np
 import pandas as pd
 from scipy.sparse import coo_array
+from scipy.special import logsumexp
 
 from mmljax.core.errors import DataError, ModelError
 from mmljax.core.pickling import Picklable
@@ -21,6 +23,9 @@ from mmljax.searches.subsets.summed import Counts, Labels, Summed
 from mmljax.searches.trees.growth import Grown
 from mmljax.searches.trees.inputs import LeafInputs, new_labels, new_numbers
 from mmljax.searches.trees.reshaped import Reshaped
+
+# A leaf's deviation is at least 0.29 of a cell of rounding, so this many points average its density well.
+CELL_POINTS = 6
 
 
 class Leaves(Picklable, ABC):
@@ -60,6 +65,15 @@ class Leaves(Picklable, ABC):
 def _check_rows(values: np.ndarray, shares: coo_array) -> None:
     if len(values) != shares.shape[1]:
         raise DataError(f"The lengths differ: `y` has {len(values)} rows, but `x` has {shares.shape[1]}.")
+
+
+def _over_cells(log_density: Callable[[np.ndarray], np.ndarray], y: np.ndarray, step: float) -> np.ndarray:
+    """The log of a density's mean over each value's cell, so that the cells' probabilities sum to 1."""
+    if not step:
+        return log_density(y)
+    points, weights = np.polynomial.legendre.leggauss(CELL_POINTS)
+    logs = [log_density(y + step * point / 2) for point in points]
+    return logsumexp(logs, axis=0, b=weights[:, None] / 2)
 
 
 class _SummedLeaves(Leaves):
@@ -157,8 +171,12 @@ class LinearLeaves(_SummedLeaves):
         totals = self.totals.copy()
         totals[:, -1] += exact.sizes(totals) * exact.step**2 / 12
         exact.step = 0.0
-        statistics = exact.statistics_of(values, self._columns(x, len(values)))
-        return exact.log_predictive(totals[shares.row], statistics[shares.col])
+        columns = self._columns(x, len(values))[shares.col]
+
+        def log_density(points: np.ndarray) -> np.ndarray:
+            return exact.log_predictive(totals[shares.row], exact.statistics_of(points, columns))
+
+        return _over_cells(log_density, values[shares.col], self.summed.step * self.summed.spread)
 
 
 class ReshapedLeaves(_SummedLeaves):
@@ -168,12 +186,7 @@ class ReshapedLeaves(_SummedLeaves):
 
     @property
     def note(self) -> str:
-        warp = self.summed.warp
-        atom = self.summed.atom
-        notes = [f"The value {atom:.6g} has a probability of its own, and no density."] * (not np.isnan(atom))
-        if warp:
-            notes += [f"The leaves are normal in asinh((y {-warp.centre:+.4g}) / {warp.width:.4g})."]
-        return " ".join(notes)
+        return str(self.summed.shape)
 
     def estimates(self) -> pd.DataFrame:
         by_leaf = pd.Series(self.summed.y[self.weights.indices]).groupby(self.weights.tocoo().row)
@@ -185,9 +198,10 @@ class ReshapedLeaves(_SummedLeaves):
     def log_probs(self, shares: coo_array, y: object, x: object) -> np.ndarray:
         values = new_numbers(y)
         _check_rows(values, shares)
-        return self.summed.log_predictive(
-            self.totals[shares.row], self.summed.statistics_of(values)[shares.col]
-        )
+        values = values[shares.col]
+        log_density = partial(self.summed.log_density, self.totals[shares.row])
+        is_atom = np.isin(values, self.summed.shape.atoms)
+        return np.where(is_atom, log_density(values), _over_cells(log_density, values, self.summed.step))
 
 
 class FittedLeaves(Leaves):

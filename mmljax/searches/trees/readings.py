@@ -17,12 +17,21 @@ from mmljax.core.model import Model
 from mmljax.host.data.columns import Column
 from mmljax.host.data.conversion import are_whole
 from mmljax.host.data.datasets import Datasets
-from mmljax.searches.subsets.base import Subsets, of_rows
+from mmljax.searches.subsets.base import Subsets
 from mmljax.searches.subsets.choice import subsets_for
 from mmljax.searches.subsets.linear import Linear, recorded_step
 from mmljax.searches.subsets.summed import Counts, Labels, Overdispersed
 from mmljax.searches.trees.growth import scores_of
-from mmljax.searches.trees.reshaped import Reshaped, Warp, atom_of, warps_for
+from mmljax.searches.trees.reshaped import (
+    MOST_MODES,
+    SHAPE_GAIN,
+    WARPS,
+    Reshaped,
+    Shape,
+    atoms_of,
+    best_warp,
+    with_modes,
+)
 
 # The priors are a factor of 2 apart, which is as finely as a few dozen leaves can tell them. A search starts
 # from the first of each kind. The Dirichlet's alpha runs from nearly even leaves to nearly pure ones.
@@ -41,8 +50,6 @@ ROWS_FOR_A_CODE = 5
 FEW_CODES = 4
 # Beyond this a count's log-factorial loses the digits that tell forks apart.
 LARGEST_COUNT = 1e6
-# A warp that saves less than this for each row, in nits, hardly changes a tree and would double the time.
-WARP_GAIN = 0.01
 # The slopes on at most so many of a leaf's columns guide the search for partitions and interactions.
 MOST_SLOPES = 8
 
@@ -108,25 +115,38 @@ def _as_real(y: np.ndarray, columns: np.ndarray | None = None, names: Sequence[H
 
 
 def real_readings(y: np.ndarray, cell: float = 1.0) -> list[Reading]:
-    """Real values as they are, and after the best warp if that shortens the message with one leaf.
+    """Real values as they are, then warped, then in modes, if each shortens the message with one leaf.
 
     `cell` is the width by which a density becomes a probability.
     """
-    atom = atom_of(y)
-    others = y[y != atom]
-    plain = _as_real(y)._replace(cells=-len(others) * math.log(cell), cost=math.log(2))
+    plain = Shape(atoms_of(y))
+    others = y[~np.isin(y, plain.atoms)]
+    normal = _as_real(y)._replace(cells=-len(others) * math.log(cell))
     step = recorded_step(others)
 
-    def reshaped(warp: Warp | None) -> Reading:
-        return plain._replace(subsets=lambda noise: Reshaped(y, warp, atom, noise=noise, step=step))
+    def cost(shape: Shape) -> float:
+        """The plain shape has half of the probability, the warps a quarter, and those with modes the rest."""
+        if shape.borders:
+            return math.log(4 * (MOST_MODES - 1) * (WARPS + 1))
+        return math.log(4 * WARPS if shape.warp else 2)
 
-    def of_all(reading: Reading) -> float:
-        return reading.cost + float(reading.subsets(1.0).lengths(of_rows([np.arange(len(y))], len(y)))[0])
+    def reading(shape: Shape) -> Reading:
+        if shape is plain and not len(shape.atoms):
+            return normal._replace(cost=cost(shape))
+        return normal._replace(
+            subsets=lambda noise: Reshaped(y, shape, noise=noise, step=step), cost=cost(shape)
+        )
 
-    plain = plain if math.isnan(atom) else reshaped(None)
-    warps = warps_for(others)
-    warped = min((reshaped(warp)._replace(cost=math.log(2 * len(warps))) for warp in warps), key=of_all)
-    return [plain, warped] if of_all(warped) < of_all(plain) - WARP_GAIN * len(y) else [plain]
+    def of_all(shape: Shape) -> float:
+        # One far mode makes the spread of `y` many times that of any mode.
+        return cost(shape) + min(Reshaped(y, shape, noise=noise, step=step).of_all() for noise in NOISES[::4])
+
+    warp = best_warp(others, step)
+    shapes = [plain, plain._replace(warp=warp)] if warp else [plain]
+    modal = [found for shape in shapes if (found := with_modes(y, shape, step)).borders]
+    if modal and min(map(of_all, modal)) < of_all(shapes[-1]) - SHAPE_GAIN * len(y):
+        shapes.append(min(modal, key=of_all))
+    return list(map(reading, shapes))
 
 
 def _as_counts(y: np.ndarray) -> Reading:

@@ -81,7 +81,10 @@ class Tree(Presented):
         return _mixed(shares, self.ends.means(shares, x))
 
     def probabilities(self, x: object) -> pd.DataFrame:
-        """The probability of each label, in a column under it, with a row for each row of `x`."""
+        """The probability of each label, in a column under it, with a row for each row of `x`.
+
+        They are its leaf's, but near a cut they are averaged over the places where that might lie.
+        """
         table = as_table(x, "`x`")
         shares = self._shares(table)
         found = self.ends.probabilities(shares, x)
@@ -89,7 +92,10 @@ class Tree(Presented):
         return pd.DataFrame(_mixed(shares, found.to_numpy()), index, found.columns)
 
     def log_prob(self, y: object, x: object) -> np.ndarray:
-        """The log of each row's probability, or of its density if `y` was read as real values."""
+        """The log of each row's probability, or of its density if `y` was read as real values.
+
+        If ties showed that the fitted values were rounded, it is the mean density over a value's cell.
+        """
         table = as_table(x, "`x`")
         check_indexes(y=y, x=table)
         shares = self._shares(table)

@@ -13,10 +13,11 @@ from mmljax.core.settings import in_float64
 from mmljax.host.data.checks import check_indexes, common_length
 from mmljax.host.data.columns import Column, as_table, read_columns
 from mmljax.searches.subsets.base import Subsets, of_rows
+from mmljax.searches.trees.blurring import blurred
 from mmljax.searches.trees.forks import NODE
 from mmljax.searches.trees.growth import Grown, overgrown, pruned
 from mmljax.searches.trees.inputs import LeafInputs, read_response
-from mmljax.searches.trees.leaves import leaves_of
+from mmljax.searches.trees.leaves import LabelLeaves, leaves_of
 from mmljax.searches.trees.predictors import Predictors
 from mmljax.searches.trees.readings import Reading, default_readings, reading_for
 from mmljax.searches.trees.result import Tree
@@ -62,6 +63,11 @@ def _search(reading: Reading, columns: Sequence[Column]) -> _Found:
         if subsets.n <= MANY_ROWS or not prior / 2 <= best <= 2 * prior:
             prior = best
     return min(found.values(), key=lambda one: one.length)
+
+
+def _blank(column: Column) -> Column:
+    """Without its rows. One with no known cell has no labels, and so takes anything in new rows."""
+    return column._replace(values=np.zeros(0), labels=() if np.isnan(column.values).all() else column.labels)
 
 
 def tree(y: object, x: object, *, leaf: Model | None = None) -> Tree:
@@ -113,6 +119,9 @@ def shortest_tree(y: object, x: object, leaf: Model | None, read: Callable[[Colu
         compared = {one.reading.kind: one.length + one.reading.cells + choice for one in tried[::-1]}
         # If not even one leaf can be fitted, this raises the error of its fit.
         ends = leaves_of(found.subsets, found.grown, inputs)
+    grown = found.grown
+    if isinstance(ends, LabelLeaves):
+        grown = blurred(grown, columns, ends.summed.codes, ends.estimates().to_numpy())
     return Tree(
         length=found.length + choice,
         naming=found.length + choice - found.grown.length + found.grown.naming,
@@ -120,7 +129,7 @@ def shortest_tree(y: object, x: object, leaf: Model | None, read: Callable[[Colu
         kind=found.reading.kind,
         readings=compared if len(compared) > 1 else {},
         prior={found.reading.prior_name: found.prior} if len(found.reading.priors) > 1 else {},
-        grown=found.grown,
-        columns=[column._replace(values=np.zeros(0)) for column in columns],
+        grown=grown,
+        columns=list(map(_blank, columns)),
         ends=ends,
     )
