@@ -79,15 +79,14 @@ def check_against_enumeration(table, required=(), forbidden=()):
     table = pd.DataFrame(table)
     d = table.shape[1]
     table = table.set_axis(range(d), axis=1)
-    variables, cells = read(table)
+    ((_, cells, cost),) = read(table)
     families = Families(cells, Constraints((0,) * d, (0,) * d))
     for family in families.small(d):
         families.fit(*family, costly=True)
-    units = len(table) * sum(math.log(variable.spread) for variable in variables)
 
     def length(graph):
         columns = sum(families.lengths[child][parents] for child, parents in enumerate(graph))
-        return naming(len(arcs_of(graph)), d) + columns + units
+        return naming(len(arcs_of(graph)), d) + columns + cost
 
     groups = classes(d, required, forbidden)
     shortest = min(length(graph) for group in groups for graph in group)
@@ -159,7 +158,7 @@ def test_the_probabilities_of_all_columns_of_labels_sum_to_at_most_one():
 
 
 def test_a_regression_is_a_mixture_of_conjugate_ones():
-    _, cells = read(TABLE)
+    cells = read(TABLE)[0].cells
     y = cells.values[3]
     ill = cells.values[2]
     for node, columns, weights in (
@@ -173,7 +172,7 @@ def test_a_regression_is_a_mixture_of_conjugate_ones():
 
 
 def test_a_logits_length_is_near_the_integral():
-    _, cells = read(TABLE)
+    cells = read(TABLE)[0].cells
     grid = np.linspace(-4, 4, 81)
     signs = 2 * cells.values[2] - 1
     logs = special.log_expit(signs * (grid[:, None, None] + grid[:, None] * cells.values[0])).sum(-1)
@@ -183,7 +182,7 @@ def test_a_logits_length_is_near_the_integral():
 
 
 def test_batches_give_the_lengths_of_single_nodes():
-    _, cells = read(TABLE.assign(twin=TABLE["site"], total=TABLE["dose"] + TABLE["fever"]))
+    cells = read(TABLE.assign(twin=TABLE["site"], total=TABLE["dose"] + TABLE["fever"]))[0].cells
     extras = np.array([4, 5])
     tables = [nodes.Table(cells, 2, [0, 1, extra]).length for extra in extras]
     regressions = [nodes.Regression(cells, 3, [0, 1, extra]).length for extra in extras]
@@ -349,3 +348,54 @@ def test_the_result_pickles_and_shows_itself():
     assert "<b>$x$ -- ill" in str(found) or "ill -- <b>$x$" in str(found)
     assert "<b>" not in found._repr_html_() and len(found.to_frame()) == len(found.arcs) == 2
     assert {text.get_text() for text in found.plot(figure.subplots()).texts} == set(table)
+
+
+def test_counts_that_were_not_seen_have_a_probability():
+    counts = np.repeat([1, 2, 3, 7, 8], [9, 12, 6, 2, 1])
+    found = mml.network({"count": counts, "high": counts > 2})
+    grid = pd.DataFrame(product(range(70), [False, True]), columns=["count", "high"])
+    probabilities = np.exp(found.log_prob(grid))
+    assert probabilities.min() > 0 and probabilities.sum() == pytest.approx(1)
+    drawn = np.bincount(found.sample(40_000)["count"], minlength=70)
+    expected = 40_000 * probabilities.reshape(-1, 2).sum(1)
+    assert (np.abs(drawn - expected) < 4 * np.sqrt(expected) + 1).all()
+    with pytest.raises(mml.DataError, match="read as counts"):
+        found.log_prob({"count": [2.5], "high": [True]})
+
+
+def test_codes_keep_all_of_the_probability():
+    found = mml.network({"code": np.arange(60) % 6})
+    assert np.exp(found.log_prob(np.arange(6))).sum() == pytest.approx(1)
+    with pytest.raises(mml.DataError, match="read as labels: 0, 1, 2"):
+        found.log_prob([6])
+
+
+def test_skewed_columns_are_warped_and_fake_no_arcs():
+    random = np.random.default_rng(0)
+    logs = random.normal(size=(4, 300))
+    logs[1] += logs[0]
+    # One row is extreme in two columns that are independent.
+    logs[2:, 0] = 3.5
+    table = pd.DataFrame(np.exp(1.5 * logs.T), columns=list("abcd"))
+    found = pickle.loads(pickle.dumps(mml.network(table)))
+    assert list(map(set, found.arcs)) == [{"a", "b"}] and "asinh((c" in " ".join(str(found).split())
+    assert mml.network(7 * table - 3).length == pytest.approx(found.length + table.size * math.log(7))
+    quartiles = [rows.quantile([0.25, 0.5, 0.75]) for rows in (found.sample(4000), table)]
+    np.testing.assert_allclose(*quartiles, rtol=0.35)
+
+
+def test_a_warped_column_has_a_density_and_its_length():
+    values = np.random.default_rng(0).lognormal(0, 1.5, 200)
+    found = mml.network({"a": values})
+    grid = np.sinh(np.linspace(-20, 20, 8000)) / 100
+    assert found.warps and np.trapezoid(np.exp(found.log_prob(grid)), grid) == pytest.approx(1, abs=1e-3)
+    assert 5 < found.length + found.log_prob(values).sum() < 20
+    whole = mml.network({"a": (2 * values).round()})
+    assert whole.warps and np.exp(whole.log_prob(np.arange(-999, 9999))).sum() == pytest.approx(1, abs=0.02)
+
+
+def test_a_linear_relation_between_skewed_columns_is_not_warped():
+    random = np.random.default_rng(0)
+    first, second = random.gamma(2, size=(2, 300))
+    found = mml.network({"a": first, "b": second, "sum": first + second + random.normal(size=300) / 100})
+    assert not found.warps and len(found.arcs) == 2

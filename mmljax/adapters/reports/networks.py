@@ -47,6 +47,12 @@ def _missing(network: Network) -> str:
     return f"Left out, but possible: {listed}{', ...' * (len(possible) > MAX_ROWS)}." if possible else ""
 
 
+def _warps(network: Network) -> str:
+    warps = list(network.warps.values())
+    listed = "; ".join(warps[:MAX_ROWS]) + "; ..." * (len(warps) > MAX_ROWS)
+    return f"Columns that are far from normal are modelled as {listed}." if warps else ""
+
+
 @page_of.register
 def of_network(network: Network) -> Page:
     size = f"{counted(len(network.forms), 'column')}, from {counted(network.observations, 'row')}"
@@ -70,6 +76,7 @@ def of_network(network: Network) -> Page:
             more(len(network.arcs) - MAX_ROWS),
             _missing(network),
             Table(None, [(_FORMS[form], named(names)) for form, names in by_form.items()]),
+            _warps(network),
             in_nits_and_bits("message", parts),
             "An arc shows a cause only if no cause that columns share is missing from the table."
             * bool(network.arcs),

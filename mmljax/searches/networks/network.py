@@ -1,8 +1,7 @@
 """`network`, and its result."""
 
-import math
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from graphlib import CycleError
 from itertools import permutations
 from typing import TypeAlias
@@ -27,7 +26,7 @@ from mmljax.searches.networks.graphs import (
 )
 from mmljax.searches.networks.nodes import Node, lone_node
 from mmljax.searches.networks.search import Search
-from mmljax.searches.networks.variables import Variable, read, read_new
+from mmljax.searches.networks.variables import Reading, Variable, read, read_new
 
 # A parent and its child.
 Arc: TypeAlias = tuple[Hashable, Hashable]
@@ -69,11 +68,16 @@ class Network(Presented):
     _order: list[int] = field(kw_only=True)
     _nodes: dict[int, Node] = field(kw_only=True)
 
+    @property
+    def warps(self) -> dict[Hashable, str]:
+        """For each real column that was modelled on another scale, its formula."""
+        return {one.column.name: one.warp.describe(one.column.name) for one in self._variables if one.warp}
+
     def log_prob(self, table: object) -> np.ndarray:
         """The log-density of each row, with the parameters of the shortest network integrated out."""
-        cells = read_new(table, self._variables).take(self._order)
-        units = sum(math.log(variable.spread) for variable in self._variables)
-        return np.sum([node.log_prob(cells) for node in self._nodes.values()], axis=0) - units
+        cells, logs = read_new(table, self._variables)
+        cells = cells.take(self._order)
+        return logs + np.sum([node.log_prob(cells) for node in self._nodes.values()], axis=0)
 
     def sample(self, n: int, *, seed: int = 0) -> pd.DataFrame:
         """`n` new rows, each drawn from the distribution of `log_prob`."""
@@ -84,7 +88,9 @@ class Network(Presented):
         for place, node in self._nodes.items():
             cells.values[place] = node.draw(cells, random)
         drawn = zip(self._variables, cells.values[np.argsort(self._order)], strict=True)
-        return pd.DataFrame({variable.column.name: variable.decode(values) for variable, values in drawn})
+        return pd.DataFrame(
+            {variable.column.name: variable.decode(values, random) for variable, values in drawn}
+        )
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each arc: its probability, that of its reverse, their sum, and whether it is oriented."""
@@ -167,9 +173,17 @@ def network(table: object, *, required: Iterable[Arc] = (), forbidden: Iterable[
         >>> mml.network({"rain": rain, "hose": hose, "wet": rain + hose + noise > 0}).arcs
         [('rain', 'wet'), ('hose', 'wet')]
     """
-    variables, cells = read(table)
-    names = [variable.column.name for variable in variables]
+    readings = read(table)
+    names = [variable.column.name for variable in readings[0].variables]
     given = _constraints(required, forbidden, names)
+    found = [_shortest(reading, given) for reading in readings]
+    best = min(found, key=lambda one: one.length)
+    return replace(best, null_length=min(one.null_length for one in found))
+
+
+def _shortest(reading: Reading, given: Constraints) -> Network:
+    variables, cells, _ = reading
+    names = [variable.column.name for variable in variables]
     # A constant column can say nothing of another, so it is left out of the search unless an arc needs it.
     joined = {end for arc in arcs_of(given.required) for end in arc}
     searched = [column for column, values in enumerate(cells.values) if np.ptp(values) or column in joined]
@@ -192,7 +206,6 @@ def network(table: object, *, required: Iterable[Arc] = (), forbidden: Iterable[
     for parent, child in permutations(range(d), 2):
         probabilities[names[order[parent]], names[order[child]]] = float(chances[child, parent])
     either = reversible(best, constraints)
-    units = cells.values.shape[1] * sum(math.log(variable.spread) for variable in variables)
     cost = naming(len(arcs_of(best)), d)
     columns = sum(own[parents] for own, parents in zip(families.lengths, best, strict=True))
     return Network(
@@ -204,9 +217,9 @@ def network(table: object, *, required: Iterable[Arc] = (), forbidden: Iterable[
         ),
         probabilities=probabilities,
         forms={name: nodes[order.index(column)].form for column, name in enumerate(names)},
-        length=cost + columns + sum(node.length for node in alone[d:]) + units,
+        length=cost + columns + sum(node.length for node in alone[d:]) + reading.cost,
         naming=cost,
-        null_length=naming(0, d) + sum(node.length for node in alone) + units,
+        null_length=naming(0, d) + sum(node.length for node in alone) + reading.cost,
         observations=cells.values.shape[1],
         _variables=variables,
         _order=order,
