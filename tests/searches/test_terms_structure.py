@@ -51,6 +51,13 @@ def every_subset(names, keep, hierarchy):
                 yield frozenset(subset), log(2 ** (k + 1) * comb(len(others), k))
 
 
+def least_squares_length(y, design):
+    y = np.asarray(y, float)
+    slopes, _, rank, _ = np.linalg.lstsq(design, y)
+    unexplained = np.var(y - design @ slopes) / y.var()
+    return regression_length(len(y), rank - 1, unexplained) + len(y) * log(y.std())
+
+
 def assert_agrees(found, lengths, tolerance):
     best = min(lengths, key=lengths.get)
     assert set(found.names) == best and found.length == pytest.approx(lengths[best], abs=1e-5)
@@ -68,9 +75,7 @@ def test_the_choice_and_the_probabilities_are_those_of_enumeration(seed, keep, h
     lengths = {}
     for subset, naming in every_subset(NAMES, keep, hierarchy):
         design = np.column_stack([np.ones(len(x)), columns(x, subset)])
-        slopes, _, rank, _ = np.linalg.lstsq(design, y)
-        unexplained = np.var(y - design @ slopes) / y.var()
-        lengths[subset] = naming + regression_length(len(y), rank - 1, unexplained) + len(y) * log(y.std())
+        lengths[subset] = naming + least_squares_length(y, design)
     found = mml.select_terms(y, x, keep=keep, hierarchy=hierarchy)
     assert set(found.inclusion) == set(NAMES)
     assert_agrees(found, lengths, 1e-3)
@@ -86,6 +91,31 @@ def test_the_baseline_and_the_order_change_nothing():
     assert first.columns[-2:] == ["race=2", "race=3"] and second.columns[:2] == ["race=1", "race=2"]
     assert first.length == pytest.approx(second.length) and first.inclusion == pytest.approx(second.inclusion)
     assert first.predict(x) == pytest.approx(second.predict(x))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("seed", "keep"), [(0, ()), (1, ()), (2, ()), (3, ("country",))])
+def test_no_subset_holds_a_term_that_its_others_span(seed, keep, order):
+    random = np.random.default_rng(seed)
+    region = pd.Series(random.choice(list("uvwxyz"), 120))
+    x = pd.DataFrame({"country": region.map(dict(zip("uvwxyz", "AABBCC", strict=True)))})
+    x = x.assign(area=region.map(dict(zip("uvwxyz", random.random(6), strict=True))), region=region)
+    x["dose"] = random.normal(size=120)
+    y = x["dose"] + pd.get_dummies(region) @ random.normal(size=6) + random.normal(size=120)
+    lengths = {}
+    for subset, naming in every_subset(list(x), keep, False):
+        if "region" not in subset or not subset & {"country", "area"} - set(keep):
+            design = np.column_stack([np.ones(120), *(pd.get_dummies(x[[name]]) for name in subset)])
+            lengths[subset] = naming + least_squares_length(y, design.astype(float))
+    assert_agrees(mml.select_terms(y, x.iloc[:, ::order], degree=1, keep=keep), lengths, 1e-3)
+    assert mml.select_terms(y, x.iloc[:, ::order], keep=["region", "country"]).kept == ["country", "region"]
+
+
+def test_the_design_has_the_index_of_the_rows():
+    x, mean, random = trial(0)
+    found = mml.select_terms(mean + random.normal(size=len(x)), x)
+    for rows in (x[7:9], dict(x[7:9])):
+        assert list(found.design(rows).index) == [7, 8]
 
 
 def test_a_product_with_labels_has_a_slope_for_each():

@@ -71,6 +71,7 @@ class Exploration:
 
     Attributes:
         lengths: That of each one, or else an estimate from the neighbour that led to it.
+        barred: The subsets that a move led to, but that hold a term which their others span.
         origin: What the `judge` adds to the length of the best subset.
         factors: For each term, how many times the approximation understates what is lost without it. That
             is large where the outcomes are nearly separated, as Hauck and Donner found of Wald's test.
@@ -81,6 +82,7 @@ class Exploration:
         self.judge = judge
         self.visits: dict[frozenset[int], Visit] = {}
         self.lengths: dict[frozenset[int], float] = {}
+        self.barred: set[frozenset[int]] = set()
         self.queue: list[Entry] = []
         self.shortest = math.inf
         self.origin = 0.0
@@ -142,6 +144,8 @@ class Exploration:
             entry = heapq.heappop(self.queue)
             if frozenset(entry.places) not in self.visits:
                 subset = Subset(problem, entry.places)
+                if subset.key != frozenset(entry.places):
+                    self.barred.add(frozenset(entry.places))
                 if subset.key not in self.visits:
                     self._visit(subset, entry)
 
@@ -183,6 +187,10 @@ def inclusion(
             if smaller in visits and math.isfinite(min(lengths[key], lengths[smaller])):
                 rises[key][place] = lengths[smaller] - lengths[key]
                 rises[smaller][place] = lengths[key] - lengths[smaller]
+    for key in exploration.barred:
+        for place in key:
+            if key - {place} in visits:
+                rises[key - {place}][place] = np.inf
     total = np.zeros(problem.count)
     for key, probability in zip(visits, softmax(-np.array(list(lengths.values()))), strict=True):
         log_odds = -rises[key]

@@ -214,8 +214,7 @@ class Regressions:
 
     def subset(self, places: Iterable[int]) -> Subset:
         """With the lower degrees first, so that a product has only the columns that its factors lack."""
-        terms = self.pool.terms
-        return Subset(self.plain, sorted(places, key=lambda place: (len(terms[place]), terms[place])))
+        return Subset(self.plain, sorted(places, key=self.plain.rank))
 
     def design(self, places: Iterable[int]) -> list[Column]:
         return sorted(self.pool.design[column] for column in self.subset(places).columns)

@@ -7,7 +7,8 @@ import pandas as pd
 
 from mmljax.core.errors import DataError
 from mmljax.core.settings import cached_property
-from mmljax.host.data.checks import common_length
+from mmljax.host.data.checks import common_length, named_parts
+from mmljax.host.data.conversion import has_index, to_pandas
 from mmljax.host.data.schema import Schema
 from mmljax.host.presentation import Presented
 from mmljax.host.results import Fit
@@ -59,19 +60,18 @@ class Terms(Presented):
     # The chosen subset, and then others at which the search had come to rest.
     _minima: list[frozenset[int]] = field(kw_only=True)
 
-    def _frame(self, values: np.ndarray) -> pd.DataFrame:
+    def _frame(self, values: np.ndarray, rows: object) -> pd.DataFrame:
+        """It has the index of the user's `rows`, so that it can be matched with them."""
+        index = next((part.index for _, part in named_parts(rows=rows) if has_index(part)), None)
         if not self.columns:
-            return pd.DataFrame({"intercept": np.ones(len(values))})
-        return pd.DataFrame(values, columns=self.columns)
+            return pd.DataFrame({"intercept": np.ones(len(values))}, index)
+        return pd.DataFrame(values, index, self.columns)
 
     @cached_property
     def fit(self) -> Fit:
         """The regression on the chosen terms, for intervals and checks. Its `x` is `design(x)`."""
         sample = self._regressions.sample
-        frame = self._frame(sample.values(self._design))
-        if isinstance(sample.y, pd.Series | pd.DataFrame):
-            frame.index = sample.y.index
-        return sample.fit(frame, len(self.columns))
+        return sample.fit(self._frame(sample.values(self._design), sample.y), len(self.columns))
 
     @cached_property
     def inclusion(self) -> dict[str, float]:
@@ -87,6 +87,7 @@ class Terms(Presented):
 
     def design(self, x: object) -> pd.DataFrame:
         """The `columns` for new rows `x`, which are like those that the search was given."""
+        x = to_pandas(x, "`x`")
         read = self._schema.new_covariates(x)
         rows = common_length(x=read)
         if rows is None:
@@ -99,7 +100,7 @@ class Terms(Presented):
                 cell = min(new).cell
                 name = variables.name(Column(tuple(position for position, _ in cell), cell))
                 raise DataError(f"`x` has rows with {name!r}, but the fitted data had none.")
-        return self._frame(values_of(table, self._design))
+        return self._frame(values_of(table, self._design), x)
 
     def predict(self, x: object) -> np.ndarray:
         """The mean of `y` for each row of `x`, as `fit.predict` gives it."""

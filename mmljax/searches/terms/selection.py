@@ -120,10 +120,8 @@ def _read(
     if family == "normal" and np.ptp(values) <= ROUNDINGS * EPSILON * np.abs(values).max():
         raise DataError("`y` is constant, or a single value, so there is nothing for terms to explain.")
     if data.weights.sum() < 2:
-        raise DataError(
-            f"There is nothing for terms to explain in {data.weights.sum():.6g} observations. Any `weights` "
-            "are frequencies: a weight of 3 is the row three times."
-        )
+        hint = "" if weights is None else " `weights` are frequencies: a weight of 3 is the row three times."
+        raise DataError(f"Terms need at least 2 observations to explain, not {data.weights.sum():.6g}.{hint}")
     variables = Variables.of(data.x)
     table = variables.table(data.x, common_length(x=data.x) or 0)[counts]
     given = None if weights is None else data.weights.copy()

@@ -14,6 +14,7 @@ from mmljax.core.length import LOG_TAU, mml87
 from mmljax.models.priors import LOCATION_RANGE, SCALE_RANGE
 from mmljax.models.whitening import BLURRED, OWN_ROUNDING
 from mmljax.searches.terms.products import ROUNDINGS, Candidates, Geometry
+from mmljax.searches.terms.variables import Term
 
 # One number, or an array of them.
 Numbers: TypeAlias = Any
@@ -104,10 +105,18 @@ class LeastSquares:
             self.members[place].append(column)
         self.most = max(0, min(*geometry.columns.shape, math.floor(n - 2) * predictors))
         self.needs = pool.factors if hierarchy else [[]] * self.count
-        self.kept = self._with_factors(pool.kept)
+        self.kept = sorted(self._with_factors(pool.kept), key=self.rank)
         kept = set(self.kept)
         self.margins = [[at for at in some if not hierarchy and at not in kept] for some in pool.margins]
         self.has_margins = any(self.margins)
+
+    def rank(self, place: int) -> tuple[int, int, Term]:
+        """A key that sorts a term before any that may span it: by degree, and then by width."""
+        term = self.pool.terms[place]
+        return len(term), len(self.members[place]), term
+
+    def columns_of(self, places: Iterable[int]) -> list[int]:
+        return [column for place in places for column in self.members[place]]
 
     def _with_factors(self, places: Iterable[int]) -> list[int]:
         return list(dict.fromkeys(one for place in places for one in (*self.needs[place], place)))
@@ -136,7 +145,7 @@ class LeastSquares:
         """The columns of each term together with its `companions`."""
         by_width: dict[int, dict[int, list[int]]] = {}
         for place, others in enumerate(companions):
-            columns = [column for one in (place, *others) for column in self.members[one]]
+            columns = self.columns_of([place, *others])
             by_width.setdefault(len(columns), {})[place] = columns
         blocks = []
         for width, alike in by_width.items():
@@ -186,7 +195,10 @@ def losses(inverse: np.ndarray, slopes: np.ndarray, owners: np.ndarray, places: 
 
 
 class Subset:
-    """Least squares on some of the candidates. It leaves out any column that those before it already span.
+    """Least squares on some of the candidates.
+
+    It leaves out any column that those before it span, and any free term that the others span, as regions
+    span their countries.
 
     Attributes:
         places, columns, k: Its terms, its columns, and the number of those.
@@ -196,16 +208,9 @@ class Subset:
     def __init__(self, problem: LeastSquares, places: Iterable[int]) -> None:
         self.problem = problem
         self.geometry = geometry = problem.geometry
-        self.places = problem.allowed(places)
-        self.columns = [column for place in self.places for column in problem.members[place]]
-        wanted = len(self.columns)
-        while not self._factorise():
-            pass
-        self.k = len(self.columns)
-        self.owners = problem.owners[self.columns]
-        if self.k < wanted:
-            self.places = problem.allowed(self.owners)
-        self.overlaps = self.k < sum(len(problem.members[place]) for place in self.places)
+        self._take(places)
+        while self.overlaps and (spanned := self._spanned()):
+            self._take(self.replacing(min(spanned, key=problem.rank)))
         self.key = frozenset(self.places)
         projection = geometry.y @ self.basis
         self.slopes = self.inverse @ projection
@@ -215,6 +220,31 @@ class Subset:
         self.floor = float(ROUNDINGS * rounding) ** 2
         self.unexplained = min(1.0, max(float(self.residual @ self.residual), self.floor))
         self.is_exact = bool(self.k and self.unexplained <= self.floor)
+
+    def _take(self, places: Iterable[int]) -> None:
+        problem = self.problem
+        self.places = problem.allowed(places)
+        self.columns = problem.columns_of(self.places)
+        wanted = len(self.columns)
+        while not self._factorise():
+            pass
+        self.k = len(self.columns)
+        self.owners = problem.owners[self.columns]
+        if self.k < wanted:
+            self.places = problem.allowed(self.owners)
+        self.overlaps = self.k < len(problem.columns_of(self.places))
+
+    def _spanned(self) -> list[int]:
+        """The free terms whose columns could all be replaced by other terms' columns that were left out."""
+        problem = self.problem
+        spare = sorted(set(problem.columns_of(self.places)).difference(self.columns))
+        shares = self.inverse @ (self.basis.T @ self.geometry.columns[:, spare])
+        found = []
+        for place in problem.free(self.places):
+            block = shares[self.owners == place][:, problem.owners[spare] != place]
+            if len(block) <= block.shape[1] and np.linalg.matrix_rank(block, BLURRED) == len(block):
+                found.append(place)
+        return found
 
     def _factorise(self) -> bool:
         """Factorise the columns; or else remove one that is not new, or the terms that have no room."""
@@ -325,6 +355,8 @@ class Subset:
             smaller = Subset(problem, self.replacing(place))
             squares[place] = smaller.unexplained
             k[place] = smaller.k
+            terms[place] = len(smaller.places)
+            others[place] = len(self.places) - 1 - len(smaller.places)
         unexplained = squares.clip(max(self.floor, np.finfo(float).tiny), 1)
         lengths = np.where(is_allowed, problem.length(terms, k, unexplained), np.inf)
         return Moves(lengths, unexplained, k, others == 0)

@@ -127,7 +127,7 @@ class Variables(NamedTuple):
         if not isinstance(given, str) or given in self.names:
             return (self._position(given),)
         factors = []
-        for factor in map(str.strip, given.split("*")):
+        for factor in map(str.strip, given.replace("**", "^").split("*")):
             name, _, power = factor.rpartition("^")
             is_power = bool(name) and power.isdecimal() and len(power) == 1 and factor not in self.names
             factors += [self._position(name)] * int(power) if is_power else [self._position(factor)]
