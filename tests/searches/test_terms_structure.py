@@ -227,3 +227,15 @@ def test_steep_slopes_are_sure_though_their_errors_are_large():
     y = 1 * (random.logistic(5 * x[:, :3].sum(1)) > 0)
     found = mml.select_terms(y, x, degree=1, family="binomial")
     assert found.terms == [(0,), (1,), (2,)] and min(map(found.inclusion.get, found.names)) > 0.9999
+
+
+@pytest.mark.slow
+def test_terms_that_separate_the_outcomes_are_sure_beside_labels():
+    random = np.random.default_rng(4)
+    x = pd.DataFrame(random.normal(size=(200, 4)), columns=list("abcd"))
+    x["site"] = random.choice(list("ABC"), 200)
+    found = mml.select_terms(x["a"] + x["b"] > 0, x, family="binomial")
+    assert found.names == ["a", "b"]
+    for name in found.names:
+        assert found.inclusion[name] > 0.95
+        assert found.inclusion[name] + found.inclusion[f"{name}*site"] == pytest.approx(1, abs=0.01)

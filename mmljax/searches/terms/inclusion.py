@@ -41,13 +41,14 @@ class Visit(NamedTuple):
 
     Attributes:
         length, approximate: Its length, if that is known; and its length by least squares.
-        k: The number of its coefficients.
+        k, fitted_k: The number of its coefficients, and that of the last fitted subset on the way to it.
         rises, widths: For each term, what adding or dropping it alone adds to the length and to `k`.
     """
 
     length: float | None
     approximate: float
     k: int
+    fitted_k: int
     rises: np.ndarray
     widths: np.ndarray
 
@@ -57,13 +58,20 @@ class Entry(NamedTuple):
 
     Attributes:
         estimate, correction: Its length as yet, and the part of that which is not from least squares.
-        is_far: Whether it is more than one term from where that correction was measured.
+        fitted_k: The number of coefficients where that correction was measured.
+        is_far: Whether it is more than one term from there.
     """
 
     estimate: float
     correction: float
     places: list[int]
+    fitted_k: int
     is_far: bool = False
+
+
+def _lost(subset: Subset) -> np.ndarray:
+    """The log-likelihood that the approximation loses without each of the subset's free terms."""
+    return subset.geometry.total * np.maximum(subset.moves.unexplained - subset.unexplained, EPSILON) / 2
 
 
 class Exploration:
@@ -72,7 +80,7 @@ class Exploration:
     Attributes:
         lengths: That of each one, or else an estimate from the neighbour that led to it.
         barred: The subsets that a move led to, but that hold a term which their others span.
-        origin: What the `judge` adds to the length of the best subset.
+        best, origin: The subset that was chosen, and what the `judge` adds to its length.
         factors: For each term, how many times the approximation understates what is lost without it. That
             is large where the outcomes are nearly separated, as Hauck and Donner found of Wald's test.
     """
@@ -85,6 +93,7 @@ class Exploration:
         self.barred: set[frozenset[int]] = set()
         self.queue: list[Entry] = []
         self.shortest = math.inf
+        self.best: frozenset[int] = frozenset()
         self.origin = 0.0
         self.factors = np.full(problem.count, np.nan)
 
@@ -97,49 +106,63 @@ class Exploration:
             self.origin = length - subset.length
         return None if length is None else length - self.origin
 
-    def _understated(self, subset: Subset, length: float) -> np.ndarray:
-        """What the approximation misses of the cost of dropping each term."""
-        moves = subset.moves
-        missed = np.zeros(self.problem.count)
-        if self.judge is None:
-            return missed
+    def _measure(self, subset: Subset, length: float, judge: Judge) -> None:
+        """Find the `factors` of the subset's terms, by fitting it without each."""
+        lost = _lost(subset)
         for place in self.problem.free(subset.places):
-            lost = subset.geometry.total * max(moves.unexplained[place] - subset.unexplained, EPSILON) / 2
-            rise = moves.lengths[place] - subset.length
-            if np.isnan(self.factors[place]) and length < self.shortest + MATTERS and rise < NEGLIGIBLE:
-                smaller = self.judge(subset.key - {place}, not self.visits)
+            rise = subset.moves.lengths[place] - subset.length
+            if np.isnan(self.factors[place]) and rise < NEGLIGIBLE:
+                smaller = judge(subset.key - {place}, not self.visits)
                 error = 0 if smaller is None else smaller - self.origin - length - rise
-                self.factors[place] = 1 + error / lost if error > UNDERSTATED else 1
-            missed[place] = (self.factors[place] - 1) * lost if self.factors[place] > 1 else 0
+                self.factors[place] = 1 + error / lost[place] if error > UNDERSTATED else 1
+
+    def _understated(self, subset: Subset) -> np.ndarray:
+        """What the approximation misses of the cost of dropping each term."""
+        places = [place for place in self.problem.free(subset.places) if self.factors[place] > 1]
+        missed = np.zeros(self.problem.count)
+        missed[places] = (self.factors[places] - 1) * _lost(subset)[places]
         return missed
+
+    def _corrected(self, subset: Subset, correction: float) -> float:
+        """The length of a subset that is not fitted. By any route, it pays for the terms that it lacks."""
+        lacked = [place for place in self.best - subset.key if self.factors[place] > 1]
+        if lacked:
+            correction = max(correction, self._understated(subset.plus(self.best))[lacked].max())
+        return subset.length + correction
 
     def _visit(self, subset: Subset, entry: Entry) -> None:
         known = self._known(subset, entry.estimate)
         if known is None and entry.is_far:
             return
-        length = subset.length + entry.correction if known is None else known
+        length = self._corrected(subset, entry.correction) if known is None else known
         self.shortest = min(self.shortest, length)
+        if self.judge is not None and length < self.shortest + MATTERS:
+            self._measure(subset, length, self.judge)
         moves = subset.moves
-        corrections = length - subset.length + self._understated(subset, length)
+        corrections = length - subset.length + self._understated(subset)
         estimates = moves.lengths + corrections
         rises = np.where(moves.is_single, estimates - length, np.inf) if length < math.inf else estimates
-        self.visits[subset.key] = Visit(known, subset.length, subset.k, rises, moves.k - subset.k)
+        fitted_k = entry.fitted_k if known is None else subset.k
+        self.visits[subset.key] = Visit(known, subset.length, subset.k, fitted_k, rises, moves.k - subset.k)
         self.lengths[subset.key] = length
         for place in np.argsort(estimates, kind="stable")[:MOVES].tolist():
             if estimates[place] < self.shortest + NEGLIGIBLE:
-                heapq.heappush(self.queue, Entry(estimates[place], corrections[place], subset.moved(place)))
+                near = Entry(estimates[place], corrections[place], subset.moved(place), fitted_k)
+                heapq.heappush(self.queue, near)
         is_early = len(self.visits) <= FEWEST_VISITS
         if is_early and (self.judge is None or length < self.shortest + MATTERS):
             for other in (Subset(self.problem, places) for places in subset.swaps(SWAPS)):
                 correction = length - subset.length
-                heapq.heappush(self.queue, Entry(other.length + correction, correction, other.places, True))
+                far = Entry(other.length + correction, correction, other.places, fitted_k, True)
+                heapq.heappush(self.queue, far)
 
     def run(self, starts: Iterable[Iterable[int]]) -> None:
         problem = self.problem
         limit = np.clip(WORK // problem.geometry.columns.size, FEWEST_VISITS, MOST_VISITS)
         best, *others = (Subset(problem, sorted(places)) for places in starts)
-        self.queue = sorted(Entry(other.length, 0.0, other.places, True) for other in others)
-        self._visit(best, Entry(best.length, 0.0, best.places))
+        self.best = best.key
+        self.queue = sorted(Entry(other.length, 0.0, other.places, best.k, True) for other in others)
+        self._visit(best, Entry(best.length, 0.0, best.places, best.k))
         while self.queue and len(self.visits) < limit and self.queue[0].estimate < self.shortest + NEGLIGIBLE:
             entry = heapq.heappop(self.queue)
             if frozenset(entry.places) not in self.visits:
@@ -178,8 +201,8 @@ def inclusion(
     exploration = Exploration(problem, judge)
     exploration.run(starts)
     visits = exploration.visits
-    lengths = exploration.lengths
     error = _error_per_coefficient(visits)
+    lengths = {key: exploration.lengths[key] + error * (one.k - one.fitted_k) for key, one in visits.items()}
     rises = {key: visit.rises + error * visit.widths for key, visit in visits.items()}
     for key in visits:
         for place in key:
