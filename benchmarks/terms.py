@@ -3,6 +3,7 @@
 import math
 import time
 import warnings
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -35,8 +36,9 @@ def problems(family, repeats, seed=SEED):
         yield y, x, set(true.tolist())
 
 
-def by_mml(y, x, family):
-    return {column for (column,) in mml.select_terms(y, x, degree=1, family=family).terms}
+def by_mml(y, x, family, **options):
+    terms = mml.select_terms(y, x, family=family, **options).terms
+    return {term[0] if len(term) == 1 else term for term in terms}
 
 
 def by_stepwise(y, x, family):
@@ -68,20 +70,29 @@ def by_abess(y, x, family):
     return set(np.flatnonzero(model.fit(x, y).coef_).tolist())
 
 
-def terms_found():
+def with_products(rule):
+    """The peer, given all the terms that `select_terms` has by default. The columns come first."""
+
+    def choose(y, x, family):
+        first, second = np.triu_indices(COLUMNS)
+        return rule(y, np.hstack([x, x[:, first] * x[:, second]]), family)
+
+    return choose
+
+
+def exact_sets(work, rule, peers, repeats):
     """How often the chosen set is exactly the true one. The ratio's column holds the paired difference."""
     for family in FAMILIES:
-        cases = list(problems(family, REPEATS))
+        cases = list(problems(family, repeats))
         ours, *others = (
-            np.array([rule(y, x, family) == true for y, x, true in cases], float)
-            for rule in (by_mml, by_stepwise, by_abess)
+            np.array([one(y, x, family) == true for y, x, true in cases], float)
+            for one in (rule, *peers.values())
         )
-        for peer, theirs in zip(("stepwise BIC", "abess"), others, strict=True):
+        for peer, theirs in zip(peers, others, strict=True):
             gains = ours - theirs
             difference = f"{gains.mean():+.2f} ± {gains.std(ddof=1) / len(gains) ** 0.5:.2f}"
-            work = f"exact terms, {family}, {len(cases)} problems"
             yield (
-                work,
+                f"{work}, {family}, {len(cases)} problems",
                 f"{ours.mean():.2f}",
                 f"{peer}: {theirs.mean():.2f}",
                 difference,
@@ -90,26 +101,45 @@ def terms_found():
             )
 
 
-def terms_time():
-    """In CPU time, once each has met every problem."""
+def seconds_each(rule, cases, family):
+    start = time.process_time()
+    for y, x, _ in cases:
+        rule(y, x, family)
+    return (time.process_time() - start) / len(cases)
+
+
+def times(work, rule, count=None):
+    """In CPU time, once `select_terms` has met every problem, and the peer one."""
     for family in FAMILIES:
-        cases = list(problems(family, 1))
-        seconds = {}
-        for rule in (by_mml, by_stepwise) * 2:
-            start = time.process_time()
-            for y, x, _ in cases:
-                rule(y, x, family)
-            seconds[rule] = (time.process_time() - start) / len(cases)
-        ours, theirs = seconds.values()
-        peer = f"stepwise statsmodels: {theirs * 1e3:.0f} ms"
+        cases = list(problems(family, 1))[:count]
+        seconds_each(rule, cases, family)
+        seconds_each(by_stepwise, cases[:1], family)
+        ours, theirs = (seconds_each(one, cases, family) for one in (rule, by_stepwise))
         yield (
-            f"choosing terms, {family}",
+            f"{work}, {family}, {len(cases)} problems",
             f"{ours * 1e3:.0f} ms",
-            peer,
+            f"stepwise statsmodels: {theirs * 1e3:.0f} ms",
             f"{ours / theirs:.2f}",
             "≤ 0.5",
             ours <= theirs / 2,
         )
 
 
-BENCHMARKS = [terms_found, terms_time]
+def terms_found():
+    yield from exact_sets("exact terms at degree 1", at_degree_1, PEERS, REPEATS)
+
+
+def terms_time():
+    yield from times("choosing terms at degree 1", at_degree_1)
+
+
+def terms_default():
+    """The default degree gives 495 terms. A peer with only the columns is told that no product is true."""
+    peers = PEERS | {"abess with products": with_products(by_abess)}
+    yield from exact_sets("exact terms at degree 2", by_mml, peers, REPEATS // 2)
+    yield from times("choosing terms at degree 2", by_mml, 4)
+
+
+at_degree_1 = partial(by_mml, degree=1)
+PEERS = {"stepwise BIC": by_stepwise, "abess": by_abess}
+BENCHMARKS = [terms_found, terms_time, terms_default]
