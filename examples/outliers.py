@@ -1,5 +1,6 @@
-"""Which days of the stack loss data are outliers, as section 7.3 of Wallace and Freeman (1987) foresees.
+"""Which days of the stack loss data are outliers, by message length.
 
+Section 7.3 of Wallace and Freeman (1987) foresees this use, but gives no code, so this one is our own.
 The message names some rows, and then states a regression in which their noise is several times the others'.
 A row is an outlier if naming it shortens the message. Every set of rows is one dataset of a batch.
 """
@@ -35,6 +36,7 @@ def model(y, columns):
 
 
 def main(most=5):
+    """Try every set of up to `most` rows. By default that is a quarter of them, in 27,896 sets."""
     data = stackloss.load_pandas()
     y = data.endog.to_numpy()
     x = ((data.exog - data.exog.mean()) / data.exog.std()).to_numpy()
@@ -56,7 +58,9 @@ def main(most=5):
 
     table = table.sort_values("length", ignore_index=True)
     shown = table[(table.index < 5) | (table["rows"].map(len) == 0)]
-    print(f"The outlying rows, counted from 1: {list(table['rows'][0])}")
+    saving = table["length"][table["rows"].map(len) == 0].item() - table["length"][0]
+    print(f"The shortest message names the rows {list(table['rows'][0])}, counted from 1.")
+    print(f"It is {saving:.2f} nits shorter than the one that names none.")
     print(shown.round(3).to_string(index=False))
     print("The probability that a row is an outlier:", by_row.nlargest(6).round(2).to_string(), sep="\n")
     return table, by_row
