@@ -9,9 +9,8 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -172,7 +171,8 @@ class Linearisation:
         return Equations(factors[..., self.is_predictor], factors[..., ~self.is_predictor], target)
 
 
-class Quadratic(NamedTuple):
+@dataclass(frozen=True)
+class Quadratic:
     """Laplace's approximation to a regression's length, up to a constant, under the coefficients' t prior.
 
     Attributes:
@@ -264,6 +264,7 @@ class FittedSearch:
         size = np.abs(equations.target).max() / np.abs(equations.predictors).max()
         reduced = geometry(table, regressions.pool.design, equations, size)
         information = (equations.predictors**2).sum((0, 1)).mean()
+        assert found.scales is not None
         ratio = 1 + information * (EFFECT * float(found.scales["unit"])) ** 2
         cost = Quadratic(reduced.total, ratio, regressions.n * equations.target.shape[1])
         return LeastSquares(regressions.pool, reduced, cost, regressions.n, regressions.plain.hierarchy)
@@ -295,7 +296,7 @@ class FittedSearch:
         assert isinstance(cost, Quadratic)
         if cost.total * here.unexplained > cost.expected + DISPERSED * math.sqrt(2 * cost.expected):
             dispersed = copy.copy(search.problem)
-            dispersed.cost = cost._replace(is_dispersed=True)
+            dispersed.cost = replace(cost, is_dispersed=True)
             if not (cautious := SubsetSearch(dispersed).descend(key)) <= key:
                 yield cautious
         yield search.descend(key)

@@ -113,7 +113,7 @@ def _read(
     held = inputs.y
     if family != "normal" and held is not None:
         check_indexes(y=held, x=inputs.x, weights=inputs.weights)
-        inputs = inputs._replace(y=np.zeros(len(held) if np.ndim(held) else 1))
+        inputs = inputs._replace(y=np.zeros(np.asarray(held, object).shape[:1] or 1))
     data = Schema().read_checked(inputs)
     counts = data.weights > 0
     values = np.asarray(as_vector(data.y, "`y`", "number"), float)[counts]
