@@ -15,6 +15,8 @@ from mmljax.searches.subsets.base import Subsets, of_spans
 
 # A row of a table of segments.
 Description = dict[Hashable, float]
+# A window serves the stops within this many times √n of its pivot.
+REACH = 2
 
 
 class Window(NamedTuple):
@@ -33,10 +35,10 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, statistics: Sequence[np.ndarray] | np.ndarray, pivot: int) -> "Window":
-        sums = np.zeros((len(statistics), len(statistics[0]) + 1))
-        for values, row in zip(statistics, sums, strict=True):
-            np.cumsum(values[pivot:], out=row[pivot + 1 :])
-            np.cumsum(-values[:pivot][::-1], out=row[:pivot][::-1])
+        values = np.asarray(statistics)
+        sums = np.zeros((len(values), values.shape[1] + 1))
+        values[:, pivot:].cumsum(1, out=sums[:, pivot + 1 :])
+        (-values[:, :pivot])[:, ::-1].cumsum(1, out=sums[:, :pivot][:, ::-1])
         return cls(pivot, sums)
 
     def totals(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
@@ -62,7 +64,7 @@ class Coder(ABC):
 
     @abstractmethod
     def window(self, pivot: int, stop: int) -> Window:
-        """For segments that stop from the `pivot` to `stop`."""
+        """For segments that stop near the `pivot`, and no later than `stop`."""
 
     @abstractmethod
     def lengths(self, window: Window, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:

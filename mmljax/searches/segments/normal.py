@@ -1,6 +1,7 @@
 """Segments of real values: a level or a line, with normal noise that may follow the previous value."""
 
 import math
+from functools import reduce
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ from mmljax.core.length import LOG_TAU
 from mmljax.host.fitting import fit
 from mmljax.host.results import Fit
 from mmljax.models.whitening import EPSILON
-from mmljax.searches.segments.kind import Description, Kind, Window, own_or_plain
+from mmljax.searches.segments.kind import REACH, Description, Kind, Window, own_or_plain
 from mmljax.searches.subsets.base import TWO_PART
 from mmljax.searches.subsets.linear import SHAPE, Linear, normal_evidence, normal_least
 
@@ -140,18 +141,22 @@ class Normal(Kind):
             # The overall line's level and rise are stated to within the spread that is left.
             self.cost += math.log(RISES) - 2 * math.log(min(share, 1))
 
-        # A level is measured from one of its own values, unless it lies within one block of about √n rows.
-        rows = self.n if self.k else math.isqrt(self.n)
+        # A level is measured from one of its own values, unless it lies within reach of the pivot.
+        rows = self.n if self.k else REACH * math.isqrt(self.n)
         self.step = max(series.step / share, least_step(self.values, rows))
         self.coefficient, noise = (
             _persistence(self.values) if has_lag and shares_noise else (0.0, series.noise / share)
         )
         self.noise = math.sqrt(noise**2 + self.step**2 / 12)
-        self._previous = np.append(self.values[0], self.values[:-1])
-        self._responses = self.values - self.coefficient * self._previous
-        # The intercept's prior has this precision, relative to the noise's, and these means for each start.
+        previous = np.append(self.values[0], self.values[:-1])
+        responses = self.values - self.coefficient * previous
+        intercepts = (1 - self.coefficient) * self.values * has_lag
+        # Any time, any previous value and the response: at each row, and as the prior has them for each start.
+        is_used = [has_line, self._fits_lag, True]
+        self._columns = np.array([series.times, previous, responses])[is_used]
+        self._origins = np.array([series.times, self.values, intercepts])[is_used]
+        # The intercept's prior has this precision, relative to the noise's.
         self.precision = self.noise**2
-        self._intercepts = (1 - self.coefficient) * self.values * has_lag
         if self._fits_lag:
             self.precision /= max(np.mean(np.diff(self.values) ** 2), self.noise**2)
         elif has_lag:
@@ -166,9 +171,11 @@ class Normal(Kind):
         alone = normal_evidence(np.array(1), self.values**2 / ratio, np.log(ratio), self.noise, self.step)
         self._alone = alone + TWO_PART
         rows = np.arange(self.n + 1)
-        self._ratios = 1 + rows / self.precision
+        self._shares = -1 / (rows + self.precision)
+        self._shapes = SHAPE + rows / 2
         # The length of rows with no residuals, and the squares that their prior and their rounding supply.
-        self._exact = TWO_PART * np.minimum(rows, self.k + 2 - self.shares_noise) + np.log(self._ratios) / 2
+        stated = np.minimum(rows, self.k + 2 - self.shares_noise)
+        self._exact = TWO_PART * stated + np.log1p(rows / self.precision) / 2
         self._squares = 2 * SHAPE * self.noise**2 + rows * self.step**2 / 12
         if self.shares_noise:
             self._exact += self._under_shared_noise(rows, np.zeros(()))
@@ -179,61 +186,54 @@ class Normal(Kind):
         else:
             self._exact += normal_evidence(rows, np.zeros(()), np.zeros(()), self.noise, self.step)
 
-    def _columns(self, rows: np.ndarray | slice, pivot: int) -> list[np.ndarray]:
-        """Any time, any previous value, and the response, less those of the `pivot`."""
-        columns = [self.series.times] * self.has_line + [self._previous] * self._fits_lag + [self._responses]
-        return [column[rows] - column[pivot] for column in columns]
-
     def window(self, pivot: int, stop: int) -> Window:
-        columns = self._columns(slice(stop), pivot)
-        products = [one * other for place, one in enumerate(columns) for other in columns[place:]]
-        return Window.of(columns + products, pivot)
+        return Window.of(_with_products(self._columns[:, :stop] - self._columns[:, pivot, None]), pivot)
 
-    def _moments(
-        self, window: Window, starts: np.ndarray, stops: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, list[list[np.ndarray]]]:
-        """The rows' number, their columns' means, and the centred products from the diagonal on."""
-        rows = np.maximum(stops - starts, 0)
-        totals = window.totals(starts, stops)
-        means = totals[: self.k + 1] * (1 / np.maximum(rows, 1.0))
+    def _centred(self, totals: np.ndarray, shares: np.ndarray) -> list[list[np.ndarray]]:
+        """The products about the means, from the diagonal on. `shares` is minus one over the rows' weight."""
         raw = iter(totals[self.k + 1 :])
-        products = [[next(raw) for _ in means[place:]] for place in range(self.k + 1)]
-        _add_outer(products, totals, -means)
-        return rows, means, products
+        products = [[next(raw) for _ in range(place, self.k + 1)] for place in range(self.k + 1)]
+        _add_outer(products, totals, totals[: self.k + 1] * shares)
+        return products
 
     def _durations(self, starts: np.ndarray, stops: np.ndarray | int) -> np.ndarray:
-        return self.series.times[stops - 1] - (self.series.times[np.minimum(starts, self.n - 1)] - 1)
+        return self.series.times.take(stops - 1) - (self.series.times.take(starts, mode="clip") - 1)
 
     def lengths(self, window: Window, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        firsts = np.minimum(starts, self.n - 1)
-        pivot = window.pivot
-        rows, means, products = self._moments(window, np.minimum(starts + self.has_lag, stops.max()), stops)
+        seconds = starts + self.has_lag
+        rows = stops - seconds
+        # The intercept's prior acts as one more row, whose weight is its precision.
+        origins = self._origins.take(starts, 1, mode="clip")
+        origins.T[...] -= self._columns[:, window.pivot]
+        before = window.sums.take(seconds, 1, mode="clip") - self.precision * _with_products(origins)
+        products = self._centred(window.sums.take(stops, 1) - before, self._shares.take(rows, mode="clip"))
 
-        # The intercept is integrated out first, which adds the distance of the means from the prior's.
-        origins = [self.series.times[firsts] - self.series.times[pivot]] if self.has_line else []
-        origins += [self.values[firsts] - self._previous[pivot]] if self._fits_lag else []
-        means -= np.array([*origins, self._intercepts[firsts] - self._responses[pivot]])
-        _add_outer(products, means * (rows / self._ratios.take(rows)), means)
-
-        lengths = self._exact.take(rows)
+        lengths = self._exact.take(rows, mode="clip")
         penalties = [(self.noise * self._durations(starts, stops)) ** 2] if self.has_line else []
+        ratios = []
         for place, penalty in enumerate(penalties + [self.noise**2] * self._fits_lag):
-            products[place][0] = np.maximum(products[place][0], 0) + penalty
-            lengths += np.log(products[place][0] / penalty) / 2
+            products[place][0] = np.abs(products[place][0]) + penalty
+            ratios.append(products[place][0] / penalty)
             _eliminate(products, place)
-        squares = np.maximum(products[-1][0], 0)
+        if ratios:
+            lengths += np.log(reduce(np.multiply, ratios)) / 2
+        squares = np.abs(products[-1][0])
         if self.shares_noise:
-            lengths += squares / (2 * self.noise**2)
+            lengths += squares * (0.5 / self.noise**2)
         else:
-            lengths += (SHAPE + rows / 2) * np.log(1 + squares / self._squares.take(rows))
-        return lengths + self._alone[firsts] if self.has_lag else lengths
+            ratio = 1 + squares / self._squares.take(rows, mode="clip")
+            lengths += self._shapes.take(rows, mode="clip") * np.log(ratio)
+        if self.has_lag:
+            lengths += self._alone.take(starts, mode="clip")
+        return lengths
 
     def _under_shared_noise(self, rows: np.ndarray, squares: np.ndarray) -> np.ndarray:
         each = LOG_TAU / 2 + math.log(self.noise) + (self.step / self.noise) ** 2 / 24
         return rows * each + np.maximum(squares, 0) / (2 * self.noise**2)
 
     def least(self, window: Window, start: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        rows, _, products = self._moments(window, start, stops)
+        rows = stops - start
+        products = self._centred(window.totals(start, stops), -1 / rows)
         for place in range(self.k):
             products[place][0] = np.where(products[place][0] > 0, products[place][0], np.inf)
             _eliminate(products, place)
@@ -282,6 +282,11 @@ class Normal(Kind):
     def components(self, edges: np.ndarray) -> list[Fit]:
         noise = math.hypot(self.series.noise, self.series.step / math.sqrt(12))
         return own_or_plain(self._regression, Linear(self.series.y, noise=noise), edges)
+
+
+def _with_products(columns: np.ndarray) -> np.ndarray:
+    """The columns, which are on the first axis, and then the upper triangle of their products."""
+    return np.concatenate([columns, *(column * columns[place:] for place, column in enumerate(columns))])
 
 
 def _add_outer(products: list[list[np.ndarray]], ones: Columns, others: Columns) -> None:

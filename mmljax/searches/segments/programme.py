@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from mmljax.searches.segments.kind import Kind, Window
+from mmljax.searches.segments.kind import REACH, Kind, Window
 
 # The lowest hazard expects this many changes, so that the first costs `log 2n`: a bit, and its place.
 FEWEST = 0.5
@@ -40,18 +40,18 @@ SHORT_SERIES = 2000
 # Probabilities are averaged over the kinds and hazards whose shortest messages are within this of the best.
 CONTENDING = 10.0
 
-# Combines the lengths of alternative messages, along the last axis.
+# Combines the lengths of alternative messages, along the first axis.
 Combine: TypeAlias = Callable[[np.ndarray], np.ndarray]
+# The stops of each of a few consecutive blocks, which share their running sums.
+Span: TypeAlias = list[np.ndarray]
 
-
-def shortest(lengths: np.ndarray) -> np.ndarray:
-    return lengths.min(-1)
+shortest: Combine = np.minimum.reduce
 
 
 def pooled(lengths: np.ndarray) -> np.ndarray:
     """The length of their total probability. SciPy's `logsumexp` is too slow to call for each row."""
-    least = np.minimum(lengths.min(-1), np.finfo(float).max)
-    return least - np.log(np.exp(least[..., None] - lengths).sum(-1))
+    least = np.minimum(lengths.min(0), np.finfo(float).max)
+    return least - np.log(np.exp(least - lengths).sum(0))
 
 
 class Hazards(NamedTuple):
@@ -70,17 +70,40 @@ class Hazards(NamedTuple):
 
 
 def _lengths(kind: Kind, window: Window, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    """A row for each stop, and a column for each start."""
-    rows = max(1, CELLS // (len(starts) * kind.width))
-    parts = [
-        kind.lengths(window, starts[None], stops[at : at + rows, None]) for at in range(0, len(stops), rows)
-    ]
-    return np.where(starts < stops[:, None], np.concatenate(parts), np.inf)
+    """A row for each start, and a column for each stop. An empty segment's has no meaning."""
+    size = max(1, CELLS // (len(stops) * kind.width))
+    if len(starts) > size:
+        return np.concatenate([_lengths(kind, window, some, stops) for some in _pieces(starts, size)])
+    # NumPy is quickest with the longer axis last.
+    if len(starts) > 2 * len(stops):
+        return kind.lengths(window, starts[None], stops[:, None]).T
+    return kind.lengths(window, starts[:, None], stops[None])
 
 
-def _pieces(starts: np.ndarray, stops: np.ndarray) -> Iterator[np.ndarray]:
-    size = CELLS // len(stops)
+def _pieces(starts: np.ndarray, size: int) -> Iterator[np.ndarray]:
     return (starts[at : at + size] for at in range(0, len(starts), size))
+
+
+def _window(kind: Kind, span: Span) -> Window:
+    return kind.window((span[0][0] + span[-1][-1]) // 2 - 1, span[-1][-1])
+
+
+def _closure(entered: np.ndarray, within: np.ndarray, each: np.ndarray, combine: Combine) -> np.ndarray:
+    """The lengths up to and with a change at each boundary of a block, by hazard, after any changes within it.
+
+    Args:
+        entered: Those with no earlier change in the block.
+        within: Those of the block's segments, by start and stop.
+        each: The cost of a change, by hazard.
+    """
+    # With the boundaries first, each step works on one stretch of memory.
+    opened = np.moveaxis(entered, -1, 0).copy()
+    steps = np.add(np.moveaxis(within, (-2, -1), (0, 1))[..., None], each[..., 0], order="C")
+    # The diagonal stands for no earlier change, and adds nothing.
+    steps[range(len(steps)), range(len(steps))] = 0
+    for row in range(1, len(opened)):
+        opened[row] = combine(opened[: row + 1] + steps[: row + 1, row])
+    return np.moveaxis(opened, 0, -1)
 
 
 class Sweep:
@@ -89,115 +112,129 @@ class Sweep:
     Args:
         each: The cost of a change, with a row for each kind and a column for each hazard. Infinity leaves a
             pair out.
-        margins: For each block, how far behind the best a start must be to be skipped, by kind and hazard.
+        margin: For a block's stops, how far behind a start must be to be skipped, by kind and hazard.
 
     Attributes:
         opened: By kind, hazard and boundary, the length of the rows before it and of a change there.
-        starts: By block and kind, the starts before the block that were not skipped.
+        starts: By kind and a block's first stop, the earlier starts that were not skipped.
     """
 
     def __init__(
-        self, kinds: Sequence[Kind], each: np.ndarray, combine: Combine, margins: Sequence[np.ndarray]
+        self,
+        kinds: Sequence[Kind],
+        each: np.ndarray,
+        combine: Combine,
+        margin: Callable[[np.ndarray], np.ndarray | float],
     ) -> None:
         self.kinds = kinds
         self.each = each
         self.combine = combine
-        self.blocks = blocks_of(kinds[0].n)
+        self.spans = spans_of(kinds[0].n)
         self.opened = np.zeros((*each.shape, kinds[0].n + 1))
         self.opened[np.isinf(each), 0] = np.inf
-        self.starts: list[list[np.ndarray]] = []
-        for stops, margin in zip(self.blocks, margins, strict=True):
-            self._advance(stops, np.broadcast_to(margin, each.shape))
+        self.starts: list[dict[int, np.ndarray]] = [{} for _ in kinds]
+        for span in self.spans:
+            self._advance(span, [np.where(np.isinf(each), -np.inf, margin(stops)) for stops in span])
 
     @property
     def totals(self) -> np.ndarray:
         """The length of the whole series, by kind and hazard."""
         return np.where(np.isinf(self.each), np.inf, self.opened[..., -1] - self.each)
 
+    def _through(self, place: int, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """By hazard and stop, the length of the messages whose last segment has one of these starts."""
+        return self.combine(self.opened[place].T[starts, :, None] + np.ascontiguousarray(lengths)[:, None])
+
     def _enter(
-        self, place: int, window: Window, stops: np.ndarray, margin: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For one kind: the earlier starts that matter, the lengths by those, and the block's segments."""
+        self, place: int, window: Window, stops: np.ndarray, anchored: np.ndarray, margin: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For one kind, the lengths by starts before the block, and those of the block's own segments.
+
+        `anchored` has the lengths of the segments that stop at the block's anchor.
+        """
         kind = self.kinds[place]
-        opened = self.opened[place]
-        anchor = max(stops[0] - LEAD, 0)
+        anchor = len(anchored)
         starts = np.arange(anchor, stops[0])
         if anchor:
-            distant = np.arange(anchor)
-            reached = opened[:, :anchor] + _lengths(kind, window, distant, np.array([anchor]))
-            leaders = np.unique(reached.argmin(1))
-            starts = np.append(leaders, starts)
-        lengths = _lengths(kind, window, np.append(starts, stops), stops)
-        entered = self.combine(opened[:, None, starts] + lengths[:, : len(starts)])
-        within = lengths[:, len(starts) :]
+            reached = self.opened[place, :, :anchor] + anchored
+            leaders = sorted(set(reached.argmin(1).tolist()))
+            starts = np.concatenate([leaders, starts])
+        lengths = _lengths(kind, window, np.concatenate([starts, stops]), stops)
+        entered = self._through(place, starts, lengths[: len(starts)])
+        within = lengths[len(starts) :]
         if anchor:
-            least = kind.least(window, np.array([anchor]), stops)
-            limits = (entered - least).max(1) + margin
+            limits = (entered - kind.least(window, np.array([anchor]), stops)).max(1) + margin
+            reached -= kind.allowance(np.arange(anchor), anchor, stops[-1])
             # A bound that is NaN skips nothing.
-            is_skipped = reached - kind.allowance(distant, anchor, stops[-1]) > limits[:, None]
-            is_needed = ~is_skipped[np.isfinite(self.each[place])].all(0)
-            is_needed[leaders] = False
-            others = distant[is_needed]
-            for some in _pieces(others, stops):
-                further = self.combine(opened[:, None, some] + _lengths(kind, window, some, stops))
-                entered = self.combine(np.stack([entered, further], -1))
-            starts = np.append(others, starts)
-        return np.sort(starts).astype(np.int32), entered, within
+            is_skipped = (reached > np.where(margin == -np.inf, margin, limits)[:, None]).all(0)
+            is_skipped[leaders] = True
+            others = np.flatnonzero(~is_skipped)
+            for some in _pieces(others, CELLS // len(stops)):
+                further = self._through(place, some, _lengths(kind, window, some, stops))
+                entered = self.combine(np.array([entered, further]))
+            starts = np.concatenate([others, starts])
+        self.starts[place][stops[0]] = np.sort(starts).astype(np.int32)
+        return entered, within
 
-    def _advance(self, stops: np.ndarray, margins: np.ndarray) -> None:
-        parts = (
-            self._enter(place, kind.window(stops[0] - 1, stops[-1]), stops, margins[place])
-            for place, kind in enumerate(self.kinds)
-        )
-        starts, entered, within = zip(*parts, strict=True)
-        self.starts.append(list(starts))
-        opened = np.array(entered)
-        # Each stop's own column holds its length by earlier starts, to which the diagonal adds nothing.
-        segments = np.array(within)[:, None]
-        segments[..., range(len(stops)), range(len(stops))] = 0
-        for row in range(len(stops)):
-            alternatives = opened[..., : row + 1] + segments[..., row, : row + 1]
-            opened[..., row] = self.combine(alternatives) + self.each
-        self.opened[..., stops] = opened
+    def _advance(self, span: Span, margins: Sequence[np.ndarray]) -> None:
+        anchors = np.array([max(stops[0] - LEAD, 0) for stops in span])
+        windows = [_window(kind, span) for kind in self.kinds]
+        anchored = [
+            _lengths(kind, window, np.arange(anchors[-1] + 1), anchors)
+            for kind, window in zip(self.kinds, windows, strict=True)
+        ]
+        each = self.each[..., None]
+        for block, stops in enumerate(span):
+            parts = (
+                self._enter(
+                    place, window, stops, anchored[place][: anchors[block], block], margins[block][place]
+                )
+                for place, window in enumerate(windows)
+            )
+            entered, within = map(np.array, zip(*parts, strict=True))
+            self.opened[..., stops] = _closure(entered + each, within, each, self.combine)
+
+    def _backwards(self, place: int) -> Iterator[tuple[Window, np.ndarray, np.ndarray]]:
+        """From the last block to the first: its window, the earlier starts that were kept, and its stops."""
+        for span in reversed(self.spans):
+            window = _window(self.kinds[place], span)
+            for stops in reversed(span):
+                yield window, self.starts[place][stops[0]], stops
 
     def edges(self, place: int, hazard: int) -> np.ndarray:
         """0, the changes of the shortest message of this kind and hazard, and `n`."""
         kind = self.kinds[place]
         edges = [kind.n]
-        for stops, earlier in zip(self.blocks[::-1], self.starts[::-1], strict=True):
-            if edges[-1] < stops[0]:
-                continue
-            window = kind.window(stops[0] - 1, stops[-1])
-            starts = np.append(earlier[place], stops)
+        for window, earlier, stops in self._backwards(place):
             while edges[-1] >= stops[0]:
-                lengths = _lengths(kind, window, starts, np.array(edges[-1:]))[0]
+                starts = np.append(earlier, stops[stops < edges[-1]])
+                lengths = _lengths(kind, window, starts, np.array(edges[-1:]))[:, 0]
                 edges.append(starts[np.argmin(self.opened[place, hazard, starts] + lengths)])
         return np.array(edges[::-1])
 
     def remainders(self, place: int) -> np.ndarray:
         """By hazard and boundary, the length of the rows after a change there, over the same segments."""
         kind = self.kinds[place]
-        each = self.each[place]
+        each = self.each[place, :, None]
         after = np.full((len(each), kind.n + 1), np.inf)
-        for stops, earlier in zip(self.blocks[::-1], self.starts[::-1], strict=True):
-            window = kind.window(stops[0] - 1, stops[-1])
-            within = _lengths(kind, window, stops, stops).T
-            np.fill_diagonal(within, 0)
-            closed = after[:, stops]
-            for row in reversed(range(len(stops))):
-                is_end = stops[row] == kind.n
-                closed[:, row] = 0 if is_end else pooled(closed[:, row:] + within[row, row:]) + each
-            after[:, stops] = closed - each[:, None]
-            for some in _pieces(earlier[place], stops):
-                further = pooled(closed[:, None] + _lengths(kind, window, some, stops).T)
-                after[:, some] = pooled(np.stack([after[:, some], further], -1))
+        for window, earlier, stops in self._backwards(place):
+            within = _lengths(kind, window, stops, stops)
+            closed = np.where(stops == kind.n, 0, after[:, stops] + each)
+            # Backwards, the segments' stops take the place of their starts.
+            closed = _closure(closed[:, ::-1], within.T[::-1, ::-1], each, pooled)[:, ::-1]
+            after[:, stops] = closed - each
+            for some in _pieces(earlier, CELLS // len(stops)):
+                further = pooled(closed.T[..., None] + _lengths(kind, window, some, stops).T[:, None])
+                after[:, some] = pooled(np.array([after[:, some], further]))
         return after
 
 
-def blocks_of(n: int) -> list[np.ndarray]:
+def spans_of(n: int) -> list[Span]:
     """The stops, from 1 to `n`."""
     size = max(LEAST_BLOCK, math.isqrt(n))
-    return np.split(np.arange(1, n + 1), range(size, n, size))
+    blocks = np.split(np.arange(1, n + 1), range(size, n, size))
+    count = max(1, int(2 * REACH * math.sqrt(n) / size))
+    return [blocks[at : at + count] for at in range(0, len(blocks), count)]
 
 
 class Search:
@@ -216,7 +253,7 @@ class Search:
         self._fixed = named + np.array([[kind.cost] for kind in kinds])
         each = np.tile(self.hazards.each, (len(kinds), 1))
         with np.errstate(all="ignore"):
-            sweep = Sweep(kinds, each, shortest, [np.array(SLACK)] * len(blocks_of(kinds[0].n)))
+            sweep = Sweep(kinds, each, shortest, lambda stops: SLACK)
             self.lengths = sweep.totals + self._fixed
             place, hazard = map(int, np.unravel_index(self.lengths.argmin(), each.shape))
             self.edges = sweep.edges(place, hazard)
@@ -230,12 +267,13 @@ class Search:
         places = np.flatnonzero(behind.min(1) < CONTENDING)
         behind = behind[places]
         each = np.where(behind < CONTENDING, self.hazards.each, np.inf)
-        margins = []
-        for stops in blocks_of(n):
+
+        def margin(stops: np.ndarray) -> np.ndarray:
             is_far = n <= SHORT_SERIES or np.abs(self.edges[1:] - stops.mean()).min() <= len(stops)
-            margins.append(np.maximum((FAR if is_far else NEAR) - behind, 0))
+            return np.maximum((FAR if is_far else NEAR) - behind, 0)
+
         with np.errstate(all="ignore"):
-            sweep = Sweep([self.kinds[place] for place in places.tolist()], each, pooled, margins)
+            sweep = Sweep([self.kinds[place] for place in places.tolist()], each, pooled, margin)
             fixed = self._fixed[places]
             total = pooled((sweep.totals + fixed).ravel())
             probabilities = np.zeros(n + 1)
