@@ -6,6 +6,7 @@ import numpy as np
 from aalpy.learning_algs import run_Alergia
 
 import mmljax as mml
+from mmljax.searches.automata.code import message_lengths
 
 SEED = 7000
 # For each number of sequences, the number of automata.
@@ -15,6 +16,9 @@ EPSILONS = (0.5, 0.05, 0.005, "auto")
 # An automaton is drawn again unless its sequences have about so many symbols.
 SHORTEST, LONGEST = 3, 20
 MINUTE = 60
+# The number of single sequences, and the size of each.
+WALKS = 14
+LONG = 3000
 
 
 def random_automaton(rng, states):
@@ -91,4 +95,32 @@ def automata_time():
     yield "automaton of 10 states (n=10,000)", *cells, ours <= MINUTE
 
 
-BENCHMARKS = [automata, automata_time]
+def long_walk(rng, states):
+    """One sequence that keeps visiting all of a machine's states, and the counts of its arcs."""
+    targets, chances = random_automaton(rng, states)
+    bounds = chances[:, 1:].cumsum(1)
+    counts = np.zeros(chances.shape)
+    state = 0
+    sequence = []
+    for uniform in rng.random(LONG):
+        symbol = 1 + int((bounds[state] < uniform * bounds[state, -1]).sum())
+        sequence.append(symbol)
+        counts[state, symbol] += 1
+        state = targets[state, symbol]
+    counts[state, 0] += 1
+    if counts.sum(1).min() < 0.02 * LONG:
+        return long_walk(rng, states)
+    return sequence, counts[:, counts.any(0)]
+
+
+def automata_long():
+    """How often the search misses a message that is known to exist."""
+    misses = []
+    for problem in range(WALKS):
+        sequence, counts = long_walk(np.random.default_rng([SEED, LONG, problem]), 4 + problem % 7)
+        misses.append(mml.automaton([sequence]).length > message_lengths(counts) + 1)
+    work = f"messages over a nit longer than the true machine's (one sequence of {LONG:,})"
+    yield work, f"{sum(misses)} of {WALKS}", "", "", "0", not any(misses)
+
+
+BENCHMARKS = [automata, automata_long, automata_time]

@@ -287,3 +287,18 @@ def test_it_pickles_and_shows_text_as_text(reber):
     ax = result.plot(Figure().subplots())
     ax.figure.draw_without_rendering()
     assert {"$^^$: 1", "end"} < {text.get_text() for text in ax.texts}
+
+
+def test_a_machine_whose_states_no_recent_symbols_reveal_is_found_from_one_sequence():
+    machine = [
+        {"a": 0, "b": 3},
+        {"a": 3, "b": 5},
+        {"a": 5, "c": 0},
+        {"a": 1, "c": 1},
+        {"b": 2, "c": 4},
+        {"a": 4, "c": 2},
+    ]
+    sequences = walks(machine, 1, 0, 800)
+    targets = {(state, symbol): to for state, arcs in enumerate(machine) for symbol, to in arcs.items()}
+    found = mml.automaton(sequences)
+    assert (found.states, found.length) == (6, pytest.approx(plain_length(targets, sequences)))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mmljax.searches.automata.code import message_lengths, sizes
+from mmljax.searches.automata.hidden import hardened
 from mmljax.searches.automata.merging import merged
 from mmljax.searches.automata.moves import Machine, Move, moved, promising
 from mmljax.searches.automata.prefixes import PrefixTree
@@ -114,14 +115,19 @@ def _counters(tree: PrefixTree) -> list[np.ndarray]:
         return []
     counter = np.minimum(np.arange(depth) + 1, depth - 1)[:, None] * (np.arange(tree.width) != END)
     own, plain = message_lengths(tree.counts(np.stack([counter, 0 * counter])))
-    return [counter] if own < plain else []
+    return [counter[None]] if own < plain else []
 
 
 def search(tree: PrefixTree) -> tuple[list[Machine], bool]:
     """The best machines that were found, in order; and whether a limit cut the search short."""
     found: list[Machine] = []
     edges = FIRST_EDGES
-    starts = [np.zeros((1, tree.width), int), merged(tree.top(FIRST_EDGES * GROWTH), MAX_STATES // 4)]
+    # Each start is a stack of tables.
+    starts = [
+        np.zeros((1, 1, tree.width), int),
+        merged(tree.top(FIRST_EDGES * GROWTH), MAX_STATES // 4)[None],
+    ]
+    starts += hardened(tree)
     while True:
         top = tree if tree.size < 2 * edges else tree.top(edges)
         if top is tree:
@@ -129,12 +135,12 @@ def search(tree: PrefixTree) -> tuple[list[Machine], bool]:
         # Each start has a beam to itself, so that one which is better at first does not crowd out the other.
         beams = [Beam(top) for _ in starts]
         for beam, start in zip(beams, starts, strict=True):
-            beam.offer(start[None])
+            beam.offer(start)
         finished = [beam.descend(PATIENCE) for beam in beams]
         found = sorted(
             (machine for beam in beams for machine in beam.ranked()), key=lambda machine: machine.length
         )
         if top is tree:
             return found, not all(finished) or len(found[0].targets) == MAX_STATES
-        starts = [found[0].targets]
+        starts = [found[0].targets[None]]
         edges *= GROWTH
