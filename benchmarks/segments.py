@@ -85,6 +85,16 @@ def segment_quality():
     yield ("series of noise with a change", *cells, "≤ 1 in 20", alarms <= NOISES / 20)
 
 
+def segment_short():
+    """A short series that wanders looks much like one with steps."""
+    random = np.random.default_rng(SEED)
+    for n in 15, 30:
+        noises = lfilter([1], [1, -0.8], random.normal(size=(2 * NOISES, ROWS)))[:, -n:]
+        alarms = [bool(mml.segment(y).changes) for y in noises]
+        work = f"share with a false change, autocorrelation 0.8 (n={n})"
+        yield work, with_error(alarms), "", "", "≤ 0.05", np.mean(alarms) <= 0.05
+
+
 def seconds(function, y):
     start = time.process_time()
     function(y)
@@ -108,4 +118,4 @@ def segment_memory():
     yield ("segment, no change (n=100,000)", f"{taken:.0f} s, {peak:.2f} GB", "", "", "≤ 2 GB", peak <= 2)
 
 
-BENCHMARKS = [segment_quality, segment_time, segment_memory]
+BENCHMARKS = [segment_quality, segment_short, segment_time, segment_memory]

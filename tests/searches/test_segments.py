@@ -18,7 +18,7 @@ import mmljax as mml
 from mmljax.searches.segments import programme
 from mmljax.searches.segments.counts import Drift, NegativeBinomial, Poisson
 from mmljax.searches.segments.labels import label_kinds
-from mmljax.searches.segments.normal import Normal, Standardised
+from mmljax.searches.segments.normal import ANGLES, Normal, Standardised, Undivided
 from mmljax.searches.segments.programme import Hazards, Search
 from mmljax.searches.segments.series import read_series
 from mmljax.searches.subsets.base import TWO_PART
@@ -94,6 +94,8 @@ def test_skipping_starts_loses_nothing(case):
         assert lengths == pytest.approx(
             opened[:, n] - hazards.each + hazards.fixed + kind.cost + np.log(len(kinds))
         )
+        if kind.is_undivided:
+            continue
         starts, stops = np.arange(100), np.arange(104, n + 1)
         least = kind.least(kind.window(100, n), np.array([100]), stops)
         bounds = (table[starts, 100] - kind.allowance(starts, 100, n))[:, None] + least
@@ -142,6 +144,13 @@ def test_a_segment_with_a_shared_lag_is_a_stationary_autoregression_given_its_fi
     others = stats.multivariate_normal(None, covariance).logpdf(values) - stats.norm(0, 1e3).logpdf(values[0])
     assert kind.coefficient == pytest.approx(0.7, abs=0.2)
     assert table_of(kind)[45, 57] - table_of(kind)[45, 46] == pytest.approx(TWO_PART - others, abs=1e-4)
+
+
+def test_an_undivided_series_is_a_mixture_of_multivariate_ts():
+    kind = Undivided(Standardised.of(NOISE[:12].cumsum(), TIMES[:12]))
+    covariances = [1 + kind.noise**2 * toeplitz(one ** np.arange(12)) / (1 - one) for one in np.cos(ANGLES)]
+    each = [stats.multivariate_t(None, covariance, df=1).logpdf(kind.values) for covariance in covariances]
+    assert table_of(kind)[0, 12] == pytest.approx(3 * TWO_PART - logsumexp(each, b=1 / len(each)))
 
 
 def test_the_length_of_counts_is_the_integral():
@@ -211,6 +220,40 @@ def test_a_series_with_no_change_gets_none(y):
     assert mml.segment(y).changes == []
 
 
+def test_short_series_that_wander_seldom_get_a_change():
+    noise = np.random.default_rng(2).normal(size=(60, 80))
+    assert np.mean([bool(mml.segment(y).changes) for y in lfilter([1], [1, -0.8], noise)[:, -30:]]) < 0.1
+
+
+def test_skewed_vectors_get_their_changes_and_no_others():
+    y = np.random.default_rng(3).lognormal(size=(200, 2))
+    assert mml.segment(y).changes == []
+    y[120:, 1] *= 200
+    found = mml.segment(y)
+    assert found.changes == [120]
+    assert found.to_frame().loc[1, "mean[1]"] == pytest.approx(y[120:, 1].mean())
+    assert mml.segment(y * [1e3, -1]).length == pytest.approx(found.length + 200 * np.log(1e3))
+
+
+@pytest.mark.parametrize("ratio", [1e2, 1e4])
+def test_a_noisy_stretch_hides_no_change_in_a_quiet_one(ratio):
+    found = mml.segment(np.where(TIMES < 90, NOISE + 6 * (TIMES >= 40), ratio * NOISE))
+    assert (found.changes, found.outliers) == ([40, 90], [])
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(100, 0), (50, 7)])
+def test_two_values_in_other_units_are_not_counts(scale, offset):
+    y = 1 * (np.where(TIMES < 100, 1.3, -1.3) < NOISE)
+    assert mml.segment(y * scale + offset).changes == mml.segment(y).changes != []
+
+
+def test_later_writes_to_the_series_do_not_reach_the_result():
+    y = STEPS.copy()
+    found = mml.segment(y, component=mml.models.autoregressive(1))
+    y[:] = 0
+    assert found.levels[0] == pytest.approx(STEPS[:50].mean())
+
+
 def test_outliers_and_missing_values_keep_their_positions():
     y = STEPS.copy()
     y[[0, 30, 100, 101]] = np.nan
@@ -261,6 +304,7 @@ def test_a_change_of_correlation_alone_is_found_by_the_multivariate_t():
 @pytest.mark.parametrize("values", [[0.0, 2.5, 0.0], [0, 1, 0], [10, 11, 12], list("aba")])
 def test_steps_with_no_noise_are_changes(values):
     assert mml.segment(np.repeat(values, 12)).changes == [12, 24]
+    assert mml.segment(np.repeat(values, [5, 90, 5])).changes == [5, 95]
 
 
 def test_an_autoregression_finds_a_change_of_sign_and_a_jump():
@@ -286,6 +330,7 @@ def test_a_result_pickles_and_plots():
     assert "2020-02-20" in str(found)
     ax = found.plot()
     assert ax.get_title().startswith("3 changes")
+    assert "Feb" in [label.get_text() for label in ax.get_xticklabels()]
     plt.close(ax.figure)
 
 
@@ -296,6 +341,8 @@ def test_a_result_pickles_and_plots():
         ([np.nan] * 3, {}, "wholly missing"),
         ([2.0], {}, "single row"),
         ([3] * 9, {}, "Every value of `y` is 3"),
+        ([3] * 9, {"component": mml.models.normal()}, "Every value of `y` is 3"),
+        (NOISE[:3], {"component": mml.models.autoregressive(3)}, "too short for 3 lags"),
         (list("aaa"), {}, "Every value of `y` is 'a'"),
         ([1, np.inf, 2], {}, "infinite value at row 1"),
         (["1.5", "2.5", "?"], {}, "numbers as text"),

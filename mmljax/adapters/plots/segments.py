@@ -75,6 +75,10 @@ def of_segmentation(result: Segmentation, ax: Axes | None) -> Axes:
     for start, stop in pairwise([0, *result.changes, len(times)]):
         rows = start + np.flatnonzero(np.isfinite(result.levels[start:stop]))
         ax.plot(times[rows], result.levels[rows], color=colour)
+    if times.dtype.kind == "M":
+        from matplotlib.dates import ConciseDateFormatter
+
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
     ticks = ax.get_yticks()
     low, high = ax.get_ylim()
     ax.set_yticks(ticks[(low <= ticks) & (ticks <= high)])

@@ -3,6 +3,7 @@
 import numpy as np
 
 import mmljax.models as models
+from mmljax.core.errors import DataError
 from mmljax.core.model import Model
 from mmljax.core.series.stationary import Stationary
 from mmljax.host.fitting import fit
@@ -31,8 +32,14 @@ class Autoregressive(Sufficient):
         step = recorded_step(y)
         # The lags that wrap round belong to rows that no segment regresses.
         lags = y[rows - np.arange(1, self.order + 1)]
-        super().__init__(for_series(Linear(y, lags, step=step)), f"autoregressive({self.order})")
         self.level = Linear(y, step=step)
+        try:
+            regression = Linear(y, lags, step=step)
+        except DataError:
+            raise DataError(
+                f"`y` is too short for {self.order} lags, or repeats so that they are collinear. Use fewer."
+            ) from None
+        super().__init__(for_series(regression), f"autoregressive({self.order})")
         self._openings = Window.of(self.level.statistics.T, 0)
 
     def lengths(self, window: Window, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:

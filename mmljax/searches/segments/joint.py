@@ -29,6 +29,7 @@ class Joint(Kind):
         self.n = len(parts[0].ranks) - 1
         self.cost = cost + sum(kind.cost for kind, _ in parts)
         self.width = max(kind.width for kind, _ in parts)
+        self.is_undivided = any(kind.is_undivided for kind, _ in parts)
 
     def window(self, pivot: int, stop: int) -> Window:
         windows = [kind.window(min(ranks[pivot], kind.n - 1), ranks[stop]) for kind, ranks in self.parts]

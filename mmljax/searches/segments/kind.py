@@ -55,12 +55,14 @@ class Coder(ABC):
         n: The number of rows.
         cost: The nits that state whatever all the segments share.
         width: The number of statistics that a segment has.
+        is_undivided: Whether the whole series is its only segment.
     """
 
     name: str
     n: int
     cost: float = 0.0
     width: int = 1
+    is_undivided: bool = False
 
     @abstractmethod
     def window(self, pivot: int, stop: int) -> Window:

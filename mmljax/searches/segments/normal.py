@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
+from scipy.special import logsumexp, ndtri
 
 import mmljax.models as models
 from mmljax.core.length import LOG_TAU
@@ -21,10 +21,17 @@ from mmljax.searches.subsets.linear import SHAPE, Linear, normal_evidence, norma
 QUARTILE = float(ndtri(0.75))
 # A difference of more than this many deviations is a change or an outlier, and says nothing of the noise.
 JUMP = 4.0
+# The noise at one place is judged from so many differences. By chance, it very seldom seems this many times
+# less than it is.
+STRETCH = 15
+QUIETER = 4.0
 # A value that came from a little arithmetic may be wrong by so many roundings.
 ROUNDINGS = 32
 # The overall line rises or falls by at most √12 times the series' spread.
 RISES = 2 * math.sqrt(12)
+# An undivided series' coefficient is the cosine of one of these. That is fine enough where it is needed, in
+# series of up to a few hundred rows.
+ANGLES = math.pi * (np.arange(32) + 0.5) / 32
 # Those of the kinds' names, by whether they have a lag and whether they share the noise.
 ENDINGS = {
     (False, True): " with shared noise",
@@ -44,6 +51,18 @@ def noise_of(values: np.ndarray, lag: int = 1) -> float:
         return 0.0
     is_ordinary = sizes <= JUMP * np.median(sizes[sizes > 0]) / QUARTILE
     return math.sqrt(np.mean(sizes[is_ordinary] ** 2) / 2)
+
+
+def _for_own_noise(values: np.ndarray, noise: float) -> float:
+    """The noise that a prior should expect of segments that each have their own.
+
+    The prior allows far more noise than it expects, but not far less. So it expects no more than a few times
+    that of the quietest stretch in which every value moves.
+    """
+    differences = np.diff(values)
+    stretches = differences[: len(differences) // STRETCH * STRETCH].reshape(-1, STRETCH)
+    quietest = stretches[stretches.all(1)].std(1).min(initial=np.inf) / math.sqrt(2)
+    return min(noise, QUIETER * quietest)
 
 
 def _float_step(values: np.ndarray) -> float:
@@ -147,11 +166,12 @@ class Normal(Kind):
         self.coefficient, noise = (
             _persistence(self.values) if has_lag and shares_noise else (0.0, series.noise / share)
         )
+        noise = noise if shares_noise else _for_own_noise(self.values, noise)
         self.noise = math.sqrt(noise**2 + self.step**2 / 12)
         previous = np.append(self.values[0], self.values[:-1])
         responses = self.values - self.coefficient * previous
         intercepts = (1 - self.coefficient) * self.values * has_lag
-        # Any time, any previous value and the response: at each row, and as the prior has them for each start.
+        # Any time, any previous value and the response: at each row, and as each start's prior has them.
         is_used = [has_line, self._fits_lag, True]
         self._columns = np.array([series.times, previous, responses])[is_used]
         self._origins = np.array([series.times, self.values, intercepts])[is_used]
@@ -284,6 +304,36 @@ class Normal(Kind):
         return own_or_plain(self._regression, Linear(self.series.y, noise=noise), edges)
 
 
+class Undivided(Normal):
+    """One stationary autoregression, whose coefficient has the arcsine prior.
+
+    It is the rival of a change in a short series that wanders. The other kinds with a lag do not know that a
+    series is stationary, or take the coefficient from differences, and so pay too much for one.
+    """
+
+    is_undivided = True
+
+    def __init__(self, series: Standardised) -> None:
+        super().__init__(series, has_lag=True)
+        self.name = "a level with a lag, and no change"
+        lengths = np.array([self._given(math.cos(angle)) for angle in ANGLES])
+        self._length = math.log(len(ANGLES)) - logsumexp(-lengths) + TWO_PART * min(self.n, 3)
+
+    def _given(self, coefficient: float) -> np.ndarray:
+        """`I0`, as that of a regression of the innovations on the level's share in each."""
+        first = math.sqrt(1 - coefficient**2)
+        shares = np.append(first, np.full(self.n - 1, 1 - coefficient))
+        innovations = np.append(first * self.values[0], self.values[1:] - coefficient * self.values[:-1])
+        variance = self.noise**2 * (1 + coefficient)
+        level = shares @ innovations / (shares @ shares + variance)
+        squares = np.sum((innovations - level * shares) ** 2) + variance * level**2
+        log_ratio = np.log1p(shares @ shares / variance) - 2 * math.log(first)
+        return normal_evidence(np.array(self.n), squares, log_ratio, math.sqrt(variance), self.step)
+
+    def lengths(self, window: Window, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        return np.where((starts == 0) & (stops == self.n), self._length, np.inf)
+
+
 def _with_products(columns: np.ndarray) -> np.ndarray:
     """The columns, which are on the first axis, and then the upper triangle of their products."""
     return np.concatenate([columns, *(column * columns[place:] for place, column in enumerate(columns))])
@@ -304,9 +354,10 @@ def _eliminate(products: list[list[np.ndarray]], place: int) -> None:
 
 
 def normal_kinds(series: Standardised) -> list[Normal]:
-    return [
+    divided = [
         Normal(series, has_line=has_line, has_lag=has_lag, shares_noise=shares_noise)
         for has_line in (False, True)
         for has_lag, shares_noise in ENDINGS
         if not (has_line and has_lag and shares_noise)
     ]
+    return [*divided, Undivided(series)]

@@ -7,12 +7,10 @@ import numpy as np
 from scipy.ndimage import median_filter
 from scipy.special import gammaln
 
-from mmljax.searches.segments.normal import QUARTILE
+from mmljax.searches.segments.normal import QUARTILE, STRETCH
 
 # A value is compared with the median of so many, so a run of one or two can be outliers, but not of three.
 NEIGHBOURS = 5
-# The noise about a value is judged from so many differences on either side, so that a noisy stretch has none.
-STRETCH = 15
 # An outlier's distance from its neighbours is Cauchy, with a scale of this many deviations of the noise.
 REACH = 4.0
 # At most this share of the values are outliers.

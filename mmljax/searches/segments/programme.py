@@ -89,7 +89,7 @@ def _window(kind: Kind, span: Span) -> Window:
 
 
 def _closure(entered: np.ndarray, within: np.ndarray, each: np.ndarray, combine: Combine) -> np.ndarray:
-    """The lengths up to and with a change at each boundary of a block, by hazard, after any changes within it.
+    """By hazard, the lengths up to and with a change at each boundary of a block.
 
     Args:
         entered: Those with no earlier change in the block.
@@ -251,20 +251,28 @@ class Search:
         self.hazards = Hazards.of(kinds[0].n)
         named = math.log(len(kinds)) + self.hazards.fixed
         self._fixed = named + np.array([[kind.cost] for kind in kinds])
-        each = np.tile(self.hazards.each, (len(kinds), 1))
+        self._is_swept = np.array([not kind.is_undivided for kind in kinds])
+        swept = [kind for kind in kinds if not kind.is_undivided]
+        self.edges = np.array([0, kinds[0].n])
+        self.lengths = self._fixed.copy()
         with np.errstate(all="ignore"):
-            sweep = Sweep(kinds, each, shortest, lambda stops: SLACK)
-            self.lengths = sweep.totals + self._fixed
-            place, hazard = map(int, np.unravel_index(self.lengths.argmin(), each.shape))
-            self.edges = sweep.edges(place, hazard)
+            for place in np.flatnonzero(~self._is_swept).tolist():
+                self.lengths[place] += kinds[place].lengths(
+                    kinds[place].window(0, kinds[0].n), *self.edges[:, None]
+                )
+            sweep = Sweep(swept, np.tile(self.hazards.each, (len(swept), 1)), shortest, lambda stops: SLACK)
+            self.lengths[self._is_swept] += sweep.totals
+            place, hazard = map(int, np.unravel_index(self.lengths.argmin(), self.lengths.shape))
+            if self._is_swept[place]:
+                self.edges = sweep.edges(swept.index(kinds[place]), hazard)
         self.kind = kinds[place]
         self.naming = float(named[hazard] + (len(self.edges) - 2) * self.hazards.each[hazard])
 
     def probabilities(self) -> np.ndarray:
         """That each row begins a new segment. The first does not."""
         n = self.kind.n
-        behind = self.lengths - self.lengths.min()
-        places = np.flatnonzero(behind.min(1) < CONTENDING)
+        behind = self.lengths - self.lengths[self._is_swept].min()
+        places = np.flatnonzero(self._is_swept & (behind.min(1) < CONTENDING))
         behind = behind[places]
         each = np.where(behind < CONTENDING, self.hazards.each, np.inf)
 
@@ -275,7 +283,7 @@ class Search:
         with np.errstate(all="ignore"):
             sweep = Sweep([self.kinds[place] for place in places.tolist()], each, pooled, margin)
             fixed = self._fixed[places]
-            total = pooled((sweep.totals + fixed).ravel())
+            total = pooled(np.append(sweep.totals + fixed, self.lengths[~self._is_swept]))
             probabilities = np.zeros(n + 1)
             for place, is_kept in enumerate(np.isfinite(each)):
                 lengths = sweep.opened[place] + sweep.remainders(place) + fixed[place, :, None]

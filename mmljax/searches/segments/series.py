@@ -1,5 +1,6 @@
 """Reading a series, and choosing the kinds of segment that suit it."""
 
+import copy
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
@@ -26,7 +27,7 @@ from mmljax.searches.segments.labels import label_kinds
 from mmljax.searches.segments.normal import Normal, Standardised, normal_kinds
 from mmljax.searches.segments.outliers import Outliers, outliers_of
 from mmljax.searches.segments.shapes import recurring_kinds, warp_for, warped_kinds
-from mmljax.searches.segments.vectors import vector_kinds
+from mmljax.searches.segments.vectors import vector_kinds, warped_vector_kinds
 from mmljax.searches.subsets.linear import recorded_step
 
 # The time grows as n^1.5, and a million rows would take many minutes.
@@ -113,12 +114,12 @@ def _refuse_constant(value: object) -> None:
 
 
 def _is_exact(values: np.ndarray) -> bool:
-    """Whether each run of equal values has √n rows or more, and at least three.
+    """Whether each run of equal values has at least three rows, and as many as there are runs.
 
     Such a series has steps and no noise, and is neither coarsely rounded nor a chain that seldom moves.
     """
     ends = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1], [True]]))
-    return bool(np.diff(ends).min() >= max(3, math.sqrt(len(values))))
+    return bool(np.diff(ends).min() >= max(3, len(ends) - 1))
 
 
 def _of_labels(column: pd.Series) -> list[Kind]:
@@ -137,6 +138,13 @@ def _without(outliers: Outliers, y: np.ndarray, rows: np.ndarray, kinds_of: Kind
     return View(kinds_of(y[kept], rows[kept]), rows[kept], rows[outliers.rows].tolist(), cost + outliers.cost)
 
 
+def _are_counts(y: np.ndarray) -> bool:
+    """Whole numbers that are all some multiple apart, as 0 and 100 are, are in other units."""
+    return (
+        are_whole(y) and y.min() >= 0 and y.sum() < MAX_TOTAL and np.gcd.reduce(np.diff(y).astype(int)) == 1
+    )
+
+
 def _of_numbers(y: np.ndarray, rows: np.ndarray) -> list[View]:
     """Whole numbers may be labels, counts or rounded real values, and the shortest message decides."""
     if not np.ptp(y):
@@ -144,7 +152,7 @@ def _of_numbers(y: np.ndarray, rows: np.ndarray) -> list[View]:
     if _is_exact(y):
         return [View([Normal(Standardised.of(y, rows))], rows)]
     step = max(float(are_whole(y)), recorded_step(y))
-    are_counts = are_whole(y) and y.min() >= 0 and y.sum() < MAX_TOTAL
+    are_counts = _are_counts(y)
 
     def plain_kinds(y: np.ndarray, times: np.ndarray) -> list[Kind]:
         counted = count_kinds(y, times) if are_counts else []
@@ -164,6 +172,12 @@ def _of_numbers(y: np.ndarray, rows: np.ndarray) -> list[View]:
     return views
 
 
+def _of_vectors(table: pd.DataFrame, rows: np.ndarray) -> list[View]:
+    views = [View(vector_kinds(table, rows), rows, cost=PLAIN_VIEW)]
+    kinds, cost = warped_vector_kinds(table, rows)
+    return [*views, View(kinds, rows, cost=OTHER_VIEW + cost)] if kinds else views
+
+
 def _by_default(table: pd.DataFrame, rows: np.ndarray, index: pd.Index) -> Series | None:
     """A column, or vectors with no missing cell. Any other table needs a component."""
     is_single = table.shape[1] == 1
@@ -179,7 +193,7 @@ def _by_default(table: pd.DataFrame, rows: np.ndarray, index: pd.Index) -> Serie
         return Series(_of_numbers(values[rows], rows), index, shown)
     if np.isnan(values[rows]).any():
         return None
-    return Series([View(vector_kinds(shown.iloc[rows], rows), rows)], index, shown)
+    return Series(_of_vectors(shown.iloc[rows], rows), index, shown)
 
 
 def _default_component(table: pd.DataFrame, y: Rows, x: Rows | None) -> Model:
@@ -217,6 +231,8 @@ def read_series(y: object, x: object, component: Model | None) -> Series:
         common_length(y=table, x=held_x)
         held = _taken(held, rows)
         held_x = _taken(held_x, rows)
+    # Some estimates are made later, by when the user may have written to the arrays.
+    held, held_x = copy.deepcopy((held, held_x))
     model = _default_component(table.iloc[rows], held, held_x) if component is None else component
     with in_float64(), up_to_date(model):
         whole = one_dataset(model, held, held_x)

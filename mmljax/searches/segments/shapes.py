@@ -30,6 +30,8 @@ FINER = 2 ** np.linspace(-1, 1, 15)
 NARROW = 1e-3
 # A value recurs if it has this share of the rows, and twice as many as any other.
 RECURRING = 0.05
+# The ending of a kind's name.
+WARPED = ", on a warped scale"
 
 
 class Warp(NamedTuple):
@@ -109,7 +111,7 @@ class Warped(Reshaped):
 
     def __init__(self, kind: Normal, warp: Warp, plain: Normal) -> None:
         cost = -np.log(warp.slopes(plain.series.y)).sum()
-        super().__init__([Part.of(kind)], f"{kind.name}, on a warped scale", cost, plain)
+        super().__init__([Part.of(kind)], kind.name + WARPED, cost, plain)
         self.kind = kind
         self.warp = warp
 

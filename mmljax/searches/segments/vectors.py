@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ from mmljax.searches.segments.given import refuse_wide
 from mmljax.searches.segments.joint import Joint, Part
 from mmljax.searches.segments.kind import Coder, Description, Kind, Window
 from mmljax.searches.segments.normal import Standardised, least_step, normal_kinds
+from mmljax.searches.segments.shapes import WARPED, warp_for
 from mmljax.searches.subsets.base import TWO_PART, of_spans
 from mmljax.searches.subsets.fitted import FittedSubsets
 from mmljax.searches.subsets.linear import Whitening, recorded_step
@@ -73,8 +75,9 @@ class Correlated(Coder):
 class Vectors(Joint):
     """Its estimates are those of the `table`'s own columns."""
 
-    def __init__(self, kinds: Sequence[Coder], cost: float, table: pd.DataFrame) -> None:
-        super().__init__(list(map(Part.of, kinds)), f"{kinds[0].name}, in {table.shape[1]} dimensions", cost)
+    def __init__(self, kinds: Sequence[Coder], cost: float, table: pd.DataFrame, scale: str) -> None:
+        name = f"{kinds[0].name}, in {table.shape[1]} dimensions{scale}"
+        super().__init__(list(map(Part.of, kinds)), name, cost)
         self.columns = table
 
     def components(self, edges: np.ndarray) -> list[Fit]:
@@ -91,9 +94,10 @@ class Vectors(Joint):
         }
 
 
-def vector_kinds(table: pd.DataFrame, times: np.ndarray) -> list[Kind]:
+def _kinds(
+    table: pd.DataFrame, times: np.ndarray, values: np.ndarray, steps: np.ndarray, scale: str
+) -> list[Kind]:
     """The coordinates are those in which neither the values nor their first differences are correlated."""
-    values = table.to_numpy()
     n, d = values.shape
     refuse_wide(n, WIDEST * d, f"{d:,} columns")
     try:
@@ -105,13 +109,39 @@ def vector_kinds(table: pd.DataFrame, times: np.ndarray) -> list[Kind]:
         ) from None
     differences = np.diff(whitening(values), axis=0)
     whitening = whitening._replace(matrix=whitening.matrix @ np.linalg.eigh(differences.T @ differences)[1])
-    steps = np.linalg.norm(np.array(list(map(recorded_step, values.T)))[:, None] * whitening.matrix, axis=0)
+    steps = np.linalg.norm(steps[:, None] * whitening.matrix, axis=0)
     cost = -n * np.linalg.slogdet(whitening.matrix)[1]
     columns = zip(whitening(values).T, steps, strict=True)
     coordinates = [Standardised.of(column, times, step) for column, step in columns]
     # Each angle of the axes is stated to within about 1/√n. A covariance needs no axes.
     axes = d * (d - 1) / 4 * math.log(n)
     kinds = [
-        Vectors(alike, cost + axes, table) for alike in zip(*map(normal_kinds, coordinates), strict=True)
+        Vectors(alike, cost + axes, table, scale)
+        for alike in zip(*map(normal_kinds, coordinates), strict=True)
     ]
-    return [*kinds, Vectors([Correlated(coordinates)], cost, table)] if d <= MAX_CORRELATED else [*kinds]
+    return (
+        [*kinds, Vectors([Correlated(coordinates)], cost, table, scale)] if d <= MAX_CORRELATED else [*kinds]
+    )
+
+
+def vector_kinds(table: pd.DataFrame, times: np.ndarray) -> list[Kind]:
+    values = table.to_numpy()
+    return _kinds(table, times, values, np.array(list(map(recorded_step, values.T))), "")
+
+
+def warped_vector_kinds(table: pd.DataFrame, times: np.ndarray) -> tuple[list[Kind], float]:
+    """The kinds if any columns repay a warp, and the cost of the warps. No column may be constant."""
+    values = table.to_numpy(copy=True)
+    steps = np.array(list(map(recorded_step, values.T)))
+    cost = len(steps) * math.log(2)
+    for place, column in enumerate(values.T):
+        warp, stated = warp_for(column, steps[place])
+        if warp is not None:
+            cost += stated - np.log(warp.slopes(column)).sum()
+            steps[place] *= warp.slopes(column).max()
+            column[:] = warp(column)
+    if not np.array_equal(values, table):
+        # Warps may make columns collinear, as they do a column and its square.
+        with suppress(DataError):
+            return _kinds(table, times, values, steps, WARPED), cost
+    return [], cost

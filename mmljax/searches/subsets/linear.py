@@ -70,7 +70,7 @@ class Whitening(NamedTuple):
         sizes = np.abs(values - means).max(0, initial=0)
         root = np.linalg.qr((values - means) / np.where(sizes > 0, sizes, 1), mode="r") / len(values) ** 0.5
         if len(root) < len(means) or (np.abs(np.diag(root)) < TIED).any():
-            raise DataError("The values are constant, or a column of `x` is collinear with others.")
+            raise DataError("A column of `x` is constant, or is collinear with others. Leave it out.")
         return cls(means, np.linalg.inv(root * np.sign(np.diag(root))[:, None]) / sizes[:, None])
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
@@ -104,6 +104,10 @@ class Linear(Summed):
         self.noise = noise
         self.n, self.k = self.columns.shape
         self.parameters = self.k + 2
+        if not np.ptp(y):
+            raise DataError(
+                f"Every value of `y` is {y[0]:g}, so it has no spread from which to take a prior."
+            )
         standard = Whitening.of(y[:, None])
         self.centre = float(standard.means[0])
         self.spread = float(1 / standard.matrix[0, 0])
