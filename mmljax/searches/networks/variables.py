@@ -16,7 +16,8 @@ from mmljax.host.data.labels import UNKNOWN
 from mmljax.searches.networks.cells import Cells
 from mmljax.searches.networks.tails import Tails, looks_open
 from mmljax.searches.subsets.linear import Whitening, recorded_step
-from mmljax.searches.trees.reshaped import WARPS, Warp, atoms_of, best_warp
+from mmljax.searches.subsets.warps import Warp
+from mmljax.searches.trees.reshaped import WARPS, atoms_of, best_warp
 
 # Time grows with about the cube of the columns.
 MAX_COLUMNS = 100

@@ -165,7 +165,7 @@ def _of_numbers(y: np.ndarray, rows: np.ndarray) -> list[View]:
     warp, cost = warp_for(y, step)
     if warp is not None:
         outliers = outliers_of(warp(y), are_counts=False)
-        cost += OTHER_VIEW - np.log(warp.slopes(y[outliers.rows])).sum()
+        cost += OTHER_VIEW - np.log(warp.slope(y[outliers.rows])).sum()
         views.append(_without(outliers, y, rows, partial(warped_kinds, step=step, warp=warp), cost))
     if kinds := recurring_kinds(y, rows, step):
         views.append(View(kinds, rows, cost=OTHER_VIEW))

@@ -5,7 +5,6 @@ Normal segments would follow such noise with many false changes of spread.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from scipy.ndimage import median_filter
@@ -18,6 +17,7 @@ from mmljax.searches.segments.normal import JUMP, QUARTILE, Normal, Standardised
 from mmljax.searches.segments.outliers import NEIGHBOURS
 from mmljax.searches.subsets.linear import recorded_step
 from mmljax.searches.subsets.summed import Labels
+from mmljax.searches.subsets.warps import Warp
 
 # The centres and widths of the warps that draw in both tails. The unit is the median absolute deviation.
 CENTRES = (-1, -0.5, 0, 0.5, 1)
@@ -32,22 +32,6 @@ NARROW = 1e-3
 RECURRING = 0.05
 # The ending of a kind's name.
 WARPED = ", on a warped scale"
-
-
-class Warp(NamedTuple):
-    """The scale `asinh((y - centre)/width)`: straight near its centre, and logarithmic far from it."""
-
-    centre: float
-    width: float
-
-    def __call__(self, y: np.ndarray) -> np.ndarray:
-        return np.arcsinh((y - self.centre) / self.width)
-
-    def inverse(self, values: np.ndarray) -> np.ndarray:
-        return self.centre + self.width * np.sinh(values)
-
-    def slopes(self, y: np.ndarray) -> np.ndarray:
-        return 1 / np.hypot(self.width, y - self.centre)
 
 
 def _warps(y: np.ndarray) -> list[Warp]:
@@ -74,7 +58,7 @@ def warp_for(y: np.ndarray, step: float) -> tuple[Warp | None, float]:
         return len(y) * math.log(max(variance, np.finfo(float).tiny)) / 2 - np.log(slopes).sum()
 
     def length_under(warp: Warp) -> float:
-        return length(warp(y), warp.slopes(y))
+        return length(warp(y), warp.slope(y))
 
     warps = _warps(y)
     cost = math.log(len(warps))
@@ -110,7 +94,7 @@ class Warped(Reshaped):
     """A normal kind, on the scale of a warp."""
 
     def __init__(self, kind: Normal, warp: Warp, plain: Normal) -> None:
-        cost = -np.log(warp.slopes(plain.series.y)).sum()
+        cost = -np.log(warp.slope(plain.series.y)).sum()
         super().__init__([Part.of(kind)], kind.name + WARPED, cost, plain)
         self.kind = kind
         self.warp = warp
@@ -120,7 +104,7 @@ class Warped(Reshaped):
 
 
 def warped_kinds(y: np.ndarray, times: np.ndarray, step: float, warp: Warp) -> list[Kind]:
-    warped = normal_kinds(Standardised.of(warp(y), times, step * warp.slopes(y).max()))
+    warped = normal_kinds(Standardised.of(warp(y), times, step * warp.slope(y).max()))
     plain = normal_kinds(Standardised.of(y, times, step))
     return [Warped(kind, warp, same) for kind, same in zip(warped, plain, strict=True)]
 

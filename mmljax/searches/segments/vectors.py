@@ -137,8 +137,8 @@ def warped_vector_kinds(table: pd.DataFrame, times: np.ndarray) -> tuple[list[Ki
     for place, column in enumerate(values.T):
         warp, stated = warp_for(column, steps[place])
         if warp is not None:
-            cost += stated - np.log(warp.slopes(column)).sum()
-            steps[place] *= warp.slopes(column).max()
+            cost += stated - np.log(warp.slope(column)).sum()
+            steps[place] *= warp.slope(column).max()
             column[:] = warp(column)
     if not np.array_equal(values, table):
         # Warps may make columns collinear, as they do a column and its square.

@@ -15,6 +15,7 @@ from mmljax.host.data.datasets import Datasets
 from mmljax.searches.subsets.base import TWO_PART
 from mmljax.searches.subsets.linear import Linear
 from mmljax.searches.subsets.summed import Summed, dirichlet_evidence
+from mmljax.searches.subsets.warps import Warp
 
 # A warp is centred on one of these quantiles. At an end it is like a logarithm, and between them like a
 # logarithm of both tails.
@@ -27,39 +28,10 @@ ATOM_RATIO = 10
 WARPS = len(CENTRES) * len(WIDTHS)
 # A shape that saves less than this for each row, in nits, hardly changes a search and would double its time.
 SHAPE_GAIN = 0.01
-# Over a cell this narrow a warp's slope is all but constant, and a difference would lose its digits.
-NARROW = 1e-4
-# The inverse of a warp stops here, at 1e100 widths, so that a draw from a heavy tail stays a finite float.
-FARTHEST = 230.0
 # Each mode adds three statistics to every row, and so to the time.
 MOST_MODES = 8
 # Modes are sought under a prior that expects this share of the whole spread, which does not blur tight ones.
 MODE_NOISE = 2.0**-6
-
-
-class Warp(NamedTuple):
-    """`asinh((y - centre) / width)`, which is straight within a width of the centre."""
-
-    centre: float
-    width: float
-
-    def __call__(self, y: np.ndarray) -> np.ndarray:
-        return np.arcsinh((y - self.centre) / self.width)
-
-    def inverse(self, warped: np.ndarray) -> np.ndarray:
-        return self.centre + self.width * np.sinh(np.clip(warped, -FARTHEST, FARTHEST))
-
-    def describe(self, name: object) -> str:
-        sign = "+" if self.centre < 0 else "-"
-        return f"asinh(({name} {sign} {abs(self.centre):.4g}) / {self.width:.4g})"
-
-    def slope(self, y: np.ndarray, step: float = 0.0) -> np.ndarray:
-        """Its mean over the cell of each value that was rounded to this `step`."""
-        at_point = 1 / np.hypot(y - self.centre, self.width)
-        if not step:
-            return at_point
-        low, high = (np.arcsinh((y - self.centre + half) / self.width) for half in (-step / 2, step / 2))
-        return np.where(step * at_point < NARROW, at_point, (high - low) / step)
 
 
 def atoms_of(y: np.ndarray) -> np.ndarray:
