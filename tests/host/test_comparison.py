@@ -141,6 +141,7 @@ def test_a_failure_names_its_model():
         mml.compare(COINS, [0, 2])
 
 
+@pytest.mark.slow
 def test_a_batch_gives_each_dataset_its_own_comparison():
     ys = np.array([FLIPS, np.arange(30) % 2, FLIPS, np.arange(30) < 4], float)
     ys[2, 0] = np.nan

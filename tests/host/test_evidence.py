@@ -170,7 +170,12 @@ def assert_agrees(found, exact):
     assert abs(found.length - exact) < 4 * found.error
 
 
-@pytest.mark.parametrize("name", CASES)
+LONG = {"regression", "multinomial", "funnel"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in LONG)) for name in CASES]
+)
 def test_evidence_agrees_with_an_exact_integral(name):
     model, y, x, exact = CASES[name]()
     assert_agrees(mml.evidence(model, y, x), exact)
