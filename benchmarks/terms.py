@@ -102,14 +102,14 @@ def exact_sets(work, rule, peers, repeats):
 
 
 def seconds_each(rule, cases, family):
-    start = time.process_time()
+    start = time.perf_counter()
     for y, x, _ in cases:
         rule(y, x, family)
-    return (time.process_time() - start) / len(cases)
+    return (time.perf_counter() - start) / len(cases)
 
 
 def times(work, rule, count=None):
-    """In CPU time, once `select_terms` has met every problem, and the peer one."""
+    """In wall time, once `select_terms` has met every problem, and the peer one."""
     for family in FAMILIES:
         cases = list(problems(family, 1))[:count]
         seconds_each(rule, cases, family)
