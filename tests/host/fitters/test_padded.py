@@ -64,6 +64,7 @@ def slow(*case):
 def test_the_twin_gives_the_models_own_fit_and_screen(monkeypatch, model, y, x, method):
     fit, [(problem, first)] = first_passes(monkeypatch, model, y, x, method=method)
     monkeypatch.setattr(pipeline, "MAX_ELEMENTS", 0)
+    monkeypatch.setattr(pipeline, "_condensed_fit", lambda engine, options: None)
     exact, [(exact_problem, exact_first)] = first_passes(monkeypatch, model, y, x, method=method)
     assert problem.padded is not None and exact_problem.padded is None
     for name in ("length", "detail", "log_likelihood", "covariance"):
