@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import gammaln
 
 from mmljax.searches.automata.sequences import END
-from mmljax.searches.subsets.base import TWO_PART
+from mmljax.searches.subsets.base import TWO_PART, log_choose
 from mmljax.searches.subsets.summed import dirichlet_evidence
 
 # Each further state halves the prior probability.
@@ -18,7 +18,7 @@ PER_STATE = math.log(2)
 
 def symbols_length(arcs: np.ndarray | int, width: int) -> np.ndarray:
     """A state says how many arcs it has, from 1 to `width`, and then which of the codes they bear."""
-    return math.log(width) + gammaln(width + 1) - gammaln(arcs + 1) - gammaln(width - arcs + 1)
+    return math.log(width) + log_choose(width, arcs)
 
 
 def state_lengths(counts: np.ndarray) -> np.ndarray:

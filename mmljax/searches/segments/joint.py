@@ -1,11 +1,13 @@
 """Kinds made of others: a message in several parts, and a part that only some of the rows have."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from mmljax.searches.segments.kind import Coder, Kind, Window
+
+Term = Callable[[Window, np.ndarray, np.ndarray], np.ndarray]
 
 
 class Part(NamedTuple):
@@ -35,21 +37,22 @@ class Joint(Kind):
         windows = [kind.window(min(ranks[pivot], kind.n - 1), ranks[stop]) for kind, ranks in self.parts]
         return Window(pivot, np.zeros(0), windows)
 
-    def lengths(self, window: Window, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    def _summed(
+        self, terms: Sequence[Term], window: Window, starts: np.ndarray, stops: np.ndarray
+    ) -> np.ndarray:
+        """The sum of each part's term, over the parts that have rows in a segment."""
         total = np.zeros(())
-        for (kind, ranks), own in zip(self.parts, window.parts, strict=True):
-            total = total + np.where(
-                ranks[starts] < ranks[stops], kind.lengths(own, ranks[starts], ranks[stops]), 0
-            )
+        for term, (_, ranks), own in zip(terms, self.parts, window.parts, strict=True):
+            first = ranks[starts]
+            last = ranks[stops]
+            total = total + np.where(first < last, term(own, first, last), 0)
         return total
 
+    def lengths(self, window: Window, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        return self._summed([kind.lengths for kind, _ in self.parts], window, starts, stops)
+
     def least(self, window: Window, start: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        total = np.zeros(())
-        for (kind, ranks), own in zip(self.parts, window.parts, strict=True):
-            total = total + np.where(
-                ranks[start] < ranks[stops], kind.least(own, ranks[start], ranks[stops]), 0
-            )
-        return total
+        return self._summed([kind.least for kind, _ in self.parts], window, start, stops)
 
     def allowance(self, starts: np.ndarray, stop: int, later: int) -> np.ndarray | float:
         return sum(kind.allowance(ranks[starts], ranks[stop], ranks[later]) for kind, ranks in self.parts)

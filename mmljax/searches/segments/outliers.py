@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.ndimage import median_filter
-from scipy.special import gammaln
 
 from mmljax.searches.segments.normal import QUARTILE, STRETCH
+from mmljax.searches.subsets.base import log_choose
 
 # A value is compared with the median of so many, so a run of one or two can be outliers, but not of three.
 NEIGHBOURS = 5
@@ -26,7 +26,7 @@ class Outliers(NamedTuple):
 
 def _naming(counts: np.ndarray, n: int) -> np.ndarray:
     """The cost of their number, whose probability is `1/((count + 1)(count + 2))`, and of their places."""
-    places = gammaln(n + 1) - gammaln(counts + 1) - gammaln(n - counts + 1)
+    places = log_choose(n, counts)
     return np.log((counts + 1) * (counts + 2)) + places
 
 

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
+from scipy.special import gammaln
 
 from mmljax.host.results import Fit
 
@@ -15,6 +17,11 @@ Weights: TypeAlias = sparse.csr_array
 
 # A two-part message is this much longer than the marginal likelihood for each parameter that it states.
 TWO_PART = math.log(math.pi * math.e / 6) / 2
+
+
+def log_choose(n: ArrayLike, k: ArrayLike) -> np.ndarray:
+    """The cost of naming `k` things among `n`, once their number is known."""
+    return gammaln(np.add(n, 1)) - gammaln(np.add(k, 1)) - gammaln(np.subtract(n, k) + 1)
 
 
 def of_rows(subsets: Sequence[np.ndarray], n: int) -> Weights:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from scipy import sparse
 from scipy.linalg.lapack import dtrtri
-from scipy.special import gammaln
 
 from mmljax.core.length import LOG_TAU, mml87
 from mmljax.models.priors import LOCATION_RANGE, SCALE_RANGE
 from mmljax.models.whitening import BLURRED, OWN_ROUNDING
+from mmljax.searches.subsets.base import log_choose
 from mmljax.searches.terms.products import ROUNDINGS, Candidates, Geometry
 from mmljax.searches.terms.variables import Term
 
@@ -30,7 +30,7 @@ BLOCK = 2048
 
 def naming(k: Numbers, count: int) -> Numbers:
     """The nits that state `k`, at a bit for each term and one to stop, and which `k` of `count` terms."""
-    return (k + 1) * math.log(2) + gammaln(count + 1) - gammaln(k + 1) - gammaln(count - k + 1)
+    return (k + 1) * math.log(2) + log_choose(count, k)
 
 
 def variance(n: float, k: Numbers, unexplained: Numbers) -> Numbers:

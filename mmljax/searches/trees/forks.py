@@ -5,7 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import gammaln
+
+from mmljax.searches.subsets.base import log_choose
 
 # Each node says whether it is a fork or a leaf. At even odds the probabilities of all shapes sum to 1.
 NODE = math.log(2)
@@ -76,5 +77,5 @@ def cut_costs(cuts: np.ndarray, distinct: int) -> np.ndarray:
 
 def partition_costs(left: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """That of parting `left` of the `levels` from the rest: the smaller part's size, and then its members."""
-    choices = gammaln(levels + 1) - gammaln(left + 1) - gammaln(levels - left + 1)
+    choices = log_choose(levels, left)
     return np.log(levels // 2) + choices - math.log(2) * (2 * left == levels)
